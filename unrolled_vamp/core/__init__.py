@@ -1,0 +1,1 @@
+"""What every part shares: messages, tunable values, the type registry and argument checks."""

@@ -1,0 +1,106 @@
+"""Argument checks. Each returns the argument in plain form or raises an error that names it."""
+
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+from torch import Tensor
+
+from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.tensors import as_tensor, is_concrete
+
+MAX_MATRIX_ENTRIES = 2**28
+
+
+def check_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    """A finite real number in [low, high]."""
+    try:
+        number = float(value)
+    except (TypeError, ValueError):
+        raise InputError(f"{name} must be one real number, not {value!r}.") from None
+    if not math.isfinite(number):
+        raise InputError(f"{name} must be finite, not {number}.")
+    if not low <= number <= high:
+        wanted = f"at least {low:g}" if number < low else f"at most {high:g}"
+        raise InputError(f"{name} must be {wanted}, not {number:g}.")
+    return number
+
+
+def check_positive(name: str, value: Any, high: float = math.inf) -> float:
+    """A finite real number in (0, high]."""
+    number = check_number(name, value, high=high)
+    if number <= 0:
+        raise InputError(f"{name} must be above 0, not {number:g}.")
+    return number
+
+
+def check_count(name: str, value: Any, low: int = 1, high: int = 2**31) -> int:
+    """A whole number in [low, high]."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise InputError(f"{name} must be a whole number, not {value!r}.")
+    if not low <= int(value) <= high:
+        raise InputError(f"{name} must be between {low} and {high:,}, not {value}.")
+    return int(value)
+
+
+def check_interval(name: str, value: Any, high: float = math.inf) -> tuple[float, float]:
+    """A pair (lower, upper) with 0 <= lower <= upper <= high."""
+    try:
+        lower, upper = (float(end) for end in value)
+    except (TypeError, ValueError):
+        raise InputError(f"{name} must be a pair (lower, upper), not {value!r}.") from None
+    if not (0 <= lower <= upper <= high and upper > 0 and math.isfinite(lower)):
+        raise InputError(f"{name} must satisfy 0 <= lower <= upper <= {high:g}, not {value!r}.")
+    return lower, upper
+
+
+def check_names(name: str, value: Any, known: Collection[str]) -> tuple[str, ...]:
+    """One or several of the known names, in their known order."""
+    chosen = [value] if isinstance(value, str) or not isinstance(value, Collection) else value
+    for item in chosen:
+        if not isinstance(item, str) or item not in known:
+            raise InputError(f"{name} names {item!r}, but the choices are: {', '.join(known)}.")
+    return tuple(item for item in known if item in chosen)
+
+
+def check_finite(name: str, array: Any) -> Tensor:
+    """A tensor with no NaN and no infinity."""
+    tensor = as_tensor(array, name)
+    if is_concrete(tensor) and not tensor.isfinite().all():
+        place = (~tensor.isfinite()).nonzero()[0].tolist()
+        raise InputError(f"{name} holds {tensor[tuple(place)].item()} at index {place}.")
+    return tensor
+
+
+def check_vector(name: str, array: Any, low: float = -math.inf) -> Tensor:
+    """A non-empty list of finite numbers; with ``low``, real ones that are at least that."""
+    vector = check_finite(name, array)
+    if vector.ndim != 1 or len(vector) == 0:
+        raise InputError(f"{name} must be a list of numbers, not of shape {tuple(vector.shape)}.")
+    if low > -math.inf and (vector.is_complex() or vector.min() < low):
+        raise InputError(f"{name} must be real and at least {low:g}.")
+    return vector
+
+
+def check_matrix_size(rows: Any, columns: Any) -> tuple[int, int]:
+    """The shape of a matrix that may be formed."""
+    rows, columns = check_count("rows", rows), check_count("columns", columns)
+    if rows * columns > MAX_MATRIX_ENTRIES:
+        raise InputError(
+            f"A {rows} x {columns} matrix is over the limit of {MAX_MATRIX_ENTRIES:,} entries. "
+            "Use a structured or matrix-free operator."
+        )
+    return rows, columns
+
+
+def check_matrix(array: Any) -> Tensor:
+    """One finite matrix that is not all zero."""
+    matrix = as_tensor(array, "The matrix A")
+    if matrix.ndim != 2 or matrix.numel() == 0:
+        raise InputError(f"The matrix A must have shape (M, N), not {tuple(matrix.shape)}.")
+    check_matrix_size(*matrix.shape)
+    matrix = check_finite("The matrix A", matrix.to_dense())
+    if not matrix.any():
+        raise InputError("The matrix A is all zero, so y says nothing about x.")
+    return matrix

@@ -1,0 +1,41 @@
+"""What a layer asks of a denoiser."""
+
+from torch import Tensor, nn
+
+from unrolled_vamp.core.messages import Estimate, Message
+
+
+class Denoiser(nn.Module):
+    """An estimator g(r, t) of x from r = x + N(0, t) that also returns its divergence.
+
+    >>> import torch
+    >>> class Halve(Denoiser):
+    ...     separable = True
+    ...     def forward(self, message):
+    ...         return Estimate(message.value / 2, torch.full_like(message.variance, 0.5))
+    >>> Halve()(Message(torch.ones(2), torch.ones(1))).value
+    tensor([0.5000, 0.5000])
+    """
+
+    separable: bool = False
+    """Whether it acts entry by entry, so that state evolution can integrate it exactly."""
+    tied: bool = False
+    """Whether a network's layers share one copy by default, as suits one with many weights."""
+    is_complex: bool = False
+    """Whether it gives complex estimates even of real input."""
+
+    def forward(self, message: Message) -> Estimate:
+        """Return g(r, t), shaped as r, and ``message.groups.mean`` of ∂g/∂r."""
+        raise NotImplementedError
+
+    def moments(self) -> tuple[Tensor, Tensor] | None:
+        """The signal's mean (one number, or one per entry) and variance, if it knows them."""
+        return None
+
+    def kinks(self, variance: Tensor) -> Tensor:
+        """The values of r at which ∂g/∂r jumps. State evolution splits its integrals there."""
+        return variance.new_zeros(0)
+
+    def turning_regions(self, variance: Tensor) -> tuple[Tensor, Tensor]:
+        """The centres and variances of the regions of r in which g bends."""
+        return variance.new_zeros(1), variance.reshape(1)

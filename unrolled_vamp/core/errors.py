@@ -1,0 +1,9 @@
+"""The errors that a user can mend. Numerical trouble is not among them: it is a trace's flags."""
+
+
+class InputError(ValueError):
+    """An argument or a file cannot be used. The message names the cause."""
+
+
+class OutsideTheory(InputError):
+    """State evolution does not describe this network or matrix. The message says why."""

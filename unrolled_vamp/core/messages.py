@@ -1,0 +1,114 @@
+"""Gaussian messages and the steps on them: the Onsager correction, damping and bounds."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Groups:
+    """The entries that share one variance. Here a whole signal does, over its last ``axes`` axes.
+
+    Subclass it for blocks or subbands. No statistic is ever shared across a batch.
+    """
+
+    def __init__(self, axes: int = 1) -> None:
+        self.axes = axes
+
+    def mean(self, field: Tensor) -> Tensor:
+        """The mean of ``field`` over each group, in a shape that broadcasts against it."""
+        return field.mean(tuple(range(-self.axes, 0)), keepdim=True)
+
+
+WHOLE_VECTOR = Groups()
+
+
+class Message(NamedTuple):
+    """The claim that ``value`` is x plus Gaussian noise of the given variance.
+
+    ``value`` is (*batch, N). ``variance`` broadcasts against it: (*batch, 1) for one group.
+    """
+
+    value: Tensor
+    variance: Tensor
+    groups: Groups = WHOLE_VECTOR
+
+
+class Estimate(NamedTuple):
+    """A denoiser's output x̂ = g(r, t) with its divergence α = ⟨∂g/∂r⟩, shaped as a variance."""
+
+    value: Tensor
+    divergence: Tensor
+
+
+class Correction(NamedTuple):
+    """An LMMSE solve's output: x̂ = r + ``step``, its divergence α, and ``complement`` = 1 − α.
+
+    The step and the complement are computed directly, since either can be too small to survive
+    a subtraction.
+    """
+
+    step: Tensor
+    divergence: Tensor
+    complement: Tensor
+
+
+def extrinsic(estimate: Estimate | Correction, message: Message) -> Message:
+    """The Onsager step: ((x̂ − α r) / (1 − α), t α / (1 − α)), whose error is free of r's.
+
+    >>> message = Message(torch.tensor([2.0, 0.0]), torch.tensor([1.0]))
+    >>> extrinsic(Estimate(torch.tensor([1.5, 0.0]), torch.tensor([0.5])), message)[:2]
+    (tensor([1., 0.]), tensor([1.]))
+    """
+    if isinstance(estimate, Correction):
+        gain = estimate.complement.reciprocal()
+        value = torch.addcmul(message.value, estimate.step, gain)
+    else:
+        gain = (1 - estimate.divergence).reciprocal()
+        value = torch.lerp(message.value, estimate.value, gain.to(estimate.value.dtype))
+    return Message(value, message.variance * estimate.divergence * gain, message.groups)
+
+
+def damp(new: Message, old: Message, weight: Tensor) -> Message:
+    """Move the value and the standard deviation from ``old`` towards ``new`` by ``weight``."""
+    value = torch.lerp(old.value, new.value, weight.to(new.value.dtype))
+    deviation = torch.lerp(old.variance.sqrt(), new.variance.sqrt(), weight)
+    return Message(value, deviation.square(), new.groups)
+
+
+def resolution(dtype: torch.dtype) -> float:
+    """The smallest variance, relative to a signal's power, that rounding leaves meaningful."""
+    # In float64 the factorization's error is the limit, not the arithmetic's.
+    return max(16 * torch.finfo(dtype).eps ** 2, 1e-24)
+
+
+class Bounds(NamedTuple):
+    """Intervals for a layer's variances and its denoiser's divergence.
+
+    Without them, guards still act where the textbook would leave its domain: a variance below
+    rounding error or beyond all scale, or a divergence outside [0, 1).
+    """
+
+    variance: tuple[float, float] = (0.0, math.inf)
+    divergence: tuple[float, float] = (0.0, 1.0)
+
+    def variance_limits(self, power: Tensor) -> tuple[Tensor, Tensor]:
+        """The least and the greatest variance for signals of this power."""
+        smallest = resolution(power.dtype)
+        low, high = power * smallest, power / smallest
+        if self.variance == (0.0, math.inf):
+            return low, high
+        return low.clamp(*self.variance), high.clamp(*self.variance)
+
+    def clip_variance(self, message: Message, power: Tensor) -> Message:
+        """Bound a message's variance. Its value, formed before, stays divergence-free."""
+        variance = message.variance.clamp(*self.variance_limits(power))
+        return Message(message.value, variance, message.groups)
+
+    def clip_divergence(self, estimate: Estimate) -> Estimate:
+        """Bound a denoiser's divergence."""
+        divergence = estimate.divergence.clamp(*self.divergence)
+        # Stopping just short of 1 would amplify the message a millionfold, so step well back.
+        singular = divergence > 1 - 64 * torch.finfo(divergence.dtype).eps
+        return Estimate(estimate.value, torch.where(singular, 0.95, divergence))

@@ -1,0 +1,123 @@
+"""The closed registry of types that checkpoints and recipes may name."""
+
+import functools
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.tensors import as_tensor
+from unrolled_vamp.core.values import FixedArray, Tunable
+
+Registered = TypeVar("Registered", bound=type)
+
+_TYPES: dict[str, type] = {}
+_BUILT_IN_PACKAGES = ("priors", "operators", "denoisers", "likelihoods", "networks")
+
+
+def register(cls: Registered) -> Registered:
+    """Let checkpoints and recipes name this class.
+
+    An object is saved as its constructor's arguments, each read from the attribute of the same
+    name, plus its state dict. Define ``config(self) -> dict`` where that is not enough, and the
+    class method ``from_config(cls, **config)`` where the constructor does not take that dict.
+    """
+    taken = _TYPES.get(cls.__name__)
+    if taken and taken.__module__ != cls.__module__ and _is_built_in(taken):
+        raise InputError(f"The type name {cls.__name__} is taken by the library. Rename the class.")
+    _TYPES[cls.__name__] = cls
+    return cls
+
+
+def _is_built_in(cls: type) -> bool:
+    return cls.__module__.startswith("unrolled_vamp.")
+
+
+@functools.cache
+def registered_types() -> Mapping[str, type]:
+    """Every registered class by name. Built-in ones register when their modules are imported."""
+    for name in _BUILT_IN_PACKAGES:
+        package = importlib.import_module(f"unrolled_vamp.{name}")
+        for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+            importlib.import_module(module.name)
+    return _TYPES
+
+
+def _inline(tensor: Tensor) -> Any:
+    if tensor.is_complex():
+        return {"real": tensor.real.tolist(), "imag": tensor.imag.tolist()}
+    return tensor.tolist()
+
+
+def describe(thing: Any, store: Callable[[Tensor], Any] = _inline) -> Any:
+    """The JSON tree from which :func:`build` makes the object again, as first constructed.
+
+    ``store`` gives the tree's entry for a tensor; by default its values are written out.
+
+    >>> from unrolled_vamp import BernoulliGaussian
+    >>> describe(BernoulliGaussian(0.1))
+    {'type': 'BernoulliGaussian', 'density': 0.1, 'variance': 1.0}
+    """
+    if thing is None or isinstance(thing, bool | int | float | str):
+        return thing
+    if isinstance(thing, Tunable):
+        return describe(thing.initial, store)
+    if isinstance(thing, FixedArray):
+        return store(thing.value)
+    if isinstance(thing, Tensor):
+        return store(thing.detach())
+    if isinstance(thing, list | tuple):
+        return [describe(item, store) for item in thing]
+    name = type(thing).__name__
+    if _TYPES.get(name) is not type(thing):
+        raise InputError(
+            f"{name} is not a registered type, so it cannot be saved. Define it as a class of your "
+            "own and decorate that with @unrolled_vamp.register."
+        )
+    return {"type": name} | {key: describe(item, store) for key, item in _config(thing).items()}
+
+
+def _config(thing: Any) -> dict[str, Any]:
+    if callable(getattr(thing, "config", None)):
+        return dict(thing.config())
+    parameters = inspect.signature(type(thing)).parameters.values()
+    names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    if missing := [name for name in names if not hasattr(thing, name)]:
+        raise InputError(
+            f"{type(thing).__name__} cannot be saved: keep its argument {missing[0]!r} in an "
+            "attribute of that name, or give it a config() method that returns its arguments."
+        )
+    return {name: getattr(thing, name) for name in names}
+
+
+def build(tree: Any, fetch: Callable[[dict[str, Any]], Tensor] | None = None) -> Any:
+    """Make the object that a tree describes. ``fetch`` resolves its ``{"tensor": ...}`` entries.
+
+    >>> float(build({"type": "SoftThreshold", "threshold": 1.14}).threshold)
+    1.14
+    """
+    if isinstance(tree, list):
+        return [build(item, fetch) for item in tree]
+    if not isinstance(tree, dict):
+        return tree
+    if fetch and "tensor" in tree:
+        return fetch(tree)
+    if tree.keys() == {"real", "imag"}:
+        return as_tensor(tree["real"]) + 1j * as_tensor(tree["imag"])
+    name, types = tree.get("type"), registered_types()
+    if not isinstance(name, str) or name not in types:
+        raise InputError(
+            f"Unknown type {name!r}. If it is your own, import the module that registers it first. "
+            f"The known types are: {', '.join(sorted(types))}."
+        )
+    constructor = getattr(types[name], "from_config", types[name])
+    arguments = {key: build(item, fetch) for key, item in tree.items() if key != "type"}
+    try:
+        inspect.signature(constructor).bind(**arguments)
+    except TypeError as error:
+        raise InputError(f"{name}: {error}.") from None
+    return constructor(**arguments)

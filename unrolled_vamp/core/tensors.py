@@ -1,0 +1,86 @@
+"""Small tensor operations that treat real and complex data alike."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from unrolled_vamp.core.errors import InputError
+
+TensorLike = Tensor | ArrayLike
+
+
+def as_tensor(array: Any, name: str = "the array") -> Tensor:
+    """Return a real or complex floating-point tensor. Integers take torch's default dtype."""
+    if isinstance(array, Tensor):
+        tensor = array
+    else:
+        try:
+            values = np.asarray(array)
+            tensor = torch.from_numpy(values.astype(values.dtype.newbyteorder("="), order="C"))
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"{name} must be a rectangular array of numbers, not this {type(array).__name__}."
+            ) from error
+    if tensor.is_floating_point() or tensor.is_complex():
+        return tensor
+    return tensor.to(torch.get_default_dtype())
+
+
+def is_double(tensor: Tensor) -> bool:
+    """Whether the tensor is float64 or complex128."""
+    return tensor.dtype in (torch.float64, torch.complex128)
+
+
+def real_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype of the variances that go with this tensor: float64 or float32, never less."""
+    return torch.float64 if is_double(tensor) else torch.float32
+
+
+def to_complex(tensor: Tensor) -> Tensor:
+    """The same values, complex, in the same precision."""
+    return tensor.to(torch.complex128 if is_double(tensor) else torch.complex64)
+
+
+def to_double(tensor: Tensor) -> Tensor:
+    """The same values as float64 or complex128."""
+    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
+
+
+def to_precision(tensor: Tensor, like: Tensor) -> Tensor:
+    """The same values, still real or complex, in the precision of ``like``."""
+    if is_double(like):
+        return to_double(tensor)
+    return tensor.to(torch.complex64 if tensor.is_complex() else torch.float32)
+
+
+def abs2(tensor: Tensor) -> Tensor:
+    """|z|², with a finite gradient at zero."""
+    if tensor.is_complex():
+        return tensor.real.square() + tensor.imag.square()
+    return tensor * tensor
+
+
+def matmul(rows: Tensor, matrix: Tensor) -> Tensor:
+    """``rows @ matrix``, where one may be real and the other complex."""
+    if rows.is_complex() == matrix.is_complex():
+        return rows @ matrix
+    if rows.is_complex():
+        return torch.complex(rows.real @ matrix, rows.imag @ matrix)
+    return to_complex(rows) @ matrix
+
+
+def is_concrete(tensor: Tensor) -> bool:
+    """Whether the values can be read: not under compile, export or a ``torch.func`` transform."""
+    return not (
+        torch.compiler.is_compiling() or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
+def seeded(seed: int | torch.Generator | None) -> torch.Generator | None:
+    """A generator for a seed. A generator, or None for torch's global one, passes through."""
+    if seed is None or isinstance(seed, torch.Generator):
+        return seed
+    return torch.Generator().manual_seed(int(seed))

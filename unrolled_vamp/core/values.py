@@ -1,0 +1,106 @@
+"""Fixed and tunable values that are served in the caller's precision."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from unrolled_vamp.core.tensors import is_double, real_dtype, to_double, to_precision
+
+
+class FixedArray(nn.Module):
+    """A real or complex constant, kept in both precisions so that no call pays for a cast.
+
+    Complex values are stored as real pairs, which ``.double()`` and ``.to(dtype)`` cannot spoil.
+    """
+
+    exact: Tensor
+    rounded: Tensor
+
+    def __init__(self, array: Tensor) -> None:
+        super().__init__()
+        self.is_complex = array.is_complex()
+        self.shape = tuple(array.shape)
+        array = to_double(array.detach()).resolve_conj()
+        stored = torch.view_as_real(array) if self.is_complex else array
+        self.register_buffer("exact", stored.clone(memory_format=torch.contiguous_format))
+        self.register_buffer("rounded", self.exact.float(), persistent=False)
+
+    @property
+    def value(self) -> Tensor:
+        """The array in the best precision at hand."""
+        return torch.view_as_complex(self.exact) if self.is_complex else self.exact
+
+    def like(self, tensor: Tensor) -> Tensor:
+        """The array, real or complex as it is, in the precision of ``tensor``."""
+        stored = self.exact.double() if is_double(tensor) else self.rounded.float()
+        return torch.view_as_complex(stored) if self.is_complex else stored
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
+        self.rounded = self.exact.float()
+
+    def extra_repr(self) -> str:
+        return str(self.shape)
+
+
+class Tunable(nn.Module):
+    """A classical value times exp(θ), or plus θ, with θ = 0 at construction.
+
+    ``unit`` is None for the first form, which keeps a value positive. Otherwise the value is
+    ``initial + unit * θ``, so that one learning rate suits values of any size.
+
+    >>> noise = Tunable(2e-5)
+    >>> float(noise), noise.like(torch.zeros(1)).dtype
+    (2e-05, torch.float32)
+    """
+
+    def __init__(self, initial: float | Tensor, unit: float | None = None) -> None:
+        super().__init__()
+        self.unit = unit
+        # A Python float stays exact whatever the module is cast to.
+        self.initial = FixedArray(initial) if isinstance(initial, Tensor) else initial
+        theta = torch.zeros(())
+        if isinstance(self.initial, FixedArray):
+            theta = torch.zeros_like(self.initial.rounded)
+        self.theta = nn.Parameter(theta, requires_grad=False)
+
+    def like(self, tensor: Tensor) -> Tensor:
+        """The current value in the precision of ``tensor``."""
+        theta = self.theta.to(real_dtype(tensor))
+        initial = (
+            self.initial.like(tensor) if isinstance(self.initial, FixedArray) else self.initial
+        )
+        if isinstance(initial, Tensor) and initial.is_complex():
+            theta = torch.view_as_complex(theta)
+        return initial * theta.exp() if self.unit is None else initial + self.unit * theta
+
+    @property
+    def value(self) -> Tensor:
+        """The current value in double precision."""
+        return self.like(self.theta.double())
+
+    def __float__(self) -> float:
+        return float(self.value.detach())
+
+    def extra_repr(self) -> str:
+        return f"{float(self):.6g}" if self.theta.ndim == 0 else ""
+
+
+class Offset(nn.Module):
+    """A learned change to a matrix: ``unit * θ``, with θ = 0 at construction.
+
+    ``unit`` is small beside the matrix's entries, because an optimizer moves all of them at once.
+    """
+
+    def __init__(self, shape: tuple[int, ...], is_complex: bool, unit: float) -> None:
+        super().__init__()
+        self.is_complex = is_complex
+        self.unit = unit
+        stored_shape = (*shape, 2) if is_complex else shape
+        self.theta = nn.Parameter(torch.zeros(stored_shape), requires_grad=False)
+
+    def like(self, tensor: Tensor) -> Tensor:
+        """The current change in the precision of ``tensor``."""
+        change = self.unit * to_precision(self.theta, tensor)
+        return torch.view_as_complex(change) if self.is_complex else change

@@ -1,0 +1,1 @@
+"""Estimators of x from r = x + noise that are not a prior's posterior mean."""

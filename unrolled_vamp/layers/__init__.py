@@ -1,0 +1,1 @@
+"""One iteration of each algorithm, as a pure step on a small state."""

@@ -1,0 +1,1 @@
+"""The matrix A with its LMMSE solve."""

@@ -1,0 +1,1 @@
+"""Distributions of a signal's entries. Each also serves as its own denoiser."""

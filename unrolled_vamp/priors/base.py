@@ -1,0 +1,106 @@
+"""A prior: a mixture of Gaussians and atoms, from which each entry is drawn independently."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from unrolled_vamp.core.denoiser import Denoiser
+from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.messages import Estimate, Message
+from unrolled_vamp.core.tensors import abs2, seeded, to_double, to_precision
+
+
+class Components(NamedTuple):
+    """A mixture's K components, each field shaped (K,). An atom has variance 0."""
+
+    weights: Tensor
+    means: Tensor
+    variances: Tensor
+
+
+class Posterior(NamedTuple):
+    """E[x | r] and Var[x | r], both shaped as r."""
+
+    mean: Tensor
+    variance: Tensor
+
+
+class Prior(Denoiser):
+    """p(x) = Σ wₖ N(x; μₖ, vₖ). As a denoiser it is the posterior mean, with ∂g/∂r = Var[x|r] / t.
+
+    On complex data each component is circular, with E|x − μₖ|² = vₖ. A new prior defines
+    :meth:`components`; sampling, denoising and state evolution follow from that.
+    """
+
+    separable = True
+
+    def components(self) -> Components:
+        """The current components, in double precision."""
+        raise NotImplementedError
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        """E[x] and Var[x]."""
+        weights, means, variances = self.components()
+        mean = (weights * means).sum()
+        return mean, (weights * (variances + abs2(means - mean))).sum()
+
+    def power(self) -> Tensor:
+        """E|x|²."""
+        mean, variance = self.moments()
+        return abs2(mean) + variance
+
+    def turning_regions(self, variance: Tensor) -> tuple[Tensor, Tensor]:
+        _, means, variances = self.components()
+        return means, variances + variance.reshape(1)
+
+    @torch.no_grad()
+    def sample(
+        self,
+        shape: int | Sequence[int],
+        generator: torch.Generator | int | None = None,
+        dtype: torch.dtype = torch.float32,
+    ) -> Tensor:
+        """Draw entries on the CPU, from a generator or a seed. A complex dtype draws complex ones."""
+        generator = seeded(generator)
+        size = (shape,) if isinstance(shape, int) else tuple(shape)
+        if self.is_complex:
+            dtype = dtype.to_complex()
+        normal = torch.randn(size, generator=generator, dtype=dtype)
+        uniform = torch.rand(size, generator=generator, dtype=dtype.to_real())
+        weights, means, variances = (to_precision(f.cpu(), normal) for f in self.components())
+        chosen = torch.bucketize(uniform, weights.cumsum(0)[:-1], right=True)
+        return torch.addcmul(means.take(chosen), variances.sqrt().take(chosen), normal)
+
+    def responsibilities(self, message: Message) -> Tensor:
+        """P(component k | r), shaped (*r.shape, K)."""
+        weights, means, variances = (to_precision(f, message.value) for f in self.components())
+        spread = variances + message.variance.unsqueeze(-1)
+        distance = abs2(message.value.unsqueeze(-1) - means) / spread
+        half = 1.0 if message.value.is_complex() or self.is_complex else 0.5
+        return torch.softmax(weights.log() - half * (spread.log() + distance), dim=-1)
+
+    def posterior(self, message: Message) -> Posterior:
+        """The mean and variance of each entry of x, given r = x + N(0, t)."""
+        _, means, variances = (to_precision(f, message.value) for f in self.components())
+        noise = message.variance.unsqueeze(-1)
+        shrink = variances / (variances + noise)
+        centres = means + shrink * (message.value.unsqueeze(-1) - means)
+        shares = self.responsibilities(message)
+        mean = (shares * centres).sum(-1)
+        scatter = abs2(centres - mean.unsqueeze(-1)) + shrink * noise
+        return Posterior(mean, (shares * scatter).sum(-1))
+
+    def forward(self, message: Message) -> Estimate:
+        mean, variance = self.posterior(message)
+        return Estimate(mean, message.groups.mean(variance / message.variance))
+
+
+def normalized(name: str, weights: Tensor, count: int) -> Tensor:
+    """Check ``count`` positive weights and scale them to sum to 1."""
+    if len(weights) != count:
+        raise InputError(f"{name} has {len(weights)} entries, but {count} are needed.")
+    if not weights.all():
+        raise InputError(f"{name} must be above 0. Leave out the entries whose weight is 0.")
+    return to_double(weights) / to_double(weights).sum()

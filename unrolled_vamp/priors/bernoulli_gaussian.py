@@ -1,0 +1,70 @@
+"""The sparse prior."""
+
+import torch
+from torch import Tensor
+
+from unrolled_vamp.core.checks import check_positive
+from unrolled_vamp.core.messages import Message
+from unrolled_vamp.core.registry import register
+from unrolled_vamp.core.tensors import abs2
+from unrolled_vamp.core.values import Tunable
+from unrolled_vamp.priors.base import Components, Posterior, Prior
+
+
+def inclusion(message: Message, log_odds: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+    """P(x ≠ 0 | r) for each entry, and the Wiener gain v / (v + t) of the non-zero ones.
+
+    ``log_odds`` = logit ρ and ``variance`` = v broadcast as the message's variance does.
+    """
+    half = 1.0 if message.value.is_complex() else 0.5
+    gain = variance / (variance + message.variance)
+    # A ratio of the two densities would overflow in float32, so stay with logits.
+    bias = log_odds - half * torch.log1p(variance / message.variance)
+    return torch.sigmoid(bias + abs2(message.value) * (half * gain / message.variance)), gain
+
+
+@register
+class BernoulliGaussian(Prior):
+    """p(x) = (1 − ρ) δ(x) + ρ N(x; 0, v), with ``density`` ρ and slab ``variance`` v.
+
+    Its posterior mean is π k r, where k = v / (v + t) and π = P(x ≠ 0 | r). Both ρ and v can be
+    learned.
+
+    >>> prior = BernoulliGaussian(density=0.1, variance=1.0)
+    >>> prior(Message(torch.tensor([0.0, 2.0]), torch.tensor([0.01]))).value
+    tensor([0.0000, 1.9802])
+    """
+
+    def __init__(self, density: float = 0.1, variance: float = 1.0) -> None:
+        super().__init__()
+        self.initial_density = check_positive("density", density, high=1.0)
+        # The odds may grow without bound and leave the density below 1.
+        self.odds = Tunable(self.initial_density / max(1 - self.initial_density, 1e-30))
+        self.variance = Tunable(check_positive("variance", variance))
+
+    def config(self) -> dict[str, object]:
+        return {"density": self.initial_density, "variance": self.variance}
+
+    @property
+    def density(self) -> Tensor:
+        """The current ρ."""
+        return torch.sigmoid(self.odds.value.log())
+
+    def components(self) -> Components:
+        log_odds, variance = self.odds.value.log(), self.variance.value
+        return Components(
+            torch.stack([-log_odds, log_odds]).sigmoid(),
+            variance.new_zeros(2),
+            torch.stack([torch.zeros_like(variance), variance]),
+        )
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        variance = self.density * self.variance.value
+        return torch.zeros_like(variance), variance
+
+    def posterior(self, message: Message) -> Posterior:
+        r = message.value
+        active, gain = inclusion(message, self.odds.like(r).log(), self.variance.like(r))
+        slab_mean = gain * r
+        variance = active * (gain * message.variance + (1 - active) * abs2(slab_mean))
+        return Posterior(active * slab_mean, variance)
