@@ -1,0 +1,1 @@
+"""Checkpoints, exported programs and users' files."""
