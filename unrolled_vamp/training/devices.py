@@ -1,0 +1,104 @@
+"""Lightning Trainers for one device or many."""
+
+import contextlib
+import inspect
+import logging
+import signal
+import threading
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
+from torch.nn.parallel import DistributedDataParallel
+
+from unrolled_vamp.core.checks import check_count
+from unrolled_vamp.core.errors import InputError
+
+MAX_PROCESSES = 256
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """``devices`` processes on each of ``nodes`` machines, each process with one ``device``."""
+
+    device: str | torch.device = "cpu"
+    devices: int = 1
+    nodes: int = 1
+
+    @property
+    def ranks(self) -> int:
+        """The number of processes in all."""
+        devices = check_count("devices", self.devices, high=MAX_PROCESSES)
+        return devices * check_count("nodes", self.nodes)
+
+    def trainer(self, steps: int = 1, *callbacks: Callback) -> Trainer:
+        """A Trainer for one stage, which writes and prints nothing of its own.
+
+        Each stage needs a new one: DDP does not notice parameters that are unfrozen later.
+        """
+        try:
+            device = torch.device(self.device)
+        except RuntimeError:
+            raise InputError(f"device must be cpu, cuda or cuda:N, not {self.device!r}.") from None
+        numbered = device.type != "cpu" and device.index is not None
+        try:
+            return Trainer(
+                accelerator=device.type,
+                devices=[device.index + k for k in range(self.devices)]
+                if numbered
+                else self.devices,
+                num_nodes=self.nodes,
+                max_steps=steps,
+                limit_val_batches=0,
+                num_sanity_val_steps=0,
+                callbacks=list(callbacks),
+                logger=False,
+                enable_checkpointing=False,
+                enable_progress_bar=False,
+                enable_model_summary=False,
+                **self._distribution(),
+            )
+        except (MisconfigurationException, ValueError) as error:
+            raise InputError(f"Cannot train on {self.devices} × {device}: {error}") from None
+
+    def _distribution(self) -> dict[str, Any]:
+        if self.ranks == 1:  # One process has no use for a cluster, even inside one.
+            return {"plugins": [LightningEnvironment()]}
+        # Otherwise the matrix is broadcast at every step. Torch 2.13 renamed the switch.
+        known = inspect.signature(DistributedDataParallel).parameters
+        switch = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
+        # The last layer's outgoing message, and whatever only shapes it, goes unused.
+        options: dict[str, Any] = {switch: False, "find_unused_parameters": True}
+        return {"strategy": DDPStrategy(**options)}
+
+
+@contextlib.contextmanager
+def as_a_library() -> Iterator[None]:
+    """Keep Lightning from chatting, and from turning Ctrl-C or SIGTERM into a plain exit."""
+    loggers = [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric")]
+    levels = [logger.level for logger in loggers]
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="lightning")
+            for logger in loggers:
+                logger.setLevel(logging.WARNING)
+            yield
+    except SIGTERMException:
+        raise SystemExit(128 + signal.SIGTERM) from None
+    except SystemExit as exit_:
+        if isinstance(exit_.__context__, KeyboardInterrupt):
+            raise KeyboardInterrupt from None
+        raise
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
+        for number, handler in handlers.items():
+            if handler is not None and threading.current_thread() is threading.main_thread():
+                signal.signal(number, handler)

@@ -1,0 +1,148 @@
+"""Training in one call."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypedDict
+
+import torch
+
+from unrolled_vamp.core import registry
+from unrolled_vamp.core.checks import check_count
+from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.networks.base import Network
+from unrolled_vamp.training.data import Data
+from unrolled_vamp.training.devices import Hardware, as_a_library
+from unrolled_vamp.training.ledger import MODEL_FILE
+from unrolled_vamp.training.loop import TrainingLoop
+from unrolled_vamp.training.stages import Stage
+
+
+class FitOptions(TypedDict, total=False):
+    """The keywords of `fit`, for functions that pass them on."""
+
+    folder: str | os.PathLike[str] | None
+    seed: int
+    resume: bool
+    device: str | torch.device | None
+    devices: int
+    nodes: int
+    activation_checkpointing: bool
+    progress: bool
+    notes: Mapping[str, Any] | None
+
+
+class Run(NamedTuple):
+    """What `fit` leaves."""
+
+    network: Network
+    """The network that was given, now with the weights that did best on validation data."""
+    path: Path | None
+    """Its checkpoint, if this process wrote one."""
+    nmse_db: list[float]
+    """Its validation error after each layer."""
+    untrained_nmse_db: list[float]
+    """The same before training."""
+    skipped: int
+    """The number of steps that were skipped because their gradient was not finite."""
+
+
+def fit(
+    network: Network,
+    data: Data,
+    stages: Stage | Sequence[Stage] | None = None,
+    *,
+    folder: str | os.PathLike[str] | None = None,
+    seed: int = 0,
+    resume: bool = False,
+    device: str | torch.device | None = None,
+    devices: int = 1,
+    nodes: int = 1,
+    activation_checkpointing: bool = False,
+    progress: bool = True,
+    notes: Mapping[str, Any] | None = None,
+) -> Run:
+    """Train whatever in ``network`` requires a gradient, in place.
+
+    The network ends with the weights that did best on validation data, its untrained ones included.
+
+    Args:
+        data: a `PriorData`, `SignalData` or `PairData`, or a `Data` of your own.
+        stages: one `Stage` or several, each going on from the last; by default `Stage()`.
+        folder: where to keep ``model.safetensors``, the state to resume from and TensorBoard's
+            logs. Without it nothing is written. An earlier run is never overwritten.
+        resume: continue the run in ``folder``, to the weights that an unbroken run would reach.
+        device: by default the one that the network is on.
+        devices: processes on each machine. With several, Lightning starts this program again for
+            each, so call `fit` from a script.
+        nodes: the number of machines.
+        activation_checkpointing: recompute each layer in the backward pass, to save memory.
+        notes: more JSON for the checkpoint's recipe.
+
+    >>> import unrolled_vamp as uvamp
+    >>> from unrolled_vamp.training import PriorData
+    >>> guess = uvamp.BernoulliGaussian(0.6)
+    >>> net = uvamp.VAMP(uvamp.IIDGaussian(50, 100), guess, 1e-1, depth=3, learn=True)
+    >>> data = PriorData(prior=uvamp.BernoulliGaussian(0.1), noise_variance=1e-4)
+    >>> run = fit(net, data, Stage(steps=30, learning_rate=0.2), progress=False)
+    >>> run.nmse_db[-1] < run.untrained_nmse_db[-1] - 3
+    True
+    """
+    if not isinstance(network, Network):
+        raise InputError(f"fit trains a network, such as VAMP, not a {type(network).__name__}.")
+    if not isinstance(data, Data):
+        raise InputError(
+            f"data must be a PriorData, SignalData, PairData or other Data, not a "
+            f"{type(data).__name__}. For an array, pass SignalData(signals=x, noise_variance=...)."
+        )
+    if resume and folder is None:
+        raise InputError("To resume a run, name its folder (--out).")
+    stages = [Stage()] if stages is None else [stages] if isinstance(stages, Stage) else stages
+    recipe = {
+        "model": _describe_model(network, must_save=folder is not None),
+        "data": data.describe(),
+        "stages": [stage.describe() for stage in stages],
+        "seed": check_count("seed", seed, low=0, high=2**63 - 1),
+    } | json.loads(json.dumps(dict(notes or {})))
+    home = next(network.layers.parameters(), torch.empty(0)).device
+    hardware = Hardware(home if device is None else device, devices, nodes)
+    schedule = _schedule(network, stages, hardware.ranks)
+    was_training, was_checkpointing = network.training, network.activation_checkpointing
+    gpus = range(torch.cuda.device_count()) if "cuda" in str(hardware.device) else []
+    try:
+        network.activation_checkpointing |= activation_checkpointing
+        with as_a_library(), torch.random.fork_rng(gpus), torch.enable_grad():
+            place = None if folder is None else Path(folder).expanduser()
+            loop = TrainingLoop(network, data, schedule, recipe, hardware, place, resume)
+            loop.run(progress)
+    finally:
+        network.to(home).train(was_training).zero_grad()
+        network.activation_checkpointing = was_checkpointing
+    network.recipe, ledger = loop.record(), loop.ledger
+    path = loop.folder and loop.folder / MODEL_FILE
+    return Run(network, path, ledger.best_db, ledger.untrained_db, ledger.skipped)
+
+
+def _describe_model(network: Network, must_save: bool) -> Any:
+    try:
+        return registry.describe(network, lambda tensor: {"shape": list(tensor.shape)})
+    except InputError:
+        if must_save:  # Now, and not after the training.
+            raise
+        return type(network).__name__
+
+
+def _schedule(network: Network, stages: Sequence[Stage], ranks: int) -> list[Stage]:
+    """One stage for each run of the optimizer, all checked before the first starts."""
+    schedule = []
+    for number, stage in enumerate(stages, start=1):
+        if stage.batch_size < ranks:
+            raise InputError(f"{ranks} processes cannot share a batch_size of {stage.batch_size}.")
+        parts = [part for part in stage.expand(network.depth) if part.parameter_groups(network)]
+        if not parts:
+            raise InputError(
+                f"Stage {number} trains nothing: its depth and only exclude everything."
+            )
+        schedule += parts
+    return schedule

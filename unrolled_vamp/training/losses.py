@@ -1,0 +1,89 @@
+"""What training minimizes, and the error on validation data that picks the best model."""
+
+from abc import abstractmethod
+
+import torch
+from pydantic import NonNegativeFloat
+from torch import Tensor
+
+from unrolled_vamp.core.messages import Groups, Message
+from unrolled_vamp.core.tensors import abs2
+from unrolled_vamp.networks.base import Network
+from unrolled_vamp.training.data import Batch, Data
+from unrolled_vamp.training.sections import Choice
+
+
+class Loss(Choice):
+    """A loss. A subclass sets `kind`, declares its settings and writes ``__call__``."""
+
+    @abstractmethod
+    def __call__(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
+        """The number to minimize. ``network`` is already cut to the stage's depth."""
+
+    def errors(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
+        """Each layer's validation error, by default its NMSE. The last picks the best model."""
+        estimates = network.estimates(batch.y, batch.operator, batch.noise_variance)
+        errors = torch.stack([abs2(estimate - batch.x).mean() for estimate in estimates])
+        return errors / abs2(batch.x).mean()
+
+
+def log_nmse(estimate: Tensor, x: Tensor, per_signal: bool = False) -> Tensor:
+    """log(Σ‖x̂ − x‖² / Σ‖x‖²), whose gradient has one size at any error and in any units.
+
+    With ``per_signal`` the logarithm comes before the mean over the first axis.
+
+    >>> log_nmse(torch.zeros(2, 3), torch.ones(2, 3))
+    tensor(0.)
+    """
+    errors = abs2(estimate - x)
+    error = errors.flatten(1).mean(1) if per_signal else errors.mean()
+    tiny = torch.finfo(error.dtype).tiny
+    return (error + tiny).log().mean() - (abs2(x).mean() + tiny).log()
+
+
+class Reconstruction(Loss):
+    """The logarithm of the NMSE of the network's estimate.
+
+    Attributes:
+        intermediate: The weight of the earlier layers' mean loss, beside 1 for the last layer.
+        per_signal: Average the signals' errors in dB, so that the hardest do not dominate.
+    """
+
+    kind = "reconstruction"
+    intermediate: NonNegativeFloat = 0.0
+    per_signal: bool = False
+
+    def __call__(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
+        if not self.intermediate or network.depth == 1:
+            estimate = network(batch.y, batch.operator, batch.noise_variance)
+            return log_nmse(estimate, batch.x, self.per_signal)
+        estimates = network.estimates(batch.y, batch.operator, batch.noise_variance)
+        losses = torch.stack([log_nmse(each, batch.x, self.per_signal) for each in estimates])
+        return losses[-1] + self.intermediate * losses[:-1].mean()
+
+
+class Denoising(Loss):
+    """Trains the layers' denoisers alone, on x + N(0, t), at a fraction of the network's cost.
+
+    Attributes:
+        snr_db: The range of each signal's ratio, in dB, of the batch's variance to t.
+    """
+
+    kind = "denoising"
+    snr_db: tuple[float, float] = (0.0, 40.0)
+
+    def __call__(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
+        x, (low, high) = batch.x, self.snr_db
+        power = abs2(x - x.mean()).mean()
+        level = torch.rand(len(x), *(1,) * (x.ndim - 1), dtype=power.dtype, device=x.device)
+        variance = power * 10 ** (
+            -torch.lerp(level.new_tensor(low), level.new_tensor(high), level) / 10
+        )
+        noisy = Message(x + variance.sqrt() * torch.randn_like(x), variance, Groups(x.ndim - 1))
+        losses = []
+        for denoiser in dict.fromkeys(layer.get_submodule("denoiser") for layer in network.layers):
+            # A probed denoiser can give its value without the second pass for its divergence.
+            denoise = getattr(denoiser, "denoise", None)
+            estimate = denoise(noisy) if denoise else denoiser(noisy).value
+            losses.append(log_nmse(estimate, x, per_signal=True))
+        return torch.stack(losses).mean()

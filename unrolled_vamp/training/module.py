@@ -1,0 +1,101 @@
+"""A network as a LightningModule."""
+
+import copy
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
+from torch import Tensor
+
+from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.networks.base import Network
+from unrolled_vamp.training.data import Batch, Data
+from unrolled_vamp.training.stages import Stage
+
+MAX_GRADIENT_NORM = 1.0
+
+
+def first_layers(network: Network, depth: int | None) -> Network:
+    """The network cut after ``depth`` layers. It shares every weight with the whole one."""
+    if depth is None or depth == network.depth:
+        return network
+    front = copy.copy(network)
+    front._modules = dict(network._modules)
+    front.layers = network.layers[:depth]
+    return front
+
+
+class NetworkModule(LightningModule):
+    """Trains a network in any Lightning Trainer, on batches that are a `Batch` or an (x, y) pair.
+
+    ``stage`` gives the loss, the learning rates and the length of their decay, which without it
+    is the Trainer's. Gradients are clipped, and a step whose gradient is not finite is skipped and
+    counted in ``skipped``. Override `loss` for a loss of your own.
+    """
+
+    def __init__(
+        self, network: Network, stage: Stage | None = None, data: Data | None = None
+    ) -> None:
+        super().__init__()
+        self.network, self.stage, self.data = network, stage or Stage(), data
+        self.first_step = 0
+        self.skipped = 0
+
+    def forward(self, *arguments: Any, **keywords: Any) -> Tensor:
+        return self.network(*arguments, **keywords)
+
+    def loss(self, batch: Batch) -> Tensor:
+        """The number to minimize on one batch."""
+        return self.stage.loss(first_layers(self.network, self.stage.depth), batch, self._data())
+
+    def _data(self) -> Data | None:
+        datamodule = getattr(self._trainer, "datamodule", None)
+        return self.data or getattr(datamodule, "data", None)
+
+    def training_step(self, batch: Sequence[Any], index: int) -> Tensor:
+        loss = self.loss(Batch(*batch))
+        if not loss.requires_grad:
+            raise InputError(
+                f"The {self.stage.loss.kind} loss depends on none of the parameters being trained. "
+                "Check the network's learn and the stage's only."
+            )
+        if self.logger is not None:
+            self.log("loss", loss, prog_bar=True, batch_size=len(batch[0]))
+        return loss
+
+    def validation_step(self, batch: Sequence[Any], index: int) -> None:
+        errors = self.stage.loss.errors(self.network, Batch(*batch), self._data())
+        decibels = 10 * errors.log10()
+        values = {f"nmse_db/layer_{k:02}": value for k, value in enumerate(decibels, start=1)}
+        self.log_dict(values, batch_size=len(batch[0]), sync_dist=True)
+        self.log("val_nmse_db", decibels[-1], True, batch_size=len(batch[0]), sync_dist=True)
+
+    def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
+        stage = self.stage
+        if stage.schedule != "end-to-end" and stage.depth is None:
+            raise InputError("A layer-wise stage needs a Trainer for each of stage.expand(depth).")
+        if "steps" not in stage.model_fields_set:
+            planned = self.trainer.estimated_stepping_batches + self.first_step
+            if 0 < planned < math.inf:
+                stage = stage.model_copy(update={"steps": int(planned)})
+        # One kernel for all: most parameters are scalars, whose updates would cost more than this.
+        fused = not any(parameter.is_complex() for parameter in self.parameters())
+        groups = stage.parameter_groups(self.network)
+        optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=fused)
+        scheduler = torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda step: stage.rate_factor(self.first_step + step)
+        )
+        return {
+            "optimizer": optimizer,
+            "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
+        }
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        # The gradients are already averaged over the ranks, so all ranks skip the same steps.
+        trained = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        if not torch.nn.utils.clip_grad_norm_(trained, MAX_GRADIENT_NORM).isfinite():
+            optimizer.zero_grad(set_to_none=True)
+            self.skipped += 1

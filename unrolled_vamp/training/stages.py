@@ -1,0 +1,101 @@
+"""Stages of training: what is trained, on which loss, and how fast."""
+
+import math
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
+from torch import nn
+
+from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.networks.base import Network
+from unrolled_vamp.training.data import Data
+from unrolled_vamp.training.losses import Loss, Reconstruction
+from unrolled_vamp.training.sections import Section
+
+SCALAR_RATE, WEIGHT_RATE = 3e-2, 1e-3
+Names = Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
+
+
+class Stage(Section):
+    """One run of Adam, with a short warm-up and a cosine decay.
+
+    Attributes:
+        steps: Optimizer steps; for each layer, under a layer-by-layer schedule.
+        batch_size: Signals in a step, over all devices together.
+        learning_rate: By default 1e-3 for matrices and neural weights and 3e-2 for the rest.
+        learning_rates: The rates of the parameters whose names contain the keys.
+        only: Train just the parameters whose names contain one of these.
+        loss: What to minimize.
+        schedule: ``layerwise`` trains the first layer, then the first two, and so on; ``greedy``
+            does the same but holds the earlier layers fixed.
+        depth: Train the first ``depth`` layers, as a network of their own.
+        data: This stage's own training data, in place of the run's.
+        validate_every: Steps between validations, at each of which the run is saved.
+
+    >>> [stage.depth for stage in Stage(steps=50, schedule="layerwise").expand(3)]
+    [1, 2, 3]
+    """
+
+    steps: int = Field(default=500, ge=1, le=10**9)
+    batch_size: int = Field(default=128, ge=1, le=10**6)
+    learning_rate: PositiveFloat | None = None
+    learning_rates: dict[str, PositiveFloat] = Field(default={})
+    only: Names = Field(default=[])
+    loss: Annotated[Loss, BeforeValidator(Loss.choose)] = Reconstruction()
+    schedule: Literal["end-to-end", "layerwise", "greedy"] = "end-to-end"
+    depth: PositiveInt | None = None
+    data: Annotated[Data, BeforeValidator(Data.choose)] | None = None
+    validate_every: PositiveInt | None = None
+
+    def expand(self, layers: int) -> list["Stage"]:
+        """The runs of the optimizer that this stage means for a network of ``layers`` layers."""
+        last = self.depth or layers
+        if last > layers:
+            raise InputError(f"A stage has depth {last}, but the network has {layers} layers.")
+        first = last if self.schedule == "end-to-end" else 1
+        return [self.model_copy(update={"depth": depth}) for depth in range(first, last + 1)]
+
+    def validates_after(self, step: int) -> bool:
+        """Whether to validate once ``step`` steps are done."""
+        interval = self.validate_every or min(250, max(50, self.steps // 10))
+        return step % interval == 0 or step == self.steps
+
+    def rate_factor(self, step: int) -> float:
+        """The multiple of the learning rates at ``step``."""
+        warm_up = min(1.0, (step + 1) / min(50, 1 + self.steps / 20))
+        return warm_up * (0.505 + 0.495 * math.cos(math.pi * min(1.0, step / self.steps)))
+
+    def parameter_groups(self, network: Network) -> list[dict[str, Any]]:
+        """The parameters that this stage trains, by learning rate, as an optimizer takes them."""
+        trainable = {name: p for name, p in network.named_parameters() if p.requires_grad}
+        if not trainable:
+            raise InputError("The network has nothing to learn. Build it with learn=True.")
+        for part in [*self.only, *self.learning_rates]:
+            if not any(part in name for name in trainable):
+                names = {name.split(".", 2)[-1] for name in trainable}
+                raise InputError(
+                    f"No trainable parameter has {part!r} in its name. "
+                    f"The names end in {', '.join(sorted(names)[:20])}."
+                )
+        depth = self.depth or len(network.layers)
+        reached = network.layers[depth - 1 if self.schedule == "greedy" else 0 : depth]
+        fixed = set(network.layers.parameters()) - set(reached.parameters())
+        weights = _weights(network)
+        groups: dict[float, list[nn.Parameter]] = {}
+        for name, parameter in trainable.items():
+            if parameter in fixed or (self.only and not any(part in name for part in self.only)):
+                continue
+            rate = self.learning_rate or (WEIGHT_RATE if parameter in weights else SCALAR_RATE)
+            rate = next((own for part, own in self.learning_rates.items() if part in name), rate)
+            groups.setdefault(rate, []).append(parameter)
+        return [{"params": parameters, "lr": rate} for rate, parameters in groups.items()]
+
+
+def _weights(network: Network) -> set[nn.Parameter]:
+    """Matrices, and everything in torch's own layers: a step in these moves the output far."""
+    return {
+        parameter
+        for module in network.modules()
+        for parameter in module.parameters(recurse=False)
+        if parameter.ndim > 1 or type(module).__module__.startswith("torch.")
+    }
