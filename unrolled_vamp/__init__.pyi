@@ -36,3 +36,7 @@ from .priors.bernoulli_gaussian import BernoulliGaussian as BernoulliGaussian
 from .priors.mixtures import Discrete as Discrete
 from .priors.mixtures import Gaussian as Gaussian
 from .priors.mixtures import GaussianMixture as GaussianMixture
+from .theory.evaluation import Evaluation as Evaluation
+from .theory.evaluation import evaluate as evaluate
+from .theory.evolution import Prediction as Prediction
+from .theory.evolution import state_evolution as state_evolution

@@ -1,5 +1,6 @@
 """Small tensor operations that treat real and complex data alike."""
 
+import zlib
 from typing import Any
 
 import numpy as np
@@ -79,8 +80,12 @@ def is_concrete(tensor: Tensor) -> bool:
     )
 
 
-def seeded(seed: int | torch.Generator | None) -> torch.Generator | None:
-    """A generator for a seed. A generator, or None for torch's global one, passes through."""
+def seeded(seed: int | torch.Generator | None, purpose: str = "") -> torch.Generator | None:
+    """A generator for a seed. A generator, or None for torch's global one, passes through.
+
+    Each ``purpose`` has a stream of its own, or a signal and a matrix that are both drawn with
+    seed 0 would hold the same numbers.
+    """
     if seed is None or isinstance(seed, torch.Generator):
         return seed
-    return torch.Generator().manual_seed(int(seed))
+    return torch.Generator().manual_seed(zlib.crc32(f"{purpose}:{int(seed)}".encode()))

@@ -56,7 +56,7 @@ class LearnedFactors(nn.Module):
 class LMMSEStage(nn.Module):
     """x₂ = (AᴴA/σ² + I/t₂)⁻¹ (Aᴴy/σ² + r₂/t₂), returned as the step x₂ − r₂ with its divergence.
 
-    ``noise`` is a tunable factor on σ². ``gains`` and ``matrices`` exist only where they are learned.
+    ``noise`` is a tunable factor on σ². ``gains`` and ``matrices`` exist only if learned.
 
     >>> from unrolled_vamp import VAMP, Gaussian
     >>> measurement = VAMP(torch.eye(2), Gaussian(), 1.0).measure(torch.tensor([2.0, 4.0]))

@@ -36,7 +36,7 @@ def diverged(estimate: Tensor, measurement: Measurement) -> Tensor:
 
 
 def record(layers: Iterable[nn.Module], states: Iterable[Any], measurement: Measurement) -> Trace:
-    """Stack the layers' states, each with an ``estimate`` and a ``noisy`` message, and flag them."""
+    """Stack the layers' states, each with an ``estimate`` and a ``noisy`` message."""
     states = tuple(states)
     axes = len(measurement.operator.input_shape)
     shape = states[0].estimate.shape

@@ -148,6 +148,6 @@ def _check_start(message: Message, zeros: Message) -> Message:
         )
     except RuntimeError:
         raise InputError(
-            f"start must be a value of shape {tuple(zeros.value.shape)} and one variance per signal, "
-            f"not of shapes {tuple(value.shape)} and {tuple(variance.shape)}."
+            f"start must be a value of shape {tuple(zeros.value.shape)} and one variance per "
+            f"signal, not of shapes {tuple(value.shape)} and {tuple(variance.shape)}."
         ) from None

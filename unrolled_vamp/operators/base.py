@@ -23,6 +23,8 @@ class Operator(nn.Module):
     """Whether its signals are complex even when y is real."""
     real_signals: bool = False
     """Whether its signals are real even when y is complex."""
+    isotropic: bool = False
+    """Whether its right singular vectors act as uniformly random ones, as state evolution needs."""
     batch_shape: tuple[int, ...] = ()
     """The leading axes, if it is a different map for each sample."""
 

@@ -13,7 +13,7 @@ from unrolled_vamp.operators.plain import PlainMatrix
 
 @functools.singledispatch
 def as_operator(matrix: Any, solves: bool = True) -> Operator:
-    """An operator for an array, an ensemble or an operator. Without ``solves``, skip factorizing."""
+    """An operator for an array, an ensemble or an operator. Only ``solves`` factorizes."""
     tensor = as_tensor(matrix, "The matrix A")
     if tensor.ndim > 2 or tensor.requires_grad or not is_concrete(tensor):
         return Matrix(tensor)

@@ -59,7 +59,7 @@ class Ensemble:
     def sample(self, seed: int | torch.Generator | None = None) -> Tensor:
         """One (M, N) matrix in double precision, from this seed or else the ensemble's own."""
         check_matrix_size(self.rows, self.columns)
-        return self._draw(seeded(self.seed if seed is None else seed))
+        return self._draw(seeded(self.seed if seed is None else seed, "matrix"))
 
     def _normal(self, rows: int, columns: int, generator: torch.Generator | None) -> Tensor:
         dtype = torch.complex128 if self.is_complex else torch.float64

@@ -62,8 +62,8 @@ class Prior(Denoiser):
         generator: torch.Generator | int | None = None,
         dtype: torch.dtype = torch.float32,
     ) -> Tensor:
-        """Draw entries on the CPU, from a generator or a seed. A complex dtype draws complex ones."""
-        generator = seeded(generator)
+        """Draw entries on the CPU, from a generator or a seed. The dtype may be complex."""
+        generator = seeded(generator, "signal")
         size = (shape,) if isinstance(shape, int) else tuple(shape)
         if self.is_complex:
             dtype = dtype.to_complex()

@@ -1,0 +1,87 @@
+"""Whether a given matrix looks like the random ones that the theory assumes.
+
+Each function returns None, or the reason why not. Passing proves nothing, but the usual departures
+are caught.
+"""
+
+import math
+
+import torch
+
+from unrolled_vamp.core.tensors import abs2, seeded
+from unrolled_vamp.operators.base import Operator
+from unrolled_vamp.operators.dense import Dense
+from unrolled_vamp.operators.ensembles import Spectrum
+
+_PROBES = 32
+_POWER_STEPS = 20
+_SAMPLED_COLUMNS = 512
+
+
+def spectrum_mismatch(spectrum: Spectrum) -> str | None:
+    """Why these singular values are not those of a matrix with independent entries."""
+    squares, weights = spectrum.singular_values.square(), spectrum.weights
+    squares = squares / (weights * squares).sum()
+    fourth_moment = float((weights * squares.square()).sum())
+    return _marchenko_pastur_mismatch(
+        float(squares.max()), fourth_moment, spectrum.ratio, rank=len(squares)
+    )
+
+
+@torch.no_grad()
+def iid_mismatch(operator: Operator) -> str | None:
+    """Why this operator is not a matrix with independent zero-mean entries, found by probing."""
+    generator = seeded(0, "probe")
+    probes = torch.randn(_PROBES, *operator.input_shape, generator=generator, dtype=torch.float64)
+    probes = probes.to(operator.device)
+    mean_square = float(operator.energy(probes)) / operator.columns
+    images = operator.adjoint_product(operator.product(probes)) / mean_square
+    fourth_moment = float(abs2(images).sum() / abs2(probes).sum())
+    vector = images[0]
+    for _ in range(_POWER_STEPS):
+        vector = operator.adjoint_product(operator.product(vector / vector.norm())) / mean_square
+    return _marchenko_pastur_mismatch(
+        float(vector.norm()),
+        fourth_moment,
+        operator.rows / operator.columns,
+        rank=min(operator.rows, operator.columns),
+    )
+
+
+def _marchenko_pastur_mismatch(
+    largest: float, fourth_moment: float, ratio: float, rank: int
+) -> str | None:
+    edge = (1 + 1 / math.sqrt(ratio)) ** 2
+    if largest > edge * (1.05 + 4 * rank ** (-2 / 3)):
+        return (
+            f"its largest singular value is {math.sqrt(largest / edge):.2g} times what "
+            "independent zero-mean entries give"
+        )
+    if abs(fourth_moment / (1 + 1 / ratio) - 1) > 0.05 + 1 / math.sqrt(rank):
+        return "its singular values are not spread as those of independent entries are"
+    return None
+
+
+@torch.no_grad()
+def haar_mismatch(operator: Operator) -> str | None:
+    """Why this operator's right singular vectors cannot pass for uniformly random ones."""
+    if not isinstance(operator, Dense):
+        kind = type(operator).__name__
+        return None if operator.isotropic else f"a {kind} operator is not known to mix its entries"
+    squares, right = operator.singular_values.value.square(), operator.right.value
+    columns = operator.columns
+    # For a random V, the entries of V diag(w) Vᴴ − mean(w) I have variance Var(w) / N.
+    weights = squares / (squares + squares.median())
+    mean = weights.sum() / columns
+    spread = weights.square().sum() / columns - mean**2 + 1e-6
+    if (weights @ abs2(right)).var(correction=0) > spread * (0.02 + 10 / columns):
+        return "some of its columns weigh much more than others"
+    chosen = torch.arange(0, columns, 1 + columns // _SAMPLED_COLUMNS, device=right.device)
+    rows = (right[:, chosen].mH * weights) @ right
+    rows[torch.arange(len(chosen)), chosen] -= mean
+    neighbours = (weights @ (right[:, 1:].conj() * right[:, :-1])).sum() / columns
+    if abs2(rows).max() > spread / columns * 100 * (1 + 10 / len(squares)) or abs2(
+        neighbours
+    ) > spread * (0.01 + 50 / columns**2):
+        return "some of its columns are zero, repeated or strongly correlated"
+    return None

@@ -1,0 +1,91 @@
+"""A matrix reduced to its spectrum, on which an LMMSE stage acts mode by mode."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unrolled_vamp.core.errors import InputError, OutsideTheory
+from unrolled_vamp.core.messages import Correction, Message, resolution
+from unrolled_vamp.operators.base import Measurement
+from unrolled_vamp.operators.convert import as_operator
+from unrolled_vamp.operators.diagnosis import haar_mismatch, iid_mismatch, spectrum_mismatch
+from unrolled_vamp.operators.ensembles import Ensemble, Spectrum
+from unrolled_vamp.operators.spectral import SpectralOperator, wiener_filter
+from unrolled_vamp.theory.quadrature import WeightedNodes
+
+
+class StandIn(SpectralOperator):
+    """diag(s), with one weighted entry for each value of a spectrum."""
+
+    def __init__(self, spectrum: Spectrum) -> None:
+        modes = (len(spectrum.singular_values),)
+        super().__init__(spectrum.singular_values, modes, modes)
+        self.groups = WeightedNodes(spectrum.weights)
+        self.ratio = spectrum.ratio
+        self.mean_square = self.groups.mean(spectrum.singular_values.square())
+
+    def energy(self, like: Tensor) -> Tensor:
+        return self.mean_square * self.columns
+
+    def solve(self, message: Message, prepared: Tensor, noise_variance: Tensor) -> Correction:
+        s = self.singular_values.like(noise_variance)
+        per_mode = wiener_filter(s[:, None], message.variance, noise_variance[..., None], 1)
+        gains, divergence, complement = (part.squeeze(-1) for part in per_mode)
+        step = gains * (prepared - s * message.value)
+        return Correction(step, self.groups.mean(divergence), self.groups.mean(complement))
+
+    def impulses(
+        self, variance: Tensor, noise_variance: float, power: Tensor
+    ) -> tuple[Message, Measurement]:
+        """Two inputs for a linear step: a unit error in r on every mode, then a unit noise.
+
+        The step's two outputs are then the factors by which each reaches its own error.
+        """
+        units = torch.eye(2, dtype=torch.float64, device=power.device)[..., None]
+        error, noise = units.expand(2, 2, self.columns)
+        floor = power * self.mean_square / self.ratio * resolution(torch.float64)
+        measurement = Measurement(self, noise, noise, floor.clamp_min(noise_variance), power)
+        return Message(error, variance, self.groups), measurement
+
+    def error_of(self, responses: Tensor, error: Tensor, noise_variance: float) -> Tensor:
+        """The error variance after a linear step with these responses to :meth:`impulses`."""
+        from_error, from_noise = self.groups.mean(responses.square())
+        return from_error * error + from_noise * noise_variance
+
+
+def vamp_spectrum(matrix: Any) -> Spectrum:
+    """The spectrum of a matrix, operator or ensemble, if VAMP's state evolution holds for it."""
+    if isinstance(matrix, Spectrum | Ensemble):
+        return matrix if isinstance(matrix, Spectrum) else matrix.spectrum()
+    operator = as_operator(matrix)
+    if not isinstance(operator, SpectralOperator):
+        raise OutsideTheory(
+            f"State evolution needs singular values, which a {type(operator).__name__} operator "
+            "does not give. Pass an ensemble or a Spectrum as the matrix."
+        )
+    if reason := haar_mismatch(operator):
+        raise OutsideTheory(
+            f"State evolution needs a matrix with random right singular vectors, but {reason}."
+        )
+    return Spectrum.of(operator.singular_values.value, operator.rows, operator.columns)
+
+
+def amp_shape(matrix: Any) -> tuple[float, float]:
+    """δ = M/N and the mean squared column norm, if AMP's state evolution holds for the matrix."""
+    if isinstance(matrix, Spectrum | Ensemble):
+        spectrum = vamp_spectrum(matrix)
+        reason, ratio = spectrum_mismatch(spectrum), spectrum.ratio
+        mean_square = float(StandIn(spectrum).mean_square)
+    else:
+        operator = as_operator(matrix, False)
+        if operator.batch_shape:
+            raise InputError("State evolution takes one matrix or an ensemble, not a batch.")
+        reason, ratio = iid_mismatch(operator), operator.rows / operator.columns
+        mean_square = float(operator.energy(torch.zeros(1, dtype=torch.float64))) / operator.columns
+    if reason:
+        raise OutsideTheory(
+            f"AMP's state evolution needs a matrix with independent entries, but {reason}. "
+            "VAMP's holds for any spectrum."
+        )
+    return ratio, mean_square
