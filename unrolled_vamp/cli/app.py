@@ -1,0 +1,33 @@
+"""The ``unrolled-vamp`` program."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+
+import typer
+
+from unrolled_vamp.cli.console import warn
+from unrolled_vamp.cli.evaluate import evaluate
+from unrolled_vamp.cli.predict import predict
+from unrolled_vamp.core.errors import InputError
+
+app = typer.Typer(
+    help="Recover x from y = A x + w with AMP and VAMP, classical or learned.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (evaluate, predict):
+    app.command()(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run one command. What a user can mend ends it with one message and status 1."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: warn(str(message))  # type: ignore[assignment]
+            app(arguments, prog_name="unrolled-vamp")
+    except (InputError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(1)
