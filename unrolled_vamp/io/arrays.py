@@ -12,7 +12,7 @@ from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.io.arrays_binary import list_npz, list_pt, list_safetensors, read_npy
 from unrolled_vamp.io.arrays_matlab import list_mat
 from unrolled_vamp.io.arrays_text import read_text
-from unrolled_vamp.io.atomic import atomic_write
+from unrolled_vamp.io.atomic import atomic_write, check_unused
 from unrolled_vamp.io.variables import Variables, check_size, describe_shape
 
 PathLike = str | os.PathLike[str]
@@ -120,8 +120,8 @@ def check_writable(path: PathLike, overwrite: bool = False) -> None:
     path = Path(path)
     if path.suffix.lower() not in WRITTEN_FORMATS:
         raise InputError(f"Cannot write {path}. End its name in {', '.join(WRITTEN_FORMATS)}.")
-    if path.exists() and not overwrite:
-        raise InputError(f"{path} already exists. Choose another name, or delete it.")
+    if not overwrite:
+        check_unused(path)
 
 
 def write_array(path: PathLike, array: ArrayLike, name: str = "x", overwrite: bool = False) -> None:
@@ -132,7 +132,7 @@ def write_array(path: PathLike, array: ArrayLike, name: str = "x", overwrite: bo
         write_arrays(path, {name: array}, overwrite)
         return
     check_writable(path, overwrite)
-    with atomic_write(path, overwrite=overwrite) as temporary, open(temporary, "wb") as stream:
+    with atomic_write(path, overwrite=overwrite) as temporary, temporary.open("wb") as stream:
         if suffix == ".npy":
             np.save(stream, array, allow_pickle=False)
             return
@@ -153,7 +153,7 @@ def write_arrays(path: PathLike, arrays: Mapping[str, ArrayLike], overwrite: boo
     named = {name: np.asarray(array) for name, array in arrays.items()}
     if suffix == ".mat" and any(array.nbytes >= 2**31 for array in named.values()):
         raise InputError(f"{path}: a variable in a .mat file is limited to 2 GiB. Use .npz.")
-    with atomic_write(path, overwrite=overwrite) as temporary, open(temporary, "wb") as stream:
+    with atomic_write(path, overwrite=overwrite) as temporary, temporary.open("wb") as stream:
         if suffix == ".mat":
             scipy.io.savemat(stream, named, oned_as="column")
         else:
@@ -162,7 +162,7 @@ def write_arrays(path: PathLike, arrays: Mapping[str, ArrayLike], overwrite: boo
 
 def _split_spec(spec: PathLike) -> tuple[Path, str | None]:
     """Split ``file:name``. A file whose own name holds the colon comes first."""
-    text = os.path.expanduser(spec)
+    text = str(Path(spec).expanduser())
     file, _, name = text.rpartition(":")
     if Path(text).is_file():
         return Path(text), None

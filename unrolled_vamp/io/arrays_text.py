@@ -107,7 +107,7 @@ class _Table:
         """Drop the lines above the data, and return the columns' names if there are any."""
         names: list[str] = []
         columns = self.width - self.first_column
-        for start, line in enumerate(self.lines):  # noqa: B007
+        for start, line in enumerate(self.lines):
             cells = self._cells(line)
             filled = [cell for cell in cells if cell]
             if not any(map(is_number, filled)):

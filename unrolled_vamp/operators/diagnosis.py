@@ -31,8 +31,32 @@ def spectrum_mismatch(spectrum: Spectrum) -> str | None:
 @torch.no_grad()
 def iid_mismatch(operator: Operator) -> str | None:
     """Why this operator is not a matrix with independent zero-mean entries, found by probing."""
+    ratio, rank = operator.rows / operator.columns, min(operator.rows, operator.columns)
+    return _marchenko_pastur_mismatch(*_probe_spectrum(operator, _PROBES), ratio, rank)
+
+
+@torch.no_grad()
+def amp_warning(operator: Operator) -> str | None:
+    """Why AMP is likely to diverge: its Onsager term cannot hold an outlying singular value.
+
+    >>> from unrolled_vamp import Haar
+    >>> "VAMP" in amp_warning(Dense(Haar(100, 200, condition_number=10).sample()))
+    True
+    """
+    if operator.batch_shape:
+        return None
+    ratio, rank = operator.rows / operator.columns, min(operator.rows, operator.columns)
+    reason = _outlier(_probe_spectrum(operator, 1)[0], ratio, rank)
+    return reason and (
+        f"AMP is likely to diverge on this matrix: {reason}. Use VAMP, which takes any spectrum, "
+        "or reconstruct(A, y)."
+    )
+
+
+def _probe_spectrum(operator: Operator, count: int) -> tuple[float, float]:
+    """The largest s² and the mean of s⁴, with the mean of s² as the unit."""
     generator = seeded(0, "probe")
-    probes = torch.randn(_PROBES, *operator.input_shape, generator=generator, dtype=torch.float64)
+    probes = torch.randn(count, *operator.input_shape, generator=generator, dtype=torch.float64)
     probes = probes.to(operator.device)
     mean_square = float(operator.energy(probes)) / operator.columns
     images = operator.adjoint_product(operator.product(probes)) / mean_square
@@ -40,23 +64,24 @@ def iid_mismatch(operator: Operator) -> str | None:
     vector = images[0]
     for _ in range(_POWER_STEPS):
         vector = operator.adjoint_product(operator.product(vector / vector.norm())) / mean_square
-    return _marchenko_pastur_mismatch(
-        float(vector.norm()),
-        fourth_moment,
-        operator.rows / operator.columns,
-        rank=min(operator.rows, operator.columns),
-    )
+    return float(vector.norm()), fourth_moment
 
 
-def _marchenko_pastur_mismatch(
-    largest: float, fourth_moment: float, ratio: float, rank: int
-) -> str | None:
+def _outlier(largest: float, ratio: float, rank: int) -> str | None:
     edge = (1 + 1 / math.sqrt(ratio)) ** 2
     if largest > edge * (1.05 + 4 * rank ** (-2 / 3)):
         return (
             f"its largest singular value is {math.sqrt(largest / edge):.2g} times what "
             "independent zero-mean entries give"
         )
+    return None
+
+
+def _marchenko_pastur_mismatch(
+    largest: float, fourth_moment: float, ratio: float, rank: int
+) -> str | None:
+    if reason := _outlier(largest, ratio, rank):
+        return reason
     if abs(fourth_moment / (1 + 1 / ratio) - 1) > 0.05 + 1 / math.sqrt(rank):
         return "its singular values are not spread as those of independent entries are"
     return None
@@ -79,7 +104,7 @@ def haar_mismatch(operator: Operator) -> str | None:
     chosen = torch.arange(0, columns, 1 + columns // _SAMPLED_COLUMNS, device=right.device)
     rows = (right[:, chosen].mH * weights) @ right
     rows[torch.arange(len(chosen)), chosen] -= mean
-    neighbours = (weights @ (right[:, 1:].conj() * right[:, :-1])).sum() / columns
+    neighbours = (weights[:, None] * right[:, 1:].conj() * right[:, :-1]).sum() / columns
     if abs2(rows).max() > spread / columns * 100 * (1 + 10 / len(squares)) or abs2(
         neighbours
     ) > spread * (0.01 + 50 / columns**2):

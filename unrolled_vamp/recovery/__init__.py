@@ -1,0 +1,1 @@
+"""Recovery that needs only A and y, and says how good its answer is."""

@@ -1,0 +1,94 @@
+"""Why an estimate is or is not reliable, and what to do about it."""
+
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+RELIABLE_NMSE = 0.03
+
+
+class Verdict(IntEnum):
+    """One signal's verdict. Only ``RELIABLE`` vouches for the estimate.
+
+    >>> Verdict.NOISY.reason
+    'the noise is too strong'
+    """
+
+    reason: str
+    advice: str
+
+    def __new__(cls, code: int, reason: str = "", advice: str = "") -> "Verdict":
+        verdict = int.__new__(cls, code)
+        verdict._value_, verdict.reason, verdict.advice = code, reason, advice
+        return verdict
+
+    RELIABLE = 0, "the predicted error is small", ""
+    NOT_FINITE = 1, "the measurements hold NaN or infinity", "Repair or remove these signals."
+    NOISY = 2, "the noise is too strong", "Average repeated measurements, or take more of them."
+    TOO_DENSE = (
+        3,
+        "the signal is not sparse enough for what the matrix measures",
+        "Take more measurements, name a basis in which the signal is sparse, or train a model on "
+        "example signals.",
+    )
+    AMBIGUOUS = (
+        4,
+        "columns of the matrix are so alike that other signals fit as well",
+        "Merge similar columns, use a coarser grid, or add measurements that tell them apart.",
+    )
+    UNDETERMINED = (
+        5,
+        "zero or duplicate columns hide a part of the signal",
+        "Remove or merge the undetermined unknowns, or measure them.",
+    )
+    WEAK_COLUMNS = (
+        6,
+        "the unknowns behind the shortest columns lie under the noise",
+        "Measure those unknowns more strongly, or leave them out.",
+    )
+    DIVERGED = (
+        7,
+        "the iteration diverged",
+        "Check that the matrix and the units are the right ones, or use more damping.",
+    )
+    UNFAMILIAR = (
+        8,
+        "the measurements look unlike those the model was trained on",
+        "Check their units and offset, or train a model on such signals.",
+    )
+    INACCURATE = (
+        9,
+        "the model's predicted error is large",
+        "Train a model on such signals and such noise, or take more measurements.",
+    )
+
+
+def decide(*cases: tuple[Tensor, Verdict]) -> Tensor:
+    """Each signal's verdict: that of the first case that holds for it, or else reliable."""
+    verdicts = torch.zeros_like(cases[0][0], dtype=torch.long)
+    for holds, verdict in reversed(cases):
+        verdicts = verdicts.masked_fill(holds, int(verdict))
+    return verdicts
+
+
+def list_some(indices: Tensor, first: int = 0, most: int = 20) -> str:
+    """Indices as text, counted from ``first``."""
+    shown = ", ".join(str(index + first) for index in indices[:most].tolist())
+    return shown if len(indices) <= most else f"{shown} and {len(indices) - most:,} more"
+
+
+def summarize(verdicts: Tensor, first: int = 0) -> str:
+    """How many signals are unreliable, which ones, why, and what to do.
+
+    >>> print(summarize(torch.tensor([0, 1, 0])))
+    1 of 3 signals unreliable.
+      1 (signal 1): the measurements hold NaN or infinity. Repair or remove these signals.
+    """
+    verdicts = verdicts.flatten()
+    lines = [f"{int(verdicts.count_nonzero()):,} of {len(verdicts):,} signals unreliable."]
+    for verdict in map(Verdict, verdicts[verdicts > 0].unique().tolist()):
+        rows = (verdicts == verdict).nonzero().squeeze(1)
+        which = f"signal{'s' * (len(rows) > 1)} {list_some(rows, first, 5)}"
+        lines.append(f"  {len(rows):,} ({which}): {verdict.reason}. {verdict.advice}")
+    return "\n".join(lines)
