@@ -7,8 +7,11 @@ from collections.abc import Sequence
 import typer
 
 from unrolled_vamp.cli.console import warn
+from unrolled_vamp.cli.error_rate import error_rate
 from unrolled_vamp.cli.evaluate import evaluate
 from unrolled_vamp.cli.predict import predict
+from unrolled_vamp.cli.reconstruct import reconstruct
+from unrolled_vamp.cli.train import train
 from unrolled_vamp.core.errors import InputError
 
 app = typer.Typer(
@@ -18,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (evaluate, predict):
+for command in (train, evaluate, reconstruct, predict, error_rate):
     app.command()(command)
 
 

@@ -54,7 +54,9 @@ class Correction(NamedTuple):
     complement: Tensor
 
 
-def extrinsic(estimate: Estimate | Correction, message: Message) -> Message:
+def extrinsic(
+    estimate: Estimate | Correction, message: Message, out: Tensor | None = None
+) -> Message:
     """The Onsager step: ((x̂ − α r) / (1 − α), t α / (1 − α)), whose error is free of r's.
 
     >>> message = Message(torch.tensor([2.0, 0.0]), torch.tensor([1.0]))
@@ -63,10 +65,10 @@ def extrinsic(estimate: Estimate | Correction, message: Message) -> Message:
     """
     if isinstance(estimate, Correction):
         gain = estimate.complement.reciprocal()
-        value = torch.addcmul(message.value, estimate.step, gain)
+        value = torch.addcmul(message.value, estimate.step, gain, out=out)
     else:
         gain = (1 - estimate.divergence).reciprocal()
-        value = torch.lerp(message.value, estimate.value, gain.to(estimate.value.dtype))
+        value = torch.lerp(message.value, estimate.value, gain.to(estimate.value.dtype), out=out)
     return Message(value, message.variance * estimate.divergence * gain, message.groups)
 
 
@@ -110,5 +112,5 @@ class Bounds(NamedTuple):
         """Bound a denoiser's divergence."""
         divergence = estimate.divergence.clamp(*self.divergence)
         # Stopping just short of 1 would amplify the message a millionfold, so step well back.
-        singular = divergence > 1 - 64 * torch.finfo(divergence.dtype).eps
+        singular = divergence > 1 - max(64 * torch.finfo(divergence.dtype).eps, 1e-8)
         return Estimate(estimate.value, torch.where(singular, 0.95, divergence))

@@ -80,6 +80,17 @@ def is_concrete(tensor: Tensor) -> bool:
     )
 
 
+def spare(temporary: Tensor, *operands: Tensor) -> Tensor | None:
+    """A temporary that is no longer needed, as the ``out=`` of an operation on it, where allowed.
+
+    Memory that is still in cache makes an elementwise pass several times faster than fresh memory.
+    ``operands`` are the operation's other inputs, unless the temporary was computed from them.
+    """
+    if any(tensor.requires_grad for tensor in (temporary, *operands)):
+        return None
+    return temporary if is_concrete(temporary) else None
+
+
 def seeded(seed: int | torch.Generator | None, purpose: str = "") -> torch.Generator | None:
     """A generator for a seed. A generator, or None for torch's global one, passes through.
 

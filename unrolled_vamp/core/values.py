@@ -96,7 +96,8 @@ class Offset(nn.Module):
     def __init__(self, shape: tuple[int, ...], is_complex: bool, unit: float) -> None:
         super().__init__()
         self.is_complex = is_complex
-        self.unit = unit
+        # Rounded, so that it is the same when found again from a saved float32 matrix.
+        self.unit = float(f"{unit:.3g}")
         stored_shape = (*shape, 2) if is_complex else shape
         self.theta = nn.Parameter(torch.zeros(stored_shape), requires_grad=False)
 

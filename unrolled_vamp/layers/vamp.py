@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.messages import Bounds, Estimate, Message, damp, extrinsic
+from unrolled_vamp.core.tensors import spare
 from unrolled_vamp.core.values import Tunable
 from unrolled_vamp.layers.lmmse import LMMSEStage
 from unrolled_vamp.operators.base import Measurement
@@ -57,7 +58,8 @@ class VAMPLayer(nn.Module):
 
     def linear_half(self, message: Message, measurement: Measurement) -> Message:
         """From (r₂, t₂) to (r₁, t₁)."""
-        noisy = extrinsic(self.lmmse(message, measurement), message)
+        linear = self.lmmse(message, measurement)
+        noisy = extrinsic(linear, message, out=spare(linear.step, message.value, linear.complement))
         return self.bounds.clip_variance(noisy, measurement.power)
 
     def denoising_half(self, noisy: Message, power: Tensor) -> tuple[Estimate, Message]:

@@ -1,5 +1,6 @@
 """AMP and learned AMP."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from unrolled_vamp.layers.amp import AMPLayer, AMPState, LearnedAdjoint, amp_ste
 from unrolled_vamp.networks.base import Network, zero_signals
 from unrolled_vamp.networks.parts import Names, Parts
 from unrolled_vamp.operators.base import Measurement
+from unrolled_vamp.operators.diagnosis import amp_warning
 
 _PARTS = ("denoiser", "noise", "damping", "matrices")
 
@@ -74,6 +76,10 @@ class AMP(Network):
             if isinstance(layer.gain, Tunable):
                 layer.gain.requires_grad_()
         self.damping = float(damping)
+        if self.operator is None or "matrices" in self.learn:
+            return
+        if warning := amp_warning(self.operator):
+            warnings.warn(warning, stacklevel=2)
 
     def _adjoints(self, parts: Parts) -> list[LearnedAdjoint] | list[None]:
         if "matrices" not in parts.learn:

@@ -25,6 +25,10 @@ from unrolled_vamp.networks.trace import Trace, record
 from unrolled_vamp.operators.base import Measurement, Operator
 from unrolled_vamp.operators.convert import as_operator
 
+# Once it has freed a block this large, glibc keeps smaller ones instead of returning them to the
+# system, and the layers' temporaries stop costing page faults. The block is never touched.
+torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
+
 
 class Network(nn.Module):
     """A stack of layers, each a step ``layer(state, measurement) -> state``, and their operator.
@@ -144,7 +148,7 @@ class Network(nn.Module):
             y = to_complex(y)
         with _full_precision(y):
             energy = operator.sum_measurements(abs2(y))
-            noise = self._noise_variance(noise_variance, energy)
+            noise = self.noise_per_signal(noise_variance, energy)
             # With y = 0 nothing sets a scale, and any will do.
             energy = torch.where(energy > 0, energy, torch.where(noise > 0, noise, 1.0))
             noise = noise.clamp_min(energy * (resolution(energy.dtype) / operator.rows))
@@ -169,7 +173,8 @@ class Network(nn.Module):
             )
         return own
 
-    def _noise_variance(self, given: TensorLike | None, energy: Tensor) -> Tensor:
+    def noise_per_signal(self, given: TensorLike | None, energy: Tensor) -> Tensor:
+        """The given noise variance, or the network's own, shaped as ``energy``: (*batch, 1)."""
         value = self.noise_variance if given is None else given
         if value is None and self.solves:
             raise InputError(
@@ -195,12 +200,15 @@ class Network(nn.Module):
             ) from None
         return noise.unsqueeze(-1).to(energy.device, real_dtype(energy))
 
+    _noise_variance = noise_per_signal  # TEMPORARY
+
 
 def zero_signals(measurement: Measurement) -> Tensor:
-    """Zeros in the shape and dtype of this call's estimates."""
+    """Zeros in the shape and dtype of this call's estimates, as a read-only view."""
     operator, y = measurement.operator, measurement.y
     batch = y.shape[: -len(operator.output_shape)]
-    return (y.real if operator.real_signals else y).new_zeros((*batch, *operator.input_shape))
+    zeros = (y.real if operator.real_signals else y).new_zeros(operator.input_shape)
+    return zeros.expand(*batch, *operator.input_shape)
 
 
 def _full_precision(y: Tensor) -> contextlib.AbstractContextManager[Any]:

@@ -16,6 +16,7 @@ from unrolled_vamp.core.tensors import as_tensor, is_concrete, to_precision
 from unrolled_vamp.core.values import Tunable
 from unrolled_vamp.denoisers.probed import as_denoiser
 from unrolled_vamp.layers.lmmse import LearnedFactors, LMMSEStage, SpectralGains
+from unrolled_vamp.layers.self_tuning import SelfTuningLayer
 from unrolled_vamp.layers.vamp import VAMPLayer, VAMPState
 from unrolled_vamp.networks.base import Network, zero_signals
 from unrolled_vamp.networks.parts import Names, Parts
@@ -40,11 +41,13 @@ class VAMP(Network):
         learn: True for the parts that keep state evolution valid ("denoiser", "noise", "gains"),
             or names from those, "damping" and "matrices".
         tied: the parts that all layers share, by the same names.
-        damping: the weight of each new message; 1 is no damping.
+        damping: the weight of each new message; 1, the default, is no damping.
         variance_bounds: an interval for t₁ and t₂.
         divergence_bounds: an interval for the denoiser's α.
         measure_variance: read t₂ off the residual, as suits a denoiser that is no posterior mean.
         final_lmmse: end with one more LMMSE stage.
+        self_tuning: fit the noise variance and the prior to each signal as the layers run (see
+            :class:`SelfTuningLayer`). The damping is then 0.5 by default.
 
     >>> from unrolled_vamp import BernoulliGaussian, IIDGaussian
     >>> prior = BernoulliGaussian(density=0.1)
@@ -63,16 +66,24 @@ class VAMP(Network):
         *,
         learn: Names = False,
         tied: Names | None = None,
-        damping: float = 1.0,
+        damping: float | None = None,
         variance_bounds: tuple[float, float] | None = None,
         divergence_bounds: tuple[float, float] | None = None,
         measure_variance: bool = False,
         final_lmmse: bool = False,
+        self_tuning: bool = False,
     ) -> None:
-        super().__init__(operator, noise_variance)
+        super().__init__(
+            operator, 0.0 if self_tuning and noise_variance is None else noise_variance
+        )
+        if damping is None:
+            damping = 0.5 if self_tuning else 1.0
         denoiser = as_denoiser(denoiser)
         default = _PARTS[:3] if isinstance(self.operator, SpectralOperator) else _PARTS[:2]
+        if self_tuning and tied is None:
+            tied = "denoiser"  # Only the first layer's prior is read, to start the fit.
         parts = Parts(depth, learn, tied, denoiser, _PARTS, default)
+        self.self_tuning = bool(self_tuning)
         self.learn, self.tied = parts.learn, parts.tied
         self.is_complex = denoiser.is_complex
         self.measure_variance, self.final_lmmse = bool(measure_variance), bool(final_lmmse)
@@ -82,8 +93,9 @@ class VAMP(Network):
         )
         self.variance_bounds = bounds.variance if variance_bounds else None
         self.divergence_bounds = bounds.divergence if divergence_bounds else None
+        layer_type = SelfTuningLayer if self_tuning else VAMPLayer
         layers = [
-            VAMPLayer(own_denoiser, stage, own_damping, bounds, self.measure_variance)
+            layer_type(own_denoiser, stage, own_damping, bounds, self.measure_variance)
             for own_denoiser, stage, own_damping in zip(
                 parts.deal("denoiser", denoiser),
                 self._stages(parts),
@@ -125,8 +137,12 @@ class VAMP(Network):
         power = measurement.power
         zeros = Message(zero_signals(measurement), power, measurement.operator.groups)
         if message is None:
-            first = self.first_message(zeros, power)
-            return VAMPState(first.value, first, torch.zeros_like(power), first)
+            if not isinstance(measurement.operator, Dense):
+                first = self.first_message(zeros, power)
+            else:  # All signals start at one r₂, so the first product is needed only once.
+                one = zeros.value.new_zeros(measurement.operator.input_shape)
+                first = self.first_message(zeros._replace(value=one), power)
+            return VAMPState(zeros.value, zeros, torch.zeros_like(power), first)
         given = _check_start(message, zeros)
         return VAMPState(given.value, given, torch.zeros_like(power), None)
 

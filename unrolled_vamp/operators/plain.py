@@ -22,7 +22,7 @@ class PlainMatrix(Operator):
         super().__init__((matrix.shape[1],), (matrix.shape[0],))
         self.is_complex = matrix.is_complex()
         self.entries = FixedArray(matrix)
-        self._energy = float(abs2(matrix.detach()).sum())
+        self.squared_norm = FixedArray(abs2(matrix).sum().reshape(1))
 
     def matrix(self) -> Tensor:
         """A."""
@@ -35,4 +35,4 @@ class PlainMatrix(Operator):
         return matmul(y, self.entries.like(y).conj())
 
     def energy(self, like: Tensor) -> Tensor:
-        return like.real.new_full((1,), self._energy)
+        return self.squared_norm.like(like)

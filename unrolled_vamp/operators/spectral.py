@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.messages import Correction, Message
+from unrolled_vamp.core.tensors import spare
 from unrolled_vamp.core.values import FixedArray
 from unrolled_vamp.operators.base import Operator
 
@@ -16,11 +17,20 @@ def wiener_filter(
     The R modes lie along the last axis. The other N − R have s = 0.
     """
     ratio = noise_variance / variance
-    inverse = (singular_values.square() + ratio).reciprocal()
-    gains = singular_values * inverse
+    inverse = (singular_values.square() + ratio).reciprocal_()
     unseen = columns - singular_values.shape[-1]
-    divergence = (unseen + (ratio * inverse).sum(-1, keepdim=True)) / columns
-    return gains, divergence, (gains * singular_values).sum(-1, keepdim=True) / columns
+    divergence = (unseen + _weighted_sum(inverse, ratio)) / columns
+    complement = _weighted_sum(inverse, singular_values.square() / columns)
+    return torch.mul(inverse, singular_values, out=spare(inverse)), divergence, complement
+
+
+def _weighted_sum(terms: Tensor, weights: Tensor) -> Tensor:
+    """Σ over the last axis, with no temporary where the weights are per signal or per mode."""
+    if weights.shape[-1] == 1:
+        return weights * terms.sum(-1, keepdim=True)
+    if weights.ndim == 1:
+        return terms @ weights.unsqueeze(-1)
+    return (terms * weights).sum(-1, keepdim=True)
 
 
 class SpectralOperator(Operator):
@@ -70,5 +80,5 @@ class SpectralOperator(Operator):
         variance = message.variance.flatten(-len(self.input_shape))
         gains, divergence, complement = wiener_filter(s, variance, noise_variance, self.columns)
         residual = torch.addcmul(prepared, s, self.analyze(message.value), value=-1)
-        step = self.synthesize(gains * residual)
+        step = self.synthesize(residual.mul_(gains))
         return Correction(step, self.per_signal(divergence), self.per_signal(complement))

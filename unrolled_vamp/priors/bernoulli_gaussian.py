@@ -4,11 +4,25 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.checks import check_positive
-from unrolled_vamp.core.messages import Message
+from unrolled_vamp.core.messages import Estimate, Message
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import abs2
+from unrolled_vamp.core.tensors import abs2, spare
 from unrolled_vamp.core.values import Tunable
 from unrolled_vamp.priors.base import Components, Posterior, Prior
+
+# Beyond this logit a sigmoid is 1 even in float64, and computing it underflows, which is slow.
+_CERTAIN = 40.0
+
+
+def _logits(message: Message, log_odds: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """logit P(x ≠ 0 | r), its value at r = 0, and the gain v / (v + t)."""
+    half = 1.0 if message.value.is_complex() else 0.5
+    gain = variance / (variance + message.variance)
+    # A ratio of the two densities would overflow in float32, so stay with logits.
+    at_zero = torch.sub(log_odds, torch.log1p(variance / message.variance), alpha=half)
+    logits = abs2(message.value).mul_(half * gain / message.variance)
+    logits = torch.add(logits, at_zero, out=spare(logits))
+    return torch.clamp(logits, max=_CERTAIN, out=spare(logits)), at_zero, gain
 
 
 def inclusion(message: Message, log_odds: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
@@ -16,11 +30,8 @@ def inclusion(message: Message, log_odds: Tensor, variance: Tensor) -> tuple[Ten
 
     ``log_odds`` = logit ρ and ``variance`` = v broadcast as the message's variance does.
     """
-    half = 1.0 if message.value.is_complex() else 0.5
-    gain = variance / (variance + message.variance)
-    # A ratio of the two densities would overflow in float32, so stay with logits.
-    bias = log_odds - half * torch.log1p(variance / message.variance)
-    return torch.sigmoid(bias + abs2(message.value) * (half * gain / message.variance)), gain
+    logits, _, gain = _logits(message, log_odds, variance)
+    return torch.sigmoid(logits, out=spare(logits)), gain
 
 
 @register
@@ -68,3 +79,17 @@ class BernoulliGaussian(Prior):
         slab_mean = gain * r
         variance = active * (gain * message.variance + (1 - active) * abs2(slab_mean))
         return Posterior(active * slab_mean, variance)
+
+    def forward(self, message: Message) -> Estimate:
+        # ⟨Var[x|r]⟩ / t = k ⟨π + π (1 − π) k |r|² / t⟩, in few passes and with few temporaries.
+        r, mean = message.value, message.groups.mean
+        logits, at_zero, gain = _logits(message, self.odds.like(r).log(), self.variance.like(r))
+        active = logits.sigmoid()
+        evidence = torch.sub(logits, at_zero, out=spare(logits))
+        evidence = torch.mul(evidence, active, out=spare(evidence))
+        doubt = mean(evidence) - mean(torch.mul(evidence, active, out=spare(evidence)))
+        divergence = gain * torch.add(mean(active), doubt, alpha=1 if r.is_complex() else 2)
+        shrink = torch.mul(active, gain, out=spare(active))
+        return Estimate(
+            torch.mul(shrink, r, out=None if r.is_complex() else spare(shrink)), divergence
+        )
