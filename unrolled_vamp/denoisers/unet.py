@@ -1,0 +1,99 @@
+"""A small convolutional denoiser for pictures."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from unrolled_vamp.core.checks import check_count
+from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.messages import Message
+from unrolled_vamp.core.registry import register
+from unrolled_vamp.denoisers.probed import ProbedDenoiser
+
+_LARGEST_CHANGE = 10  # noise deviations
+
+
+class _Residual(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.first = nn.Conv2d(width, width, 3, padding=1, bias=False)
+        self.second = nn.Conv2d(width, width, 3, padding=1, bias=False)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features + self.second(self.first(features).relu_())
+
+
+class _Level(nn.Module):
+    """Residual blocks around the coarser levels, which work at half of this resolution."""
+
+    def __init__(self, widths: Sequence[int], blocks: Sequence[int]) -> None:
+        super().__init__()
+        self.before = nn.Sequential(*(_Residual(widths[0]) for _ in range(blocks[0])))
+        self.coarser = self.after = None
+        if len(widths) > 1:
+            self.coarser = nn.Sequential(
+                nn.Conv2d(widths[0], widths[1], 2, stride=2, bias=False),
+                _Level(widths[1:], blocks[1:]),
+                nn.ConvTranspose2d(widths[1], widths[0], 2, stride=2, bias=False),
+            )
+            self.after = nn.Sequential(*(_Residual(widths[0]) for _ in range(blocks[0])))
+
+    def forward(self, features: Tensor) -> Tensor:
+        features = self.before(features)
+        if self.coarser is None or self.after is None:
+            return features
+        return self.after(features + self.coarser(features))
+
+
+@register
+class UNetDenoiser(ProbedDenoiser):
+    """g(r, t) = r − U(r − ⟨r⟩, √t), with U a U-Net that is told the noise level of each pixel.
+
+    It denoises the last two axes of r, of any size; channels, and the two parts of complex values,
+    one at a time. U has no biases, so g(a r + b, a² t) = a g(r, t) + b for a > 0: the units of the
+    picture do not matter. ``widths`` and ``blocks`` are the channels and residual blocks at half,
+    quarter, ... resolution. Untrained, it changes nothing.
+
+    >>> from unrolled_vamp import Groups
+    >>> message = Message(torch.rand(5, 7), torch.full((1, 1), 0.01), Groups(axes=2))
+    >>> UNetDenoiser(widths=[8], blocks=[1])(message).divergence.round()
+    tensor([[1.]])
+    """
+
+    def __init__(self, widths: Sequence[int] = (48, 64, 64), blocks: Sequence[int] = (2, 1, 1)):
+        # A smaller probe step drowns in the 10-bit products that GPUs use for convolutions.
+        super().__init__(step=0.2)
+        if not 1 <= len(widths) == len(blocks) <= 6:
+            raise InputError("widths and blocks need one entry for each of 1 to 6 levels.")
+        self.widths = [check_count("Each of widths", width, high=512) for width in widths]
+        self.blocks = [check_count("Each of blocks", count, high=8) for count in blocks]
+        self.head = nn.Conv2d(8, widths[0], 3, padding=1, bias=False)
+        self.body = _Level(widths, blocks)
+        self.tail = nn.Conv2d(widths[0], 4, 3, padding=1, bias=False)
+        nn.init.zeros_(self.tail.weight)
+
+    def denoise(self, message: Message) -> Tensor:
+        r, variance, groups = message
+        if groups.axes < 2:
+            raise InputError(
+                "UNetDenoiser needs pictures, but this operator's signals are vectors. For a matrix "
+                "on flattened pictures, use Blockwise(matrix, block=shape, shape=shape)."
+            )
+        if r.is_complex():
+            parts = torch.stack([r.real, r.imag])
+            return torch.complex(*(parts - self._noise(parts, (variance / 2).sqrt())))
+        return r - self._noise(r, variance.sqrt())
+
+    def _noise(self, r: Tensor, deviation: Tensor) -> Tensor:
+        height, width = r.shape[-2:]
+        planes = torch.stack([r - r.mean((-2, -1), keepdim=True), deviation.expand(r.shape)], -3)
+        planes = planes.reshape(-1, 2, height, width).to(self.head.weight.dtype)
+        multiple = 2 ** len(self.widths)
+        planes = functional.pad(planes, (0, -width % multiple, 0, -height % multiple))
+        planes = functional.pixel_unshuffle(planes, 2).contiguous(memory_format=torch.channels_last)
+        features = self.head(planes)
+        noise = functional.pixel_shuffle(self.tail(self.body(features)), 2)
+        limit = _LARGEST_CHANGE * deviation
+        return noise[:, 0, :height, :width].reshape(r.shape).to(r.dtype).clamp(-limit, limit)
