@@ -8,6 +8,7 @@ import math
 
 import torch
 
+from unrolled_vamp.core.messages import Groups
 from unrolled_vamp.core.tensors import abs2, seeded
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.dense import Dense
@@ -15,6 +16,8 @@ from unrolled_vamp.operators.ensembles import Spectrum
 
 _PROBES = 32
 _POWER_STEPS = 20
+_TRIALS = 6
+_TRIAL_STEPS = 25
 _SAMPLED_COLUMNS = 512
 
 
@@ -37,7 +40,7 @@ def iid_mismatch(operator: Operator) -> str | None:
 
 @torch.no_grad()
 def amp_warning(operator: Operator) -> str | None:
-    """Why AMP is likely to diverge: its Onsager term cannot hold an outlying singular value.
+    """Why AMP is likely to diverge: an outlying singular value, or a short trial that did.
 
     >>> from unrolled_vamp import Haar
     >>> "VAMP" in amp_warning(Dense(Haar(100, 200, condition_number=10).sample()))
@@ -47,10 +50,33 @@ def amp_warning(operator: Operator) -> str | None:
         return None
     ratio, rank = operator.rows / operator.columns, min(operator.rows, operator.columns)
     reason = _outlier(_probe_spectrum(operator, 1)[0], ratio, rank)
+    if reason is None and _amp_blows_up(operator):
+        reason = "it did so on a trial with very sparse signals"
     return reason and (
         f"AMP is likely to diverge on this matrix: {reason}. Use VAMP, which takes any spectrum, "
         "or reconstruct(A, y)."
     )
+
+
+def _amp_blows_up(operator: Operator) -> bool:
+    """Whether soft-thresholded AMP mostly ends with ‖y − A x̂‖ > ‖y‖ where theory promises success."""
+    ratio, shape = operator.rows / operator.columns, (_TRIALS, *operator.input_shape)
+    generator, mean = seeded(0, "trial"), Groups(len(operator.input_shape)).mean
+    truth = torch.randn(shape, generator=generator, dtype=torch.float64)
+    truth *= torch.rand(shape, generator=generator) < 0.1 * min(ratio, 1)
+    y = operator.product(truth.to(operator.device))
+    step = operator.columns / float(operator.energy(y))
+    threshold = max(1.14, 1.2 * math.sqrt(max(0, -math.log(ratio))))  # near the best one
+    x, z = torch.zeros_like(operator.adjoint_product(y)), y
+    for _ in range(_TRIAL_STEPS):
+        r = x + step * operator.adjoint_product(z)
+        variance = operator.per_signal(step * operator.sum_measurements(abs2(z)) / operator.rows)
+        kept = (1 - threshold * variance.sqrt() / r.abs()).clamp_min(0).nan_to_num(0)
+        x, slope = kept * r, (kept > 0) * ((1 + kept) / 2 if r.is_complex() else 1.0)
+        residual = y - operator.product(x)
+        z = residual + z * (mean(slope) / ratio).reshape(-1, *(1,) * (y.ndim - 1))
+    fits = operator.sum_measurements(abs2(residual)) <= operator.sum_measurements(abs2(y))
+    return 2 * int(fits.sum()) < _TRIALS
 
 
 def _probe_spectrum(operator: Operator, count: int) -> tuple[float, float]:
