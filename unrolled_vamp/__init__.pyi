@@ -19,6 +19,7 @@ from .denoisers.unet import UNetDenoiser as UNetDenoiser
 from .denoisers.wavelet import WaveletShrinkage as WaveletShrinkage
 from .io.checkpoint import load as load
 from .io.checkpoint import save as save
+from .io.export import export as export
 from .io.pictures import read_picture as read_picture
 from .io.pictures import write_picture as write_picture
 from .layers.amp import AMPLayer as AMPLayer

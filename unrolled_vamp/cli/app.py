@@ -9,6 +9,7 @@ import typer
 from unrolled_vamp.cli.console import warn
 from unrolled_vamp.cli.error_rate import error_rate
 from unrolled_vamp.cli.evaluate import evaluate
+from unrolled_vamp.cli.export import export
 from unrolled_vamp.cli.predict import predict
 from unrolled_vamp.cli.reconstruct import reconstruct
 from unrolled_vamp.cli.train import train
@@ -21,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (train, evaluate, reconstruct, predict, error_rate):
+for command in (train, evaluate, reconstruct, predict, error_rate, export):
     app.command()(command)
 
 

@@ -1,8 +1,9 @@
 """The one loop over layers."""
 
 import contextlib
+import copy
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.utils.checkpoint
@@ -172,6 +173,15 @@ class Network(nn.Module):
                 "serves any matrix."
             )
         return own
+
+    def for_operator(self, operator: Any, noise_variance: float | None = None) -> Self:
+        """A copy that has this operator, and this noise variance if given, as its own."""
+        operator = self.operator_for(operator)
+        fixed = copy.deepcopy(self, {id(self.operator): self.operator})
+        fixed.operator = operator
+        if noise_variance is not None:
+            fixed.noise_variance = check_number("noise_variance", noise_variance, low=0)
+        return fixed.to(operator.device)
 
     def noise_per_signal(self, given: TensorLike | None, energy: Tensor) -> Tensor:
         """The given noise variance, or the network's own, shaped as ``energy``: (*batch, 1)."""
