@@ -1,0 +1,88 @@
+"""What every operator promises, checked against its dense matrix."""
+
+import pytest
+import torch
+
+import unrolled_vamp as uvamp
+from unrolled_vamp.core.registry import registered_types
+
+GENERATOR = torch.Generator().manual_seed(5)
+
+
+def normal(*shape, dtype=torch.float64):
+    return torch.randn(shape, dtype=dtype, generator=GENERATOR)
+
+
+WIDE, COMPLEX, MASK = normal(5, 9), normal(5, 9, dtype=torch.complex128), normal(6, 7) > 0
+OPERATORS = {
+    "dense": lambda: uvamp.Dense(WIDE),
+    "dense, tall": lambda: uvamp.Dense(WIDE.T),
+    "dense, complex": lambda: uvamp.Dense(COMPLEX),
+    "dense, deficient": lambda: uvamp.Dense(WIDE.T @ WIDE),
+    "matrix": lambda: uvamp.Matrix(WIDE),
+    "matrix, tall and complex": lambda: uvamp.Matrix(COMPLEX.T),
+    "multiple vectors": lambda: uvamp.MultipleVectors(uvamp.Dense(WIDE), 3),
+    "scrambled DCT": lambda: uvamp.ScrambledDCT((6, 10), 0.4),
+    "scrambled DCT, 1-D": lambda: uvamp.ScrambledDCT(25, 0.5),
+    "scrambled Hadamard": lambda: uvamp.ScrambledHadamard((4, 8), 0.5),
+    "blockwise": lambda: uvamp.Blockwise(WIDE, 3, (6, 9)),
+    "Fourier": lambda: uvamp.MaskedFourier(MASK),
+    "convolution": lambda: uvamp.Convolution(WIDE[:3, :3], (6, 7)),
+    "mask": lambda: uvamp.Mask(MASK),
+    "DCT basis": lambda: uvamp.DCTBasis((4, 5)),
+    "wavelet basis": lambda: uvamp.WaveletBasis((8, 12), "db2", 2),
+    "in a basis": lambda: uvamp.InBasis(uvamp.ScrambledDCT((4, 5), 0.5), uvamp.DCTBasis((4, 5))),
+}
+# These have no solve, an approximate one or one variance per entry, and tests of their own.
+TESTED_ELSEWHERE = {"PlainMatrix", "Channel", "Sparse"}
+
+
+@pytest.fixture(params=OPERATORS)
+def operator(request):
+    return OPERATORS[request.param]()
+
+
+def dtype_of(operator):
+    return torch.complex128 if operator.is_complex else torch.float64
+
+
+def dense(operator):
+    units = torch.eye(operator.columns, dtype=dtype_of(operator))
+    return operator(units.reshape(-1, *operator.input_shape)).flatten(1).T
+
+
+def test_every_registered_operator_is_here():
+    types = registered_types().items()
+    built_in = {name for name, cls in types if cls.__module__.startswith("unrolled_vamp.operators")}
+    names = {name for name in built_in if issubclass(registered_types()[name], uvamp.Operator)}
+    assert not names - TESTED_ELSEWHERE - {type(make()).__name__ for make in OPERATORS.values()}
+
+
+def test_adjoint_and_energy(operator):
+    A, y = dense(operator), normal(2, *operator.output_shape, dtype=dtype_of(operator))
+    torch.testing.assert_close(operator.adjoint(y).flatten(1), y.flatten(1) @ A.conj())
+    torch.testing.assert_close(operator.energy(y.real).sum(), A.abs().square().sum())
+
+
+def test_solve_and_divergence(operator):
+    A, dtype = dense(operator), dtype_of(operator)
+    r, y = (normal(2, *s, dtype=dtype) for s in (operator.input_shape, operator.output_shape))
+    y = operator.check_measurements(y)
+    t, noise = torch.tensor([[[0.3], [2.0]], [[0.1], [1e-3]]], dtype=torch.float64)
+    message = uvamp.Message(r, operator.per_signal(t), operator.groups)
+    step, divergence, complement = operator.solve(message, operator.prepare(y), noise)
+    for i in range(2):
+        covariance = torch.linalg.inv(A.mH @ A / noise[i] + torch.eye(operator.columns) / t[i])
+        expected = covariance @ (A.mH @ y[i].flatten() / noise[i] + r[i].flatten() / t[i])
+        torch.testing.assert_close((r + step)[i].flatten(), expected)
+        torch.testing.assert_close(divergence[i].mean(), (covariance.diagonal().real / t[i]).mean())
+    torch.testing.assert_close(divergence + complement, torch.ones_like(divergence))
+
+
+def test_precision_follows_the_input_and_survives_a_checkpoint(operator, tmp_path):
+    net = uvamp.VAMP(operator, uvamp.SoftThreshold(), 0.1, depth=2)
+    uvamp.save(net, tmp_path / "model.safetensors")
+    for dtype in (torch.float32, torch.float64):
+        y = operator(normal(2, *operator.input_shape, dtype=dtype))
+        assert y.real.dtype == net(y).real.dtype == dtype
+        torch.testing.assert_close(uvamp.load(tmp_path)(y), net(y))
