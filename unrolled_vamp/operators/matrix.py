@@ -1,48 +1,151 @@
 """A matrix used as given: one per sample, or one that gradients must reach."""
 
-import torch
-from torch import Tensor
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
-from unrolled_vamp.core.checks import check_finite
+import torch
+from torch import Tensor, nn
+
+from unrolled_vamp.core.checks import check_finite, check_matrix_size
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Correction, Message
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import TensorLike, abs2, matmul, to_double, to_precision
+from unrolled_vamp.core.tensors import (
+    TensorLike,
+    abs2,
+    as_tensor,
+    is_concrete,
+    matmul,
+    to_double,
+    to_precision,
+)
 from unrolled_vamp.operators.base import Operator
+
+
+def times(matrices: Tensor, vectors: Tensor) -> Tensor:
+    """Matrices (*batch, M, N) times vectors (*batch, N). Either may be real."""
+    return matmul(vectors.unsqueeze(-2), matrices.mT).squeeze(-2)
+
+
+def adjoint_times(matrices: Tensor, vectors: Tensor) -> Tensor:
+    """The matrices' conjugate transposes times vectors, with no conjugated copy of the matrices."""
+    return matmul(vectors.conj().unsqueeze(-2), matrices).squeeze(-2).conj().resolve_conj()
+
+
+class Modes(NamedTuple):
+    """A in the eigenbasis of its smaller Gram matrix, which is diag(squares) + change there.
+
+    ``left`` (M, R) and ``right`` (R, N) multiply to A; the one on the short side is unitary.
+    ``change`` is zero in value and carries the Gram matrix's gradient, where there is one.
+    """
+
+    left: Tensor
+    right: Tensor
+    squares: Tensor
+    change: Tensor | None
+    observed: Tensor
 
 
 @register
 class Matrix(Operator):
-    """Matrices of shape (*batch, M, N), solved through a Cholesky factor, which has a gradient."""
+    """Matrices of shape (*batch, M, N), one for each sample, that gradients can reach.
+
+    A network makes one of any A that has batch axes or requires a gradient. Each call factorizes
+    A once, in double precision; after that a layer costs two products. The eigenvectors are held
+    fixed and the solve is expanded around them, so first and second derivatives in A are exact
+    even where singular values repeat. An ``nn.Parameter`` is trained with its network.
+
+    >>> Matrix([[[1.0, 2.0]], [[3.0, 4.0]]])(torch.ones(2, 2)).tolist()
+    [[3.0], [7.0]]
+    """
 
     entries: Tensor
 
     def __init__(self, entries: TensorLike) -> None:
-        matrix = check_finite("The matrix A", entries)
-        if matrix.ndim < 2:
-            raise InputError(f"The matrix A must have shape (M, N), not {tuple(matrix.shape)}.")
-        super().__init__((matrix.shape[-1],), (matrix.shape[-2],))
+        matrix = as_tensor(entries, "The matrix A")
+        if matrix.ndim < 2 or 0 in matrix.shape[-2:]:
+            raise InputError(
+                f"The matrix A must have shape (*batch, M, N), not {tuple(matrix.shape)}."
+            )
+        rows, columns = check_matrix_size(*matrix.shape[-2:])
+        # A sum is many times faster than a test of every entry, and any NaN or infinity spoils it.
+        if is_concrete(matrix) and not matrix.detach().sum().isfinite():
+            check_finite("The matrix A", matrix)
+        super().__init__((columns,), (rows,))
         self.is_complex = matrix.is_complex()
         self.batch_shape = tuple(matrix.shape[:-2])
-        self.entries = matrix
+        if isinstance(matrix, nn.Parameter):
+            self.entries = matrix
+        else:
+            self.register_buffer("entries", matrix)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # Cast as real pairs: .double() skips complex tensors, and .to(float32) drops half of them.
+        def cast(tensor: Tensor) -> Tensor:
+            if not tensor.is_complex():
+                return fn(tensor)
+            pairs = fn(torch.view_as_real(tensor.resolve_conj()))
+            return fn(tensor) if pairs.is_complex() else torch.view_as_complex(pairs)
+
+        return super()._apply(cast, recurse)
 
     def product(self, x: Tensor) -> Tensor:
-        return matmul(x.unsqueeze(-2), to_precision(self.entries, x).mT).squeeze(-2)
+        return times(to_precision(self.entries, x), x)
 
     def adjoint_product(self, y: Tensor) -> Tensor:
-        return matmul(y.unsqueeze(-2), to_precision(self.entries, y).conj()).squeeze(-2)
+        return adjoint_times(to_precision(self.entries, y), y)
 
     def energy(self, like: Tensor) -> Tensor:
-        return abs2(to_precision(self.entries, like)).sum((-2, -1)).unsqueeze(-1)
+        matrix = to_precision(self.entries, like).resolve_conj()
+        parts = torch.view_as_real(matrix).flatten(-2) if self.is_complex else matrix
+        return torch.linalg.vector_norm(parts, dim=(-2, -1)).square().unsqueeze(-1)
 
-    def solve(self, message: Message, prepared: Tensor, noise_variance: Tensor) -> Correction:
-        matrix = to_double(self.entries)
-        gram = matrix @ matrix.mH
-        ratio = to_double(noise_variance / message.variance).unsqueeze(-1)
-        identity = torch.eye(self.rows, dtype=gram.dtype, device=gram.device)
-        inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram + ratio * identity))
-        residual = to_double(prepared - self.product(message.value)).unsqueeze(-2)
-        step = self.adjoint_product(matmul(residual, inverse.mT).squeeze(-2))
-        complement = (inverse * gram.conj()).real.sum((-2, -1)).unsqueeze(-1) / self.columns
-        parts = (step, 1 - complement, complement)
-        return Correction(*(to_precision(part, message.value) for part in parts))
+    def prepare(self, y: Tensor) -> Any:
+        tall = self.rows > self.columns
+        wide = to_double(self.entries.mH if tall else self.entries)
+        basis = torch.linalg.eigh(wide.detach() @ wide.detach().mH).eigenvectors
+        scaled = basis.mH @ wide
+        # Row norms keep the small singular values, which the eigenvalues lose to rounding.
+        squares = to_precision(abs2(scaled.detach()).sum(-1), y)
+        change = None
+        if may_be_differentiated(wide):
+            gram = scaled @ scaled.mH
+            change = to_precision(gram - gram.detach(), y)
+        left, right = (scaled.mH, basis.mH) if tall else (basis, scaled)
+        modes = Modes(to_precision(left, y), to_precision(right, y), squares, change, y)
+        return self.observe(modes, y)
+
+    def observe(self, prepared: Any, y: Tensor) -> Any:
+        """What :meth:`prepare` gives for other measurements, without factorizing again."""
+        return prepared._replace(observed=adjoint_times(prepared.left, y))
+
+    def solve(self, message: Message, prepared: Any, noise_variance: Tensor) -> Correction:
+        _, right, squares, change, observed = prepared
+        ratio = noise_variance / message.variance
+        inverse = (squares + ratio).reciprocal()
+        predicted = times(right, message.value)
+        if self.rows > self.columns:
+            drift = 0 if change is None else times(change, predicted)
+            predicted = squares * predicted + drift
+        solution = first = inverse * (observed - predicted)
+        unexplained, explained = ratio * inverse, squares * inverse
+        if change is not None:
+            # Two terms of the Neumann series of the inverse and of its diagonal.
+            for _ in range(2):
+                solution = first - inverse * times(change, solution)
+            bend = change.diagonal(dim1=-2, dim2=-1).real - times(abs2(change), inverse)
+            moved = unexplained * (inverse * bend)
+            unexplained, explained = unexplained - moved, explained + moved
+        unseen = self.columns - squares.shape[-1]
+        return Correction(
+            adjoint_times(right, solution),
+            (unseen + unexplained.sum(-1, keepdim=True)) / self.columns,
+            explained.sum(-1, keepdim=True) / self.columns,
+        )
+
+
+def may_be_differentiated(matrix: Tensor) -> bool:
+    """Whether a derivative in this matrix can be asked for, in reverse or in forward mode."""
+    if matrix.requires_grad or not is_concrete(matrix):
+        return True
+    return torch.autograd.forward_ad.unpack_dual(matrix).tangent is not None

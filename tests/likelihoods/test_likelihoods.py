@@ -1,0 +1,89 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import norm
+
+import unrolled_vamp as uvamp
+from unrolled_vamp.likelihoods.truncation import truncate
+
+S = 0.3  # the noise's deviation
+DENSITIES = [
+    (uvamp.GaussianNoise(S**2), 0.7, lambda z: norm.pdf(0.7, z, S)),
+    (uvamp.Sign(S**2), -1.0, lambda z: norm.cdf(-z / S)),
+    (uvamp.Probit(), 1.0, norm.cdf),
+    (uvamp.Quantizer(2, 0.5, S**2), -0.25, lambda z: norm.cdf(0, z, S) - norm.cdf(-0.5, z, S)),
+    (uvamp.Quantizer(2, 0.5, S**2), 0.75, lambda z: norm.sf(0.5, z, S)),
+    (uvamp.Quantizer(16, 1e-4, S**2), 5e-5, lambda z: norm.pdf(5e-5, z, S)),
+    (uvamp.Clipping(1.0, 0.0, S**2), 0.4, lambda z: norm.pdf(0.4, z, S)),
+    (uvamp.Clipping(1.0, 0.0, S**2), 0.0, lambda z: norm.cdf(0, z, S)),
+    (
+        uvamp.Outliers(S**2, 0.1, 4 - S**2),
+        1.5,
+        lambda z: 0.9 * norm.pdf(1.5, z, S) + 0.1 * norm.pdf(1.5, z, 2),
+    ),
+]
+
+
+def double(*values):
+    return torch.tensor(values, dtype=torch.float64)
+
+
+@pytest.mark.parametrize(("likelihood", "y", "density"), DENSITIES)
+def test_moments_equal_numerical_integration(likelihood, y, density):
+    p, v, z = np.array([-1.0, 0.2, 2.0]), 0.4, np.linspace(-10, 10, 4001)[:, None]
+    weights = density(z) * norm.pdf(z, p, v**0.5)
+    mean = (weights * z).sum(0) / weights.sum(0)
+    variance = (weights * (z - mean) ** 2).sum(0) / weights.sum(0)
+    belief = uvamp.Message(double(*p), double(v))
+    result = likelihood.correct(double(y, y, y), belief, double(likelihood.noise_variance))
+    for found, expected in zip(result, (mean - p, variance / v, 1 - variance / v), strict=True):
+        np.testing.assert_allclose(found.expand(3), expected, atol=1e-7)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+@pytest.mark.parametrize("likelihood", [row[0] for row in DENSITIES])
+def test_samples_have_the_posterior_that_it_claims(likelihood, dtype):
+    z = 0.2 + uvamp.Gaussian(0, 0.4).sample(40_000, 0, dtype)
+    y = likelihood.check(likelihood.sample(z, 0))
+    belief = uvamp.Message(torch.full_like(z, 0.2), torch.tensor([0.4]))
+    step, alpha, _ = likelihood.correct(y, belief, torch.tensor([likelihood.noise_variance]))
+    error = float((0.2 + step - z).abs().square().mean())
+    assert error == pytest.approx(0.4 * float(alpha.mean()), rel=0.03)
+
+
+@given(st.floats(-1e9, 1e9), st.floats(0, np.inf), st.floats(1e-9, 1e9))
+def test_truncation_stays_inside_with_finite_gradients(lower, width, deviation):
+    shift, scale = double(0.0).requires_grad_(), double(deviation).requires_grad_()
+    result = truncate(lower + shift, lower + width + shift, scale)
+    slack = 1e-6 * (1 + abs(lower) / deviation)
+    assert lower / deviation - slack <= result.mean <= (lower + width) / deviation + slack
+    assert 0 <= result.variance <= 1
+    assert (
+        torch.cat(torch.autograd.grad(result.mean + result.variance, (shift, scale)))
+        .isfinite()
+        .all()
+    )
+
+
+def test_the_best_steps_are_those_of_max():
+    steps = [uvamp.Quantizer.for_variance(bits, 4.0).step / 2 for bits in (1, 2, 3, 4)]
+    assert steps == pytest.approx([1.596, 0.9957, 0.5860, 0.3352], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "y", "words"),
+    [
+        (uvamp.Sign(), [1, 0.3], "0.3 at index"),
+        (uvamp.Sign(), [1, 0, -1], "all ±1 or all 0/1"),
+        (uvamp.Sign(), [1, np.nan], "nan"),
+        (uvamp.Sign(), [1 + 1j, 1 + 2j], "both parts"),
+        (uvamp.Quantizer(3, 0.5), [0, 7], r"levels\[codes\]"),
+        (uvamp.Quantizer(3, 0.5), [0.25, 2.25], "-1.75 to 1.75"),
+        (uvamp.Clipping(1), [0.5, 1.1], "between -1 and 1"),
+    ],
+)
+def test_measurements_outside_the_alphabet(likelihood, y, words):
+    with pytest.raises(uvamp.InputError, match=words):
+        uvamp.GeneralizedVAMP(np.eye(len(y)), uvamp.Gaussian(), likelihood)(y)

@@ -1,0 +1,1 @@
+"""Output channels p(y | z): how each measurement y comes from its entry of z = A x."""

@@ -1,0 +1,69 @@
+"""What generalized VAMP asks of a likelihood."""
+
+import torch
+from torch import Tensor, nn
+
+from unrolled_vamp.core.checks import check_number
+from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.messages import Correction, Message, extrinsic
+from unrolled_vamp.core.tensors import TensorLike, as_tensor, is_concrete, seeded
+
+
+class Likelihood(nn.Module):
+    """y = f(z + w), entry by entry, for z = A x and Gaussian w of variance ``noise_variance``.
+
+    A new likelihood defines :meth:`distort`, which is f and may be random, and :meth:`correct`.
+    Sampling, training and state evolution follow from those two.
+    """
+
+    def __init__(self, noise_variance: float = 0.0) -> None:
+        super().__init__()
+        self.noise_variance = check_number("noise_variance", noise_variance, low=0)
+
+    def distort(self, noisy: Tensor, generator: torch.Generator | None) -> Tensor:
+        """The measurements f(z + w). Any random numbers come from the CPU ``generator``."""
+        raise NotImplementedError
+
+    def correct(self, y: Tensor, message: Message, noise_variance: Tensor) -> Correction:
+        """For each entry with z ~ N(p, v): E[z | y] − p, α = Var[z | y] / v, and 1 − α.
+
+        Use the ``noise_variance`` given here: a call or training may have changed it.
+        """
+        raise NotImplementedError
+
+    def check(self, y: Tensor) -> Tensor:
+        """y in the form that :meth:`correct` takes, or an error if f cannot give such values."""
+        return y
+
+    def sample(
+        self,
+        z: TensorLike,
+        generator: torch.Generator | int | None = None,
+        noise_variance: float | None = None,
+    ) -> Tensor:
+        """Draw y for z = A x, from a CPU generator or a seed, by default with its own σ²."""
+        z, generator = as_tensor(z, "z"), seeded(generator, "likelihood")
+        variance = self.noise_variance if noise_variance is None else noise_variance
+        deviation = check_number("noise_variance", variance, low=0) ** 0.5
+        return self.distort(z + deviation * normal_like(z, generator), generator)
+
+    def forward(self, y: Tensor, message: Message, noise_variance: Tensor) -> Message:
+        """The Onsager step from (p₁, v₁) to (p₂, v₂): y, restated as z plus Gaussian noise."""
+        step, *shares = self.correct(y, message, noise_variance)
+        divergence, complement = (message.groups.mean(s.expand(step.shape)) for s in shares)
+        # Where y widens the belief instead of narrowing it, step well back from α = 1.
+        usable = complement > torch.finfo(complement.dtype).eps ** 2
+        divergence, complement = divergence.where(usable, 0.95), complement.where(usable, 0.05)
+        return extrinsic(Correction(step, divergence, complement), message)
+
+
+def normal_like(z: Tensor, generator: torch.Generator | None) -> Tensor:
+    """Standard normal entries, complex if z is, that are the same on any device."""
+    return torch.randn(z.shape, dtype=z.dtype, generator=generator).to(z.device)
+
+
+def refuse(y: Tensor, wrong: Tensor, expected: str) -> None:
+    """Raise an error that shows the first wrong measurement, if there is one."""
+    if is_concrete(wrong) and wrong.any():
+        place = wrong.nonzero()[0].tolist()
+        raise InputError(f"y holds {y[tuple(place)].item():g} at index {place}, but {expected}")

@@ -1,0 +1,202 @@
+"""Converters, whose output tells which interval z + w lies in: signs, quantizers, clipping."""
+
+import math
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from unrolled_vamp.core.checks import check_count, check_number, check_positive
+from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.messages import Correction, Message
+from unrolled_vamp.core.registry import register
+from unrolled_vamp.likelihoods.base import Likelihood, refuse
+from unrolled_vamp.likelihoods.truncation import truncate
+
+_LEVEL_TOLERANCE = 0.05  # in steps: enough for levels that were saved with a few digits
+
+
+class IntervalLikelihood(Likelihood):
+    """A converter. A new one defines :meth:`convert` and :meth:`interval`, both on real values.
+
+    On complex data the real and the imaginary part each pass through a converter of their own.
+    """
+
+    def convert(self, values: Tensor) -> Tensor:
+        """The converter's output for real inputs."""
+        raise NotImplementedError
+
+    def interval(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        """The lowest and highest input that gives each output. They may be infinite or equal."""
+        raise NotImplementedError
+
+    def distort(self, noisy: Tensor, generator: torch.Generator | None) -> Tensor:
+        if noisy.is_complex():
+            return torch.complex(self.convert(noisy.real), self.convert(noisy.imag))
+        return self.convert(noisy)
+
+    def correct(self, y: Tensor, message: Message, noise_variance: Tensor) -> Correction:
+        p, v = message.value, message.variance
+        total = v + noise_variance
+        lower, upper = self.interval(_parts(y))
+        deviation = (total / len(lower)).sqrt()
+        inside = truncate(lower - _parts(p), upper - _parts(p), deviation)
+        gain = v / total
+        step = gain * deviation * inside.mean
+        return Correction(
+            torch.complex(*step) if y.is_complex() else step[0],
+            noise_variance / total + gain * inside.variance.mean(0),
+            gain * inside.reduction.mean(0),
+        )
+
+
+def _parts(values: Tensor) -> Tensor:
+    return torch.stack([values.real, values.imag]) if values.is_complex() else values.unsqueeze(0)
+
+
+@register
+class Sign(IntervalLikelihood):
+    """One-bit measurements y = sign(z + w), given as ±1, as 0/1 or as booleans.
+
+    Without noise the signs say nothing of x's size, which then comes from the prior.
+
+    >>> Sign().sample([0.3, -2.0])
+    tensor([ 1., -1.])
+    """
+
+    def convert(self, values: Tensor) -> Tensor:
+        return (values > 0).to(values.dtype) * 2 - 1
+
+    def interval(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        zeros = torch.zeros_like(y)
+        return zeros.where(y > 0, -math.inf), zeros.where(y <= 0, math.inf)
+
+    def check(self, y: Tensor) -> Tensor:
+        parts = _parts(y)
+        # All of one call's measurements are in one coding, so a 0 among ±1 is no bit.
+        low = torch.where((parts == -1).any(), -1, 0)
+        refuse(
+            y,
+            ((parts != 1) & (parts != low)).any(0),
+            "one-bit measurements are all ±1 or all 0/1"
+            + (", in both parts." if y.is_complex() else ". For the signs of y, pass y > 0."),
+        )
+        return self.distort(y, None)
+
+
+@register
+class Probit(Sign):
+    """Signs taken after Gaussian noise: P(y = 1 | z) = Φ(z / σ), as in probit regression.
+
+    >>> Probit().noise_variance
+    1.0
+    """
+
+    def __init__(self, noise_variance: float = 1.0) -> None:
+        super().__init__(noise_variance)
+
+
+@register
+class Quantizer(IntervalLikelihood):
+    """A uniform converter of 2^``bits`` levels, ±step/2, ±3 step/2, ... The outer ones saturate.
+
+    Measurements are the levels. For a converter's integer codes, pass ``quantizer.levels[codes]``.
+
+    >>> Quantizer(bits=2, step=1.0).sample([-7.0, -0.2, 0.9, 1.1])
+    tensor([-1.5000, -0.5000,  0.5000,  1.5000])
+    """
+
+    def __init__(self, bits: int, step: float, noise_variance: float = 0.0) -> None:
+        super().__init__(noise_variance)
+        self.bits = check_count("bits", bits, high=16)
+        self.step = check_positive("step", step)
+        self.reach = 2 ** (self.bits - 1)
+
+    @classmethod
+    def for_variance(cls, bits: int, variance: float, noise_variance: float = 0.0) -> Self:
+        """The quantizer of least squared error for real inputs N(0, ``variance``) (Max 1960).
+
+        For complex inputs, give the variance of one part.
+
+        >>> round(Quantizer.for_variance(3, 1.0).step, 3)
+        0.586
+        """
+        from scipy.optimize import minimize_scalar
+
+        edges = torch.arange(2 ** (check_count("bits", bits, high=16) - 1), dtype=torch.float64)
+
+        def error(limit: float) -> float:
+            step = limit / len(edges)
+            lower = step * edges
+            upper = torch.cat([lower[1:], lower.new_full((1,), math.inf)])
+            cell = truncate(lower, upper, lower.new_ones(()))
+            mass = torch.special.ndtr(-lower) - torch.special.ndtr(-upper)
+            return float((mass * (cell.variance + (cell.mean - lower - step / 2) ** 2)).sum().log())
+
+        step = minimize_scalar(error, bounds=(1, 7)).x / len(edges)
+        return cls(bits, step * check_positive("variance", variance) ** 0.5, noise_variance)
+
+    @property
+    def levels(self) -> Tensor:
+        """The 2^bits outputs, from the lowest."""
+        return (torch.arange(-self.reach, self.reach) + 0.5) * self.step
+
+    def _cell(self, values: Tensor) -> Tensor:
+        return (values / self.step).floor().clamp(-self.reach, self.reach - 1)
+
+    def convert(self, values: Tensor) -> Tensor:
+        return (self._cell(values) + 0.5) * self.step
+
+    def interval(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        cell = self._cell(y)
+        lower = (cell * self.step).where(cell > -self.reach, -math.inf)
+        return lower, ((cell + 1) * self.step).where(cell < self.reach - 1, math.inf)
+
+    def check(self, y: Tensor) -> Tensor:
+        parts = _parts(y)
+        top = (self.reach - 0.5) * self.step
+        refuse(
+            y,
+            ~((parts - self.convert(parts)).abs() <= _LEVEL_TOLERANCE * self.step).all(0),
+            f"this quantizer's levels run from {-top:g} to {top:g} in steps of {self.step:g}. For "
+            "integer codes, pass quantizer.levels[codes]; for one-bit data, use Sign().",
+        )
+        return y
+
+
+@register
+class Clipping(IntervalLikelihood):
+    """A sensor that saturates: y = z + w, held within [``low``, ``high``].
+
+    ``low`` is −``high`` unless given.
+
+    >>> Clipping(1.0).sample([-3.0, 0.5, 2.0])
+    tensor([-1.0000,  0.5000,  1.0000])
+    """
+
+    def __init__(self, high: float, low: float | None = None, noise_variance: float = 0.0) -> None:
+        super().__init__(noise_variance)
+        self.high = check_number("high", high)
+        self.low = -self.high if low is None else check_number("low", low)
+        if self.low >= self.high:
+            raise InputError(
+                f"Clipping(high, low) needs low < high, not low={self.low:g}, high={self.high:g}."
+            )
+
+    def _slack(self, edge: float) -> float:
+        # A limit that was saved with six digits, or in single precision, is still the limit.
+        return 1e-5 * min(abs(edge), self.high - self.low)
+
+    def convert(self, values: Tensor) -> Tensor:
+        return values.clamp(self.low, self.high)
+
+    def interval(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        lower = y.where(y > self.low + self._slack(self.low), -math.inf)
+        return lower, y.where(y < self.high - self._slack(self.high), math.inf)
+
+    def check(self, y: Tensor) -> Tensor:
+        parts = _parts(y)
+        low, high = self.low - self._slack(self.low), self.high + self._slack(self.high)
+        expected = f"clipped measurements lie between {self.low:g} and {self.high:g}."
+        refuse(y, ~((parts >= low) & (parts <= high)).all(0), expected)
+        return y

@@ -1,0 +1,169 @@
+"""The network that detects symbols."""
+
+import copy
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import logsigmoid
+
+from unrolled_vamp.core.checks import check_count
+from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.messages import Message
+from unrolled_vamp.core.registry import register
+from unrolled_vamp.core.tensors import TensorLike, to_complex, to_precision
+from unrolled_vamp.core.values import Tunable
+from unrolled_vamp.layers.detector import DetectorLayer, DetectorState, Role, misfit
+from unrolled_vamp.networks.base import Network, zero_signals
+from unrolled_vamp.operators.base import Measurement
+from unrolled_vamp.operators.channel import Channel
+from unrolled_vamp.priors.constellations import Constellation, log_add
+
+MAX_DEPTH = 1000
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+class Hedge(nn.Module):
+    """Mixes LMMSE's bit probabilities into the last layer's, as far as that layer fits y badly.
+
+    When message passing fails on a small system, it is sure of wrong symbols. Its residual then
+    tends to exceed the noise, and LMMSE's probabilities, though vague, are still true. The weight
+    is ``share`` times the probability that the residual has ``spread`` times the noise's variance.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.failure_odds = Tunable(0.2)
+        self.excess = Tunable(0.8)
+        self.share_odds = Tunable(1 / 3)
+
+    def forward(self, llr: Tensor, fallback: Tensor, fit: Tensor, freedom: float) -> Tensor:
+        """Mix LLRs (*batch, N, bits), given the misfit of ``freedom`` complex measurements."""
+        excess = self.excess.like(llr)
+        evidence = freedom * (fit.unsqueeze(-1) * (excess / (1 + excess)) - excess.log1p())
+        weight = logsigmoid(self.failure_odds.like(llr).log() + evidence)
+        weight = weight + logsigmoid(self.share_odds.like(llr).log())
+        rest = torch.log1p(-weight.exp())
+        # log P(1) = log P(0) − LLR, which is exact where P(1) rounds to 1.
+        own, other = (-log_add(-ratio, ratio.new_zeros(())) for ratio in (llr, fallback))
+        zero = log_add(rest + own, weight + other)
+        return zero - log_add(rest + (own - llr), weight + (other - fallback))
+
+
+@register
+class Detector(Network):
+    """Detects the symbols x in y = H x + w, with a new H at every call. :func:`detect` runs it.
+
+    ``net(y, H, noise_variance)`` is the symbols' posterior mean and ``net.llr`` gives the bits'
+    log-likelihood ratios; both are differentiable. The layers (:class:`DetectorLayer`) cool from
+    a high temperature to 1. One layer alone is the LMMSE detector.
+
+    Args:
+        constellation: the symbols' alphabet.
+        depth: the number of layers.
+        learn: whether the temperatures, the dampings and the :class:`Hedge` are trained.
+        hidden: the width of each layer's learned :class:`Adviser`; 0 for none.
+        reuse: let a large, tall system factorize in three layers only.
+
+    >>> from unrolled_vamp import PSK
+    >>> Detector(PSK(2))([0.9, -1.2], torch.eye(2), noise_variance=0.1)
+    tensor([ 1.0000, -1.0000], dtype=torch.float64)
+    """
+
+    def __init__(
+        self,
+        constellation: Constellation,
+        depth: int = 10,
+        *,
+        learn: bool = False,
+        hidden: int = 0,
+        reuse: bool = True,
+    ) -> None:
+        super().__init__(None)
+        depth = check_count("depth", depth, high=MAX_DEPTH)
+        self.hidden = check_count("hidden", hidden, low=0, high=1024)
+        self.learn, self.reuse = bool(learn), bool(reuse)
+        for number in range(1, depth + 1):
+            role: Role = "renew" if number in (depth // 3, 5 * depth // 6) else "keep"
+            heat = (depth - number) / max(depth - 1, 1)
+            self.stack([DetectorLayer(constellation, heat, role if reuse else "always", hidden)])
+        self.hedge = Hedge()
+        self._adopt(constellation)
+        self.requires_grad_(self.learn)
+
+    def _adopt(self, constellation: Constellation) -> None:
+        own = copy.deepcopy(check_constellation(constellation)).to(self.hedge.excess.theta.device)
+        self.is_complex = own.is_complex
+        for layer in self.layers:
+            layer.denoiser = own
+
+    @property
+    def constellation(self) -> Constellation:
+        """The symbols' alphabet."""
+        return check_constellation(self.denoiser)
+
+    def with_constellation(self, constellation: Constellation) -> Self:
+        """A detector of other symbols that shares this one's weights."""
+        other = _shallow(self)
+        other.layers = nn.ModuleList(map(_shallow, self.layers))
+        other._adopt(constellation)
+        return other
+
+    def operator_for(self, given: Any) -> Channel:
+        if given is None:
+            raise InputError(
+                "A detector has no channel of its own: call net(y, H, noise_variance)."
+            )
+        return given if isinstance(given, Channel) else Channel(getattr(given, "entries", given))
+
+    def measure(
+        self, y: TensorLike, operator: Any = None, noise_variance: TensorLike | None = None
+    ) -> Measurement:
+        channel, y, prepared, noise, power = super().measure(y, operator, noise_variance)
+        assert isinstance(channel, Channel)
+        if y.is_complex() and not self.is_complex:
+            # Real symbols are seen twice, in the real and in the imaginary part of y.
+            matrix = to_complex(channel.entries)
+            stacked = torch.cat([matrix.real, matrix.imag], -2)
+            return self.measure(torch.cat([y.real, y.imag], -1), stacked, noise / 2)
+        rounding = channel.rounding(prepared).amin(-1, keepdim=True) * self.constellation.energy
+        return Measurement(channel, y, prepared, torch.maximum(noise, rounding), power)
+
+    def start(self, measurement: Measurement, message: Message | None = None) -> DetectorState:
+        if message is not None:
+            raise InputError("A detector starts from its constellation, and takes no start.")
+        zeros = zero_signals(measurement)
+        mean, variance = (to_precision(moment, zeros) for moment in self.constellation.moments())
+        first = Message(zeros + mean, variance.expand(zeros.shape), measurement.operator.groups)
+        return DetectorState(first.value, first, first, first)
+
+    def llr(self, y: TensorLike, operator: Any, noise_variance: TensorLike) -> Tensor:
+        """log P(bit = 0 | y) / P(bit = 1 | y), shaped (*batch, N, bits_per_symbol)."""
+        measurement = self.measure(y, operator, noise_variance)
+        states = self.states(measurement)
+        first = last = next(states)
+        for last in states:  # noqa: B007
+            pass
+        llr = self.constellation.llr(last.noisy)
+        if last is first:
+            return llr
+        freedom = measurement.operator.rows / (1 if measurement.y.is_complex() else 2)
+        fit = misfit(last.estimate, measurement)
+        return self.hedge(llr, self.constellation.llr(first.linear), fit, freedom)
+
+
+def _shallow(module: Module) -> Module:
+    twin = copy.copy(module)
+    twin._modules = dict(module._modules)
+    return twin
+
+
+def check_constellation(constellation: Any) -> Constellation:
+    """The argument, if its points carry bits."""
+    if not isinstance(constellation, Constellation):
+        raise InputError(
+            "constellation must be QAM(order), PSK(order) or Constellation(values), not a "
+            f"{type(constellation).__name__}."
+        )
+    return constellation

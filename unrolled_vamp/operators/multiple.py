@@ -1,0 +1,54 @@
+"""One matrix applied to several vectors that form one signal."""
+
+from typing import Any
+
+from torch import Tensor
+
+from unrolled_vamp.core.checks import check_count
+from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.messages import Correction, Message
+from unrolled_vamp.core.registry import register
+from unrolled_vamp.operators.base import Operator
+from unrolled_vamp.operators.convert import as_operator
+
+
+@register
+class MultipleVectors(Operator):
+    """Multiple measurement vectors: a signal is (L, N), and ``operator`` maps each of its L rows.
+
+    The rows share the factorization and one variance. Use it with :class:`JointlySparse`.
+
+    >>> MultipleVectors([[1.0, 1.0]], vectors=3)([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]]).shape
+    torch.Size([3, 1])
+    """
+
+    def __init__(self, operator: Any, vectors: int) -> None:
+        inner = as_operator(operator)
+        if len(inner.input_shape) != 1 or len(inner.output_shape) != 1:
+            raise InputError(
+                f"MultipleVectors takes a matrix, not an operator on {inner.input_shape}."
+            )
+        vectors = check_count("vectors", vectors)
+        super().__init__((vectors, inner.columns), (vectors, inner.rows))
+        self.operator, self.vectors = inner, vectors
+        self.is_complex, self.batch_shape = inner.is_complex, inner.batch_shape
+
+    # The rows go in front of the batch axes, where a matrix for each sample broadcasts over them.
+    def product(self, x: Tensor) -> Tensor:
+        x = x.expand(self.batch_shape + self.input_shape) if x.ndim == 2 else x
+        return self.operator.product(x.movedim(-2, 0)).movedim(0, -2)
+
+    def adjoint_product(self, y: Tensor) -> Tensor:
+        return self.operator.adjoint_product(y.movedim(-2, 0)).movedim(0, -2)
+
+    def energy(self, like: Tensor) -> Tensor:
+        return self.vectors * self.operator.energy(like)
+
+    def prepare(self, y: Tensor) -> Any:
+        return self.operator.prepare(y.movedim(-2, 0))
+
+    def solve(self, message: Message, prepared: Any, noise_variance: Tensor) -> Correction:
+        rows = Message(message.value.movedim(-2, 0), message.variance.squeeze(-2))
+        step, *shares = self.operator.solve(rows, prepared, noise_variance)
+        divergence, complement = (share.mean(-1, keepdim=True).unsqueeze(-1) for share in shares)
+        return Correction(step.movedim(0, -2), divergence, complement)

@@ -1,0 +1,69 @@
+"""Several sparse vectors with one support."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.messages import Message
+from unrolled_vamp.core.registry import register
+from unrolled_vamp.core.tensors import abs2, seeded
+from unrolled_vamp.priors.base import Posterior, Prior
+from unrolled_vamp.priors.bernoulli_gaussian import BernoulliGaussian
+
+
+@register
+class JointlySparse(BernoulliGaussian):
+    """Signals (L, N) whose columns are zero, or else N(0, v I) with probability ``density``.
+
+    The L entries of a column pool their evidence on whether it is active. Use it with
+    :class:`MultipleVectors`, which makes the last two axes one signal.
+
+    >>> from unrolled_vamp import Groups
+    >>> r = torch.tensor([[0.1, 1.0], [-0.1, 0.1]])
+    >>> JointlySparse(0.1).activity(Message(r, torch.full((1, 1), 0.01), Groups(2))).round()
+    tensor([0., 1.])
+    """
+
+    separable = False
+    forward = Prior.forward  # through posterior, not the shortcut for independent entries
+
+    def log_odds(self, message: Message) -> Tensor:
+        """log P(active | r) − log P(inactive | r) for each column, shaped (*batch, N)."""
+        r, t = message.value, message.variance
+        if message.groups.axes != 2:
+            raise InputError(
+                "JointlySparse takes signals of shape (L, N). Give the network "
+                "MultipleVectors(A, L) in place of A, and y of shape (*batch, L, M)."
+            )
+        v = self.variance.like(r)
+        evidence = abs2(r) * (v / (v + t) / t) - torch.log1p(v / t)
+        return self.odds.like(r).log() + (1.0 if r.is_complex() else 0.5) * evidence.sum(-2)
+
+    def activity(self, message: Message) -> Tensor:
+        """P(active | r) for each column, shaped (*batch, N)."""
+        return self.log_odds(message).sigmoid()
+
+    def posterior(self, message: Message) -> Posterior:
+        active = self.activity(message).unsqueeze(-2)
+        v = self.variance.like(message.value)
+        gain = v / (v + message.variance)
+        slab_mean = gain * message.value
+        scatter = gain * message.variance + (1 - active) * abs2(slab_mean)
+        return Posterior(active * slab_mean, active * scatter)
+
+    @torch.no_grad()
+    def sample(
+        self,
+        shape: int | Sequence[int],
+        generator: torch.Generator | int | None = None,
+        dtype: torch.dtype = torch.float32,
+    ) -> Tensor:
+        """Draw signals of ``shape`` = (*batch, L, N) on the CPU."""
+        if isinstance(shape, int) or len(shape) < 2:
+            raise InputError(f"Jointly sparse signals have shape (*batch, L, N), not {shape}.")
+        generator = seeded(generator, "signals")
+        values = torch.randn(tuple(shape), generator=generator, dtype=dtype)
+        active = torch.rand((*shape[:-2], 1, shape[-1]), generator=generator) < float(self.density)
+        return values * active * float(self.variance) ** 0.5

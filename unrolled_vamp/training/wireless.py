@@ -1,0 +1,128 @@
+"""Training data and a loss for detectors, and data for generalized VAMP."""
+
+import copy
+
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.likelihoods.base import Likelihood
+from unrolled_vamp.networks.base import Network
+from unrolled_vamp.networks.detector import Detector
+from unrolled_vamp.operators.fading import Rayleigh
+from unrolled_vamp.priors.constellations import QAM, Constellation
+from unrolled_vamp.training.data import Batch, Data
+from unrolled_vamp.training.losses import Loss
+from unrolled_vamp.training.sections import Built, Section
+from unrolled_vamp.training.sources import PriorData
+from unrolled_vamp.wireless.simulation import transmit
+
+
+class System(Section):
+    """Rayleigh channels of one size, at SNRs drawn evenly from the range ``snr_db``.
+
+    ``qam`` is the order of the QAM that is sent; by default the detector's own symbols are.
+    """
+
+    receivers: PositiveInt
+    senders: PositiveInt
+    snr_db: tuple[float, float]
+    correlation: float = Field(default=0.0, ge=0, le=1)
+    qam: PositiveInt | None = None
+
+    def draw(self, network: Network, count: int, generator: torch.Generator) -> Batch:
+        """``count`` transmissions at one SNR, with the bits as x."""
+        channels = Rayleigh(self.receivers, self.senders, self.correlation)
+        own = copy.deepcopy(_detector(network).constellation).cpu()
+        points = own if self.qam is None else QAM(self.qam)
+        low, high = self.snr_db
+        snr_db = low + (high - low) * float(torch.rand((), generator=generator))
+        if points.order == own.order and not torch.equal(points.points, own.points):
+            raise InputError(f"With qam: {self.qam}, build the detector on QAM({self.qam}).")
+        sent = transmit(channels, points, snr_db, count, generator)
+        return Batch(sent.bits.float(), sent.y, sent.H, sent.noise_variance)
+
+
+class ChannelData(Data):
+    """Random bits through random channels. Each step takes one of the ``systems``.
+
+    A batch's x holds bits, so train with the loss :class:`BitCrossEntropy`. Its size counts
+    symbols, not vectors, so that every system takes a like share of the time.
+
+    >>> data = ChannelData(systems=[{"receivers": 8, "senders": 4, "snr_db": (10, 20)}])
+    >>> data.draw(Detector(QAM(16)), 100, torch.Generator()).y.shape
+    torch.Size([25, 8])
+    """
+
+    kind = "channels"
+    systems: list[System] = Field(min_length=1)
+
+    def draw(self, network: Network, count: int, generator: torch.Generator) -> Batch:
+        system = self.systems[int(torch.randint(len(self.systems), (), generator=generator))]
+        return system.draw(network, max(1, count // system.senders), generator)
+
+    def validation(self, network: Network, generator: torch.Generator) -> list[Batch]:
+        return [
+            system.model_copy(update={"snr_db": (sum(system.snr_db) / 2,) * 2}).draw(
+                network, max(1, self.validation_size // system.senders), generator
+            )
+            for system in self.systems
+        ]
+
+
+class BitCrossEntropy(Loss):
+    """The cross-entropy of a detector's LLRs, which only calibrated ones minimize.
+
+    It is divided by the square root of LMMSE's, so that a low SNR does not drown a high one.
+    """
+
+    kind = "bit-cross-entropy"
+
+    def __call__(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
+        if not isinstance(data, ChannelData | None):
+            raise InputError(f"The {self.kind} loss needs data of the kind {ChannelData.kind}.")
+        detector = _detector(network)
+        points = _sent(detector, batch.x)
+        assert batch.noise_variance is not None
+        signs = 2 * batch.x - 1
+        learned, linear = (
+            softplus(signs * net.llr(batch.y, batch.operator, batch.noise_variance)).mean()
+            for net in (detector.with_constellation(points), Detector(points, 1).to(signs.device))
+        )
+        return learned / (linear + 1e-4).sqrt()
+
+    def errors(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
+        return (self(network, batch, data) + 1e-6).reshape(1)
+
+
+class LikelihoodData(PriorData):
+    """Fresh draws of x from the true ``prior``, measured through the true ``likelihood``.
+
+    >>> import unrolled_vamp as uvamp
+    >>> prior = uvamp.BernoulliGaussian(0.1)
+    >>> net = uvamp.GeneralizedVAMP(uvamp.IIDGaussian(80, 40), prior, uvamp.Sign())
+    >>> data = LikelihoodData(prior=prior, likelihood=uvamp.Sign())
+    >>> data.draw(net, 8, torch.Generator()).y.unique()
+    tensor([-1.,  1.])
+    """
+
+    kind = "likelihood"
+    likelihood: Built[Likelihood]
+    noise_variance: float = Field(default=0.0, ge=0, le=0)  # The likelihood has its own.
+
+    def draw(self, network: Network, count: int, generator: torch.Generator) -> Batch:
+        clean = super().draw(network, count, generator)
+        return Batch(clean.x, self.likelihood.sample(clean.y, generator))
+
+
+def _detector(network: Network) -> Detector:
+    if not isinstance(network, Detector):
+        raise InputError(f"Channels and bits train a Detector, not a {type(network).__name__}.")
+    return network
+
+
+def _sent(detector: Detector, bits: Tensor) -> Constellation:
+    own = detector.constellation
+    return own if own.bits_per_symbol == bits.shape[-1] else QAM(2 ** bits.shape[-1])

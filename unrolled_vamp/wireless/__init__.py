@@ -1,0 +1,1 @@
+"""Detecting symbols sent over many antennas, and measuring how well."""
