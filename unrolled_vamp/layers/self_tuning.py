@@ -8,11 +8,12 @@ from torch import Tensor
 
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Bounds, Correction, Message, damp, extrinsic
-from unrolled_vamp.core.tensors import abs2
+from unrolled_vamp.core.tensors import abs2, spare
 from unrolled_vamp.layers.vamp import VAMPLayer
 from unrolled_vamp.operators.base import Measurement
 from unrolled_vamp.operators.spectral import SpectralOperator, wiener_filter
 from unrolled_vamp.priors.base import Prior
+from unrolled_vamp.priors.bernoulli_gaussian import BernoulliGaussian
 from unrolled_vamp.priors.fitted import MAX_VARIANCE_RATIO, Fitted, Limits, start_fit
 
 DIVERGENCE_BOUNDS = (1e-4, 0.95)
@@ -63,6 +64,8 @@ class SelfTuningLayer(VAMPLayer):
             )
         if self.measure_variance or self.lmmse.matrices is not None:
             raise InputError('Self-tuning goes with neither measure_variance nor learn="matrices".')
+        if isinstance(self.denoiser, BernoulliGaussian):  # each signal sets the scale
+            self.denoiser.variance.requires_grad_(False)
         if self.bounds.divergence == Bounds().divergence:
             self.bounds = self.bounds._replace(divergence=DIVERGENCE_BOUNDS)
 
@@ -89,7 +92,8 @@ class SelfTuningLayer(VAMPLayer):
             assumed = assumed * self.lmmse.gains(operator, assumed)
         gains, *divergences = wiener_filter(s, t, assumed, operator.columns)
         step = operator.synthesize(gains * residual)
-        noisy = extrinsic(Correction(step, *map(operator.per_signal, divergences)), previous)
+        correction = Correction(step, *map(operator.per_signal, divergences))
+        noisy = extrinsic(correction, previous, out=spare(step))
         noisy = self.bounds.clip_variance(noisy, limits.power)
 
         denoised, prior = state.prior.denoise(noisy, limits)

@@ -13,6 +13,7 @@ from unrolled_vamp.core.tensors import abs2, seeded
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.dense import Dense
 from unrolled_vamp.operators.ensembles import Spectrum
+from unrolled_vamp.operators.lazy import LazyEntries, LazyHaar
 
 _PROBES = 32
 _POWER_STEPS = 20
@@ -34,6 +35,12 @@ def spectrum_mismatch(spectrum: Spectrum) -> str | None:
 @torch.no_grad()
 def iid_mismatch(operator: Operator) -> str | None:
     """Why this operator is not a matrix with independent zero-mean entries, found by probing."""
+    if isinstance(operator, LazyEntries):
+        return None
+    if isinstance(operator, LazyHaar):
+        return spectrum_mismatch(
+            Spectrum.of(operator.singular_values.value, operator.rows, operator.columns)
+        )
     ratio, rank = operator.rows / operator.columns, min(operator.rows, operator.columns)
     return _marchenko_pastur_mismatch(*_probe_spectrum(operator, _PROBES), ratio, rank)
 
@@ -46,12 +53,17 @@ def amp_warning(operator: Operator) -> str | None:
     >>> "VAMP" in amp_warning(Dense(Haar(100, 200, condition_number=10).sample()))
     True
     """
-    if operator.batch_shape:
+    # Every product with a lazy matrix costs memory for good, so those are never probed.
+    if operator.batch_shape or isinstance(operator, LazyEntries):
         return None
     ratio, rank = operator.rows / operator.columns, min(operator.rows, operator.columns)
-    reason = _outlier(_probe_spectrum(operator, 1)[0], ratio, rank)
-    if reason is None and _amp_blows_up(operator):
-        reason = "it did so on a trial with very sparse signals"
+    if isinstance(operator, LazyHaar):
+        squares = operator.singular_values.value.square()
+        reason = _outlier(float(squares.max() / squares.sum()) * operator.columns, ratio, rank)
+    else:
+        reason = _outlier(_probe_spectrum(operator, 1)[0], ratio, rank)
+        if reason is None and _amp_blows_up(operator):
+            reason = "it did so on a trial with very sparse signals"
     return reason and (
         f"AMP is likely to diverge on this matrix: {reason}. Use VAMP, which takes any spectrum, "
         "or reconstruct(A, y)."
@@ -59,7 +71,7 @@ def amp_warning(operator: Operator) -> str | None:
 
 
 def _amp_blows_up(operator: Operator) -> bool:
-    """Whether soft-thresholded AMP mostly ends with ‖y − A x̂‖ > ‖y‖ where theory promises success."""
+    """Whether soft-thresholded AMP mostly ends with ‖y − A x̂‖ > ‖y‖ on easy signals."""
     ratio, shape = operator.rows / operator.columns, (_TRIALS, *operator.input_shape)
     generator, mean = seeded(0, "trial"), Groups(len(operator.input_shape)).mean
     truth = torch.randn(shape, generator=generator, dtype=torch.float64)

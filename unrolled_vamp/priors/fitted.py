@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.messages import Estimate, Message, resolution
-from unrolled_vamp.core.tensors import abs2, to_precision
+from unrolled_vamp.core.tensors import abs2, spare, to_precision
 from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.priors.bernoulli_gaussian import BernoulliGaussian, inclusion
 
@@ -41,11 +41,13 @@ class FittedSparse(NamedTuple):
         """E[x | r], and the refit ρ ← ⟨π⟩, v ← ⟨π (|k r|² + k t)⟩ / ⟨π⟩."""
         r, t, groups = noisy
         active, gain = inclusion(noisy, self.density.logit(), self.variance)
-        energy = active * abs2(r)
-        density = groups.mean(active)
-        doubt = groups.mean(torch.addcmul(energy, energy, active, value=-1))
-        estimate = Estimate(active * gain * r, gain * (density + gain * doubt / t))
-        slab = gain * (gain * groups.mean(energy) / density.clamp_min(1e-12) + t)
+        energy = abs2(r)
+        energy = torch.mul(energy, active, out=spare(energy, active))
+        density, mean_energy = groups.mean(active), groups.mean(energy)
+        doubt = groups.mean(torch.addcmul(energy, energy, active, value=-1, out=spare(energy)))
+        value = torch.mul(active, gain, out=spare(active)) * r
+        estimate = Estimate(value, gain * (density + gain * doubt / t))
+        slab = gain * (gain * mean_energy / density.clamp_min(1e-12) + t)
         density = density.clamp(limits.least_share, limits.greatest_density)
         return estimate, type(self)(density, limits.variance(slab))
 

@@ -91,7 +91,7 @@ def take(tree: Rows, rows: Tensor) -> Rows:
     if isinstance(tree, Tensor):
         return tree[rows]  # type: ignore[return-value]
     if isinstance(tree, tuple):
-        return type(tree)(*(take(field, rows) for field in tree))
+        return type(tree)(*(take(field, rows) for field in tree))  # type: ignore[return-value]
     return tree
 
 
@@ -134,12 +134,15 @@ def iterate(
     rows = torch.arange(len(power), device=power.device)
     finished = []
     for iteration in range(1, limit + 1):
-        before, state = state.estimate, layer(state, measurement)
-        change, energy = (abs2(x).mean(1) for x in (state.estimate - before, state.estimate))
+        before, state = state, layer(state, measurement)
+        change, energy = (
+            abs2(x).mean(1) for x in (state.estimate - before.estimate, state.estimate)
+        )
         # A precise estimate must settle to well within its own error.
         error = (state.divergence * state.noisy.variance).squeeze(1)
         enough = (1e-3 * error).clamp(energy * (resolution(power.dtype) / 4), energy * TOLERANCE**2)
-        converged = change <= enough
+        settled = (state.noisy.variance > 0.95 * before.noisy.variance).squeeze(1)
+        converged = settled & (change <= enough)
         done = converged | ~energy.isfinite() | (iteration == limit)
         if done.any() or not len(rows):
             stopped, going = done.nonzero().squeeze(1), (~done).nonzero().squeeze(1)
@@ -166,7 +169,7 @@ def run(attempt: Attempt, design: Design, measurement: Measurement) -> Outcome:
     weights = design.weights
     energy = abs2(state.estimate).double() @ weights
     variance = own.double() + hidden_variance(state, measurement)
-    centre_variance = state.noisy.variance.expand(own.shape).double()
+    centre_variance = state.noisy.variance.double().expand(own.shape).clone()
 
     before = variance @ weights
     doubted = (before <= RELIABLE_NMSE * energy) & (~converged | design.is_coherent)

@@ -1,0 +1,111 @@
+import csv
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.io
+import torch
+
+import unrolled_vamp as uvamp
+from benchmarks.hard_problems import Problem, decibels, gaussian, nmse
+from unrolled_vamp.cli.app import main
+from unrolled_vamp.io.arrays import read_array
+from unrolled_vamp.io.familiarity import measurement_statistics
+from unrolled_vamp.recovery import reconstruction
+
+A, X, Y = Problem(lambda rng: gaussian(rng, 120, 200)).draw(120)
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    np.save("A.npy", A)
+    np.save("y.npy", Y[:5])
+    recipe = {"measurements": measurement_statistics(torch.tensor(Y))}
+    uvamp.save(uvamp.VAMP(A, uvamp.BernoulliGaussian(0.1), 2e-5), "net.safetensors", recipe)
+
+    def run(line, status=0):
+        with pytest.raises(SystemExit) as stop:
+            main(["reconstruct", *line.split()])
+        printed = capsys.readouterr()
+        assert stop.value.code == status, printed.err
+        return printed
+
+    return run
+
+
+@pytest.mark.parametrize("source", ["--matrix data.mat:A", "--model net.safetensors"])
+@pytest.mark.parametrize("out", ["x.npy", "x.npz", "x.MAT", "x.csv"])
+def test_from_a_matrix_or_a_model_to_any_format(run, source, out):
+    scipy.io.savemat("data.mat", {"A": A, "y": Y[:5].T})
+    assert "0 of 5 signals unreliable" in run(f"data.mat:y {source} --out {out}").out
+    assert decibels(nmse(read_array(out), X[:5]).mean()) < -43
+
+
+@pytest.mark.parametrize("source", ["--matrix A.npy", "--model net.safetensors"])
+def test_unreliable_signals_are_counted_and_listed(run, source):
+    y = np.stack([Y[0], np.nan * Y[1], A @ np.cos(np.arange(200) ** 2) / 2.3, 0 * Y[0]])
+    np.save("y.npy", y)
+    printed = run(f"y.npy {source} --out x.npy --details d.csv").out
+    assert "2 of 4 signals unreliable" in printed and "(signal 2): the measurements hold" in printed
+    rows = list(csv.DictReader(Path("d.csv").read_text().splitlines()))
+    assert [row["reliable"] for row in rows] == ["True", "False", "False", "True"]
+
+
+def test_a_model_flags_other_units_and_offsets(run):
+    np.save("y.npy", np.stack([Y[0], 1000 * Y[1], Y[2] / 1000, Y[3] + 0.5]))
+    report = json.loads(run("y.npy --model net.safetensors --out x.npy --json").out)
+    assert report["verdicts"] == ["reliable"] + ["unfamiliar"] * 3 and report["unreliable"] == 3
+
+
+def test_a_model_without_a_matrix_takes_one(run):
+    uvamp.save(uvamp.VAMP(None, uvamp.BernoulliGaussian(0.1)), "free.safetensors")
+    line = "y.npy --model free.safetensors --out x.npy"
+    assert "--matrix" in run(line, 1).err
+    assert "--noise-variance" in run(f"{line} --matrix A.npy", 1).err
+    run(f"{line} --matrix A.npy --noise-variance 2e-5")
+    assert decibels(nmse(np.load("x.npy"), X[:5]).mean()) < -43
+
+
+def test_chunks_show_progress_and_details_hold_everything(run, monkeypatch):
+    monkeypatch.setattr(reconstruction, "chunk_size", lambda *_: 2)
+    np.save("A.npy", np.column_stack([A, 0 * A[:, 0]]))
+    printed = run("y.npy --matrix A.npy --out x.npy --details d.npz")
+    assert "Reconstructing" in printed.err and "Columns 201 (counting from 1)" in printed.err
+    with np.load("d.npz") as details:
+        assert details["inclusion"].shape == (5, 201) and details["reliable"].all()
+        assert details["undetermined"].nonzero()[0].tolist() == [200]
+    assert decibels(nmse(np.load("x.npy")[:, :200], X[:5]).mean()) < -43
+
+
+def test_one_signal_and_a_square_file(run):
+    np.save("one.npy", Y[0])
+    run("one.npy --matrix A.npy --out one-x.npy")
+    assert np.load("one-x.npy").shape == (200,)
+    np.save("y.npy", Y.T)
+    assert "--layout" in run("y.npy --matrix A.npy --out x.npy", 1).err
+    run("y.npy --matrix A.npy --out x.npy --layout columns")
+    assert decibels(nmse(np.load("x.npy"), X).mean()) < -43
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("y.npy --out x.npy", "Give --matrix"),
+        ("y.npy --matrix A.npy --out y.npy", "already exists"),
+        ("y.npy --matrix A.npy --out x.xlsx", "End its name in"),
+        ("y.npy --matrix A.npy --out x.csv --details x.csv", "other than --out"),
+        ("y.npy --matrix y.npy --out x.npy --basis nope", "not known"),
+        ("y.npy --model net.safetensors --out x.npy --basis dct", "own prior"),
+        ("A.npy --matrix y.npy --out x.npy", "120×200.*5 entries"),
+        ("nope.npy --matrix A.npy --out x.npy", "does not exist"),
+        ("y.npy --matrix y.npy --out x.npy --prior nope", "choices are"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_writes_nothing(run, line, message):
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    error = run(line, 1).err
+    assert re.search(message, error) and error.count("\n") == 1
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before

@@ -1,0 +1,116 @@
+"""Accuracy and honesty on matrices that break the textbook algorithm."""
+
+import numpy as np
+import pytest
+import torch
+
+import unrolled_vamp as uvamp
+from benchmarks.hard_problems import PROBLEMS, Problem, decibels, gaussian, nmse
+from tests.reference.self_tuning import self_tuning_vamp
+from unrolled_vamp import Verdict
+
+
+def solve(name, count):
+    A, x, y = PROBLEMS[name].draw(count, seed=1)
+    result = uvamp.reconstruct(A, y)
+    return result, nmse(result.estimate, x)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "standard",
+        "80 dB",
+        "condition number 1e3",
+        "0/1, half ones",
+        "0/1, 3% ones",
+        "column norms span 10",
+        "columns correlated 0.9",
+        "rank 150",
+    ],
+)
+def test_as_accurate_as_a_hundred_damped_iterations(name):
+    A, x, y = PROBLEMS[name].draw(16, seed=1)
+    result, error = solve(name, 16)
+    reference = nmse(self_tuning_vamp(A, y, 100), x)
+    for average in (np.mean, np.median):
+        assert decibels(average(error)) < min(decibels(average(reference)) + 0.3, -33)
+    assert result.reliable.all()
+
+
+@pytest.mark.parametrize(
+    ("name", "wanted_db"),
+    [("no noise", -120), ("rank 150", -40), ("20% ones", -40), ("300×100, dense x", -40)],
+)
+def test_accuracy(name, wanted_db):
+    result, error = solve(name, 12)
+    assert decibels(error.mean()) < wanted_db and result.reliable.all()
+
+
+def test_small_problems_fail_rarely_and_are_flagged():
+    result, error = solve("N = 64", 400)
+    assert (error > 0.1).mean() < 0.02
+    assert not result.reliable[error > 0.1].any()
+    assert result.reliable[error < 0.01].float().mean() > 0.98
+
+
+@pytest.mark.parametrize(
+    ("name", "verdicts"),
+    [
+        ("condition number 1e6", {Verdict.TOO_DENSE, Verdict.AMBIGUOUS}),
+        ("0 dB", {Verdict.NOISY}),
+        ("density 0.45", {Verdict.TOO_DENSE}),
+        ("blur of width 2", {Verdict.AMBIGUOUS}),
+        ("box blur, subsampled", {Verdict.AMBIGUOUS}),
+        ("column norms span 1e3", {Verdict.WEAK_COLUMNS}),
+        ("spikes on a dense floor", {Verdict.TOO_DENSE, Verdict.NOISY}),
+    ],
+)
+def test_failures_are_finite_and_flagged_with_their_cause(name, verdicts):
+    result, error = solve(name, 8)
+    assert (error > 0.1).any() and error.max() < 1.5
+    assert not result.reliable[error > 0.1].any()
+    assert Verdict(int(result.verdict.mode().values)) in verdicts
+    assert all(np.array(result.advice)[error > 0.1])
+
+
+@pytest.mark.parametrize(
+    ("name", "hidden"), [("10 duplicate columns", 20), ("10 zero columns", 10)]
+)
+def test_unknowns_that_cannot_be_determined_are_named(name, hidden):
+    A, x, y = PROBLEMS[name].draw(100, seed=1)
+    with pytest.warns(UserWarning, match="Columns 0, 1, 2, .* cannot be determined"):
+        result = uvamp.reconstruct(A, y)
+    assert result.undetermined.nonzero().flatten().tolist() == list(range(hidden))
+    assert decibels(nmse(result.estimate[:, hidden:], x[:, hidden:]).mean()) < -44
+    assert (
+        abs(decibels(result.predicted_nmse.mean().item() / nmse(result.estimate, x).mean())) < 1.5
+    )
+    lower, upper = (end.numpy() for end in result.interval())
+    assert ((lower <= x) & (x <= upper))[:, :hidden].mean() > 0.93
+
+
+def test_a_signal_that_lies_on_a_duplicate_column_is_unreliable():
+    A = gaussian(np.random.default_rng(0), 60, 100)
+    A[:, 7] = -3 * A[:, 2]
+    result = uvamp.Reconstructor(A)(A[:, [2, 5]].T)
+    assert result.verdict.tolist() == [Verdict.UNDETERMINED, Verdict.RELIABLE]
+    assert result.estimate[0, [2, 7]].tolist() == pytest.approx([1 / 2, -1 / 6])
+    assert result.inclusion[0, [2, 7]].tolist() == pytest.approx([1 / 2, 1 / 2])
+
+
+def test_intervals_cover_and_probabilities_are_calibrated():
+    A, x, y = Problem(lambda rng: gaussian(rng, 1000, 2000), noise_variance=2e-3).draw(20)
+    result = uvamp.reconstruct(A, y)
+    lower, upper = (end.numpy() for end in result.interval())
+    assert 0.93 < ((lower <= x) & (x <= upper)).mean() < 0.97
+    unsure = (result.inclusion > 0.1) & (result.inclusion < 0.9)
+    assert result.inclusion[unsure].mean() == pytest.approx((x != 0)[unsure].mean(), abs=0.06)
+    assert result.noise_variance.mean() == pytest.approx(2e-3, rel=0.05)
+    squared_error = (result.estimate - torch.tensor(x)).square().mean().item()
+    assert result.variance.mean() == pytest.approx(squared_error, rel=0.1)
+
+
+def test_predicted_error_is_within_a_decibel():
+    result, error = solve("standard", 300)
+    assert np.median(abs(decibels(result.predicted_nmse.numpy() / error))) < 1
