@@ -11,5 +11,5 @@ data:
   prior: {type: BernoulliGaussian, density: 0.1, variance: 1.0}
   noise_variance: 2e-5
 stages:
-  - {steps: 400, batch_size: 128, learning_rate: 0.1}
+  - {steps: 300, batch_size: 96, learning_rate: 0.15, validate_every: 100}
 seed: 0

@@ -162,16 +162,17 @@ def _fresh_folder(name: str) -> Path:
 
 def _report(run: "Run", path: Path) -> None:
     columns = {
-        "layer": range(1, len(run.nmse_db) + 1),
+        "layer": range(1, run.network.depth + 1)[-len(run.nmse_db) :],
         "untrained": run.untrained_nmse_db,
         "trained": run.nmse_db,
     }
-    print_table(columns, "Validation NMSE (dB)")
+    error_name = (run.network.recipe or {})["result"]["error_name"]
+    print_table(columns, f"Validation {error_name} (dB)")
     if run.skipped:
         warn(
             f"{run.skipped} steps had no finite gradient and were skipped. Lower the learning rate."
         )
-    if not run.nmse_db[-1] < 0:
+    if error_name == "NMSE" and not run.nmse_db[-1] < 0:
         warn("This model does no better than a guess of zero. Check the matrix, data and noise.")
     elif run.nmse_db == run.untrained_nmse_db:
         print("No training step improved on the starting model, so that is the one saved.")

@@ -2,21 +2,28 @@
 
 from unrolled_vamp.training.data import Batch, Data, DataModule
 from unrolled_vamp.training.fitting import FitOptions, Run, fit
-from unrolled_vamp.training.losses import Denoising, Loss, Reconstruction
+from unrolled_vamp.training.losses import Decorrelation, Denoising, Loss, Reconstruction
 from unrolled_vamp.training.module import NetworkModule
+from unrolled_vamp.training.pictures import PictureData
 from unrolled_vamp.training.recipe import Recipe, read_recipe
 from unrolled_vamp.training.sources import PairData, PriorData, SignalData
 from unrolled_vamp.training.stages import Stage
+from unrolled_vamp.training.wireless import BitCrossEntropy, ChannelData, LikelihoodData
 
 __all__ = [
     "Batch",
+    "BitCrossEntropy",
+    "ChannelData",
     "Data",
     "DataModule",
+    "Decorrelation",
     "Denoising",
     "FitOptions",
+    "LikelihoodData",
     "Loss",
     "NetworkModule",
     "PairData",
+    "PictureData",
     "PriorData",
     "Recipe",
     "Reconstruction",

@@ -55,12 +55,12 @@ class Ledger:
     best_step: int = 0
     skipped: int = 0
 
-    def write(self, folder: Path) -> None:
-        """Replace the folder's state, whole or not at all."""
+    def write(self, folder: Path, overwrite: bool) -> None:
+        """Write the folder's state, whole or not at all."""
         # Through memory, because torch.save reports a full disk as an obscure RuntimeError.
         buffer = io.BytesIO()
         torch.save(vars(self), buffer)
-        with atomic_write(folder / STATE_FILE, overwrite=True) as temporary:
+        with atomic_write(folder / STATE_FILE, overwrite) as temporary:
             temporary.write_bytes(buffer.getbuffer())
 
     def resumed_from(self, folder: Path) -> "Ledger":

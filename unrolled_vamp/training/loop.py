@@ -1,6 +1,7 @@
 """One run of training: its stages in turn, with validation and saving between steps."""
 
 import math
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -57,7 +58,8 @@ class TrainingLoop(Callback):
         self.device, self.leads = trainer.strategy.root_device, trainer.is_global_zero
         # Other ranks may start after the first has written, so they look only to resume.
         resuming = folder is not None and (self.leads or resume) and holds_a_run(folder, resume)
-        self.folder = folder if self.leads else None
+        self.folder, self.owns_folder = folder if self.leads else None, resuming
+        self.judge = stages[-1].loss if stages else Reconstruction()
 
         self.batches = validation_batches(network.to(self.device), data, self.seed)
         errors, weights = self.validate(), snapshot(network)
@@ -66,6 +68,9 @@ class TrainingLoop(Callback):
         )
         if folder is not None and resuming:
             self.ledger = self.ledger.resumed_from(folder)
+        if self.folder is not None and resume:
+            for left_by_a_kill in self.folder.glob(".partial-*"):
+                shutil.rmtree(left_by_a_kill)
         self.familiar = _familiar_measurements(self.batches)
 
     @property
@@ -145,10 +150,11 @@ class TrainingLoop(Callback):
     @torch.no_grad()
     def validate(self) -> list[float]:
         """Each layer's validation error in dB, by the last stage's measure. NaN counts as worst."""
-        loss = self.stages[-1].loss if self.stages else Reconstruction()
         self._seed_torch()
         self.network.eval()
-        errors = [loss.errors(self.network, self._on_device(b), self.data) for b in self.batches]
+        errors = [
+            self.judge.errors(self.network, self._on_device(b), self.data) for b in self.batches
+        ]
         decibels = 10 * torch.stack(errors).double().mean(0).clamp_min(1e-40).log10()
         return decibels.nan_to_num(math.inf, math.inf).tolist()
 
@@ -157,6 +163,7 @@ class TrainingLoop(Callback):
         ledger = self.ledger
         result = {
             "nmse_db": [value if math.isfinite(value) else None for value in ledger.best_db],
+            "error_name": self.judge.error_name,
             "best_step": ledger.best_step,
             "skipped_steps": ledger.skipped,
             "finished": ledger.stage == len(self.stages),
@@ -166,7 +173,8 @@ class TrainingLoop(Callback):
     def _write(self, with_model: bool) -> None:
         # The state goes first: it can give the model again, but not the other way round.
         if self.folder is not None:
-            self.ledger.write(self.folder)
+            self.ledger.write(self.folder, overwrite=self.owns_folder)
+            self.owns_folder = True
             if with_model:
                 save(self.network, self.folder / MODEL_FILE, self.record())
 

@@ -1,20 +1,28 @@
 """What training minimizes, and the error on validation data that picks the best model."""
 
 from abc import abstractmethod
+from typing import ClassVar
 
 import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
+from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Groups, Message
 from unrolled_vamp.core.tensors import abs2
+from unrolled_vamp.layers.amp import LearnedAdjoint, amp_step
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.training.data import Batch, Data
 from unrolled_vamp.training.sections import Choice
 
+_DIAGONAL_WEIGHT = 30.0
+
 
 class Loss(Choice):
     """A loss. A subclass sets `kind`, declares its settings and writes ``__call__``."""
+
+    error_name: ClassVar[str] = "NMSE"
+    """What `errors` measures."""
 
     @abstractmethod
     def __call__(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
@@ -87,3 +95,36 @@ class Denoising(Loss):
             estimate = denoise(noisy) if denoise else denoiser(noisy).value
             losses.append(log_nmse(estimate, x, per_signal=True))
         return torch.stack(losses).mean()
+
+
+class Decorrelation(Loss):
+    """Moves LAMP's B towards a pseudo-inverse, by ‖B A − I‖² + ε ‖B‖² with a heavy diagonal.
+
+    That is ALISTA's choice of weights (Liu, Chen, Wang and Yin 2019), for A with unit columns.
+    The error's own gradient is weak along A's small singular values and finds this B very slowly.
+    This one uses no signals, so it has no noise, and a few seconds of it give a good start.
+
+    Attributes:
+        regularization: ε. A larger one keeps B nearer to a multiple of Aᴴ.
+    """
+
+    kind = "decorrelation"
+    regularization: NonNegativeFloat = 0.01
+
+    def __call__(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
+        matrices = [part for part in network.modules() if isinstance(part, LearnedAdjoint)]
+        if not matrices or (operator := network.operator) is None:
+            raise InputError('The decorrelation loss needs an AMP network with learn="matrices".')
+        step = amp_step(operator, batch.y.real)
+        signals, measurements = (
+            torch.eye(size, dtype=batch.y.dtype, device=batch.y.device)
+            for size in (operator.columns, operator.rows)
+        )
+        columns = operator.product(signals)
+        losses = []
+        for matrix in matrices:
+            b = matrix(measurements, operator)
+            misfits = abs2(step * columns @ b - signals)
+            misfit = misfits.sum() + _DIAGONAL_WEIGHT * misfits.trace()
+            losses.append(misfit + self.regularization * step * abs2(b).sum())
+        return torch.stack(losses).mean() / operator.columns

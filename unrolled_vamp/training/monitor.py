@@ -116,7 +116,7 @@ class Monitor(contextlib.ExitStack):
             return
         curves = {"measured": errors_db, "state-evolution": predicted_nmse_db(network, data) or []}
         for name, curve in curves.items():
-            for number, value in enumerate(curve, start=1):
+            for number, value in enumerate(curve, start=network.depth - len(curve) + 1):
                 if math.isfinite(value):
                     self._writer(name).add_scalar(f"nmse_db/layer_{number:02}", value, step)
         for writer in self.writers.values():

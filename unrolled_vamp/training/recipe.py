@@ -1,13 +1,10 @@
 """Recipes: a model, its data and its stages in one YAML file."""
 
 import os
-import re
-from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Unpack
 
 import torch
-import yaml
 from pydantic import BeforeValidator, Field
 
 from unrolled_vamp.core.errors import InputError
@@ -19,9 +16,7 @@ from unrolled_vamp.training.data import MODEL, Data, derive_seed
 from unrolled_vamp.training.fitting import FitOptions, Run, fit
 from unrolled_vamp.training.sections import Section, build
 from unrolled_vamp.training.stages import Stage
-
-MAX_RECIPE_BYTES = 2**20
-MAX_RECIPE_VALUES = 10**6
+from unrolled_vamp.training.yaml_text import read_tree
 
 
 def _as_list(value: Any) -> Any:
@@ -68,26 +63,6 @@ class Recipe(Section):
         return fit(network, self.data, self.stages, **options)
 
 
-class _Loader(yaml.SafeLoader):
-    """YAML as people mean it: 1e-2 is a number, and a key given twice is a mistake."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value in seen:
-                problem = f"{key.value!r} is given twice"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-            seen.add(key.value if isinstance(key, yaml.ScalarNode) else None)
-        return super().construct_mapping(node, deep)
-
-
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float",
-    re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
-    list("-+.0123456789"),
-)
-
-
 def shipped_recipes() -> dict[str, Path]:
     """The shipped recipes by name."""
     return {path.stem: path for path in sorted(shipped_folder("train").glob("*.yaml"))}
@@ -103,36 +78,7 @@ def read_recipe(source: str | os.PathLike[str], changes: Changes | None = None) 
         )
     path = path if path.is_file() else shipped[str(source)]
     try:
-        tree = _parse(path)
+        tree = read_tree(path)
         return Recipe(**(changes.apply(tree) if changes else tree))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-
-
-def _parse(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > MAX_RECIPE_BYTES:
-        raise InputError(f"a recipe is a YAML file of at most {MAX_RECIPE_BYTES:,} bytes.")
-    try:
-        tree = _unshare(yaml.load(path.read_bytes(), _Loader), iter(range(MAX_RECIPE_VALUES)))
-    except yaml.MarkedYAMLError as error:
-        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise InputError(f"{line}{error.problem}.") from None
-    except InputError:
-        raise
-    except RecursionError:
-        raise InputError("it is nested too deeply, or refers to itself.") from None
-    except (yaml.YAMLError, ValueError) as error:
-        reason = str(error).partition("\n")[0]
-        raise InputError(f"it is not YAML text in UTF-8 ({reason}).") from None
-    if not isinstance(tree, dict):
-        raise InputError("a recipe needs the keys model and data. See docs/training.md.")
-    return tree
-
-
-def _unshare(tree: Any, budget: Iterator[int]) -> Any:
-    """A copy with YAML's aliases written out, which could multiply a small file beyond memory."""
-    if next(budget, None) is None:
-        raise InputError(f"its aliases expand to more than {MAX_RECIPE_VALUES:,} values.")
-    if isinstance(tree, dict):
-        return {str(key): _unshare(value, budget) for key, value in tree.items()}
-    return [_unshare(item, budget) for item in tree] if isinstance(tree, list | tuple) else tree

@@ -4,7 +4,7 @@ import difflib
 import hashlib
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar, get_args
 
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
@@ -29,10 +29,13 @@ class Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unknown_keys(cls, fields: Any) -> Any:
+    def _refuse_slips(cls, fields: Any) -> Any:
         for key in fields if isinstance(fields, Mapping) else ():
             if key not in cls.model_fields:
                 raise InputError(unknown("key", key, cls.model_fields))
+            wanted = cls.model_fields[key].annotation
+            if isinstance(fields[key], bool) and bool not in (wanted, *get_args(wanted)):
+                raise InputError(f"{key}: must be a value, not {fields[key]}.")
         return fields
 
     def describe(self) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 from torch import nn
 
 from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.values import Offset, Tunable
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.training.data import Data
 from unrolled_vamp.training.losses import Loss, Reconstruction
@@ -22,7 +23,7 @@ class Stage(Section):
     Attributes:
         steps: Optimizer steps; for each layer, under a layer-by-layer schedule.
         batch_size: Signals in a step, over all devices together.
-        learning_rate: By default 1e-3 for matrices and neural weights and 3e-2 for the rest.
+        learning_rate: By default 1e-3 for the weights of neural networks and 3e-2 for the rest.
         learning_rates: The rates of the parameters whose names contain the keys.
         only: Train just the parameters whose names contain one of these.
         loss: What to minimize.
@@ -92,10 +93,11 @@ class Stage(Section):
 
 
 def _weights(network: Network) -> set[nn.Parameter]:
-    """Matrices, and everything in torch's own layers: a step in these moves the output far."""
+    """Neural weights, which unlike our own θ are not scaled to suit one learning rate."""
     return {
         parameter
         for module in network.modules()
         for parameter in module.parameters(recurse=False)
-        if parameter.ndim > 1 or type(module).__module__.startswith("torch.")
+        if (parameter.ndim > 1 and not isinstance(module, Tunable | Offset))
+        or type(module).__module__.startswith("torch.")
     }
