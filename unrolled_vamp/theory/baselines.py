@@ -1,10 +1,17 @@
-"""Estimators to compare a network with: the best linear one, and one that knows the support."""
+"""Estimators to compare a network with: linear, told the support, or of the ISTA family."""
+
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from unrolled_vamp.core.tensors import abs2, matmul, to_double
+from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.tensors import TensorLike, abs2, as_tensor, matmul, seeded, to_double
+from unrolled_vamp.networks.amp import AMP
+from unrolled_vamp.networks.ista import ISTA
 from unrolled_vamp.operators.base import Operator
+from unrolled_vamp.operators.lazy import LazyGaussian
+from unrolled_vamp.theory.noise import Noise, sample_noise
 
 
 def dense_matrix(operator: Operator) -> Tensor:
@@ -52,3 +59,42 @@ def known_support(matrix: Tensor, y: Tensor, noise_variance: float, x: Tensor) -
         support = signal.nonzero().squeeze(-1)
         estimate[support] = torch.linalg.solve(gram[support[:, None], support], target[support])
     return estimates
+
+
+def best_penalty(kind: type[ISTA], operator: Operator, depth: int, x: Tensor, y: Tensor) -> float:
+    """The penalty with which ISTA or FISTA of this depth recovers (count, N) signals best.
+
+    It sees the true signals, which favours the baseline.
+    """
+    penalties = float(operator.adjoint(y).abs().max()) * 0.5 ** torch.arange(1, 15)
+    errors = [abs2(kind(operator, float(penalty), depth)(y) - x).sum() for penalty in penalties]
+    return float(penalties[int(torch.stack(errors).argmin())])
+
+
+def fresh_matrix_estimates(
+    net: AMP, signals: TensorLike, rows: int, noise_variance: Noise, seed: int = 0
+) -> Iterator[Tensor]:
+    """Each layer's estimate when every step measures the signals anew: z = Aₖ(x − x̂) + w.
+
+    Each signal meets a new Gaussian matrix at each step, so there is no Onsager term, and yet the
+    error follows AMP's state evolution. ``signals`` and each estimate are (count, N).
+
+    >>> from unrolled_vamp import BernoulliGaussian
+    >>> prior = BernoulliGaussian(0.1)
+    >>> x = prior.sample((2, 2000), generator=0)
+    >>> *_, last = fresh_matrix_estimates(AMP(None, prior, depth=20), x, 1000, 0.0)
+    >>> torch.allclose(last, x, atol=1e-3)
+    True
+    """
+    x = as_tensor(signals, "signals")
+    if x.ndim != 2 or not isinstance(net, AMP):
+        raise InputError("Fresh matrices need an AMP network and signals shaped (count, N).")
+    generator, state = seeded(seed, "fresh matrices"), None
+    noise = sample_noise(noise_variance, x.new_empty(len(x), rows), generator)
+    for layer in net.layers:
+        draw = int(torch.randint(2**62, (), generator=generator))
+        matrix = LazyGaussian(rows, x.shape[1], draw, is_complex=x.is_complex(), matrices=len(x))
+        measurement = net.measure(matrix(x) + noise, matrix)
+        state = state or net.start(measurement)
+        state = layer(state._replace(residual=measurement.y - matrix(state.estimate)), measurement)
+        yield state.estimate

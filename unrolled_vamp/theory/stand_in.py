@@ -10,9 +10,12 @@ from unrolled_vamp.core.messages import Correction, Message, resolution
 from unrolled_vamp.operators.base import Measurement
 from unrolled_vamp.operators.convert import as_operator
 from unrolled_vamp.operators.diagnosis import haar_mismatch, iid_mismatch, spectrum_mismatch
-from unrolled_vamp.operators.ensembles import Ensemble, Spectrum
+from unrolled_vamp.operators.ensembles import Ensemble, IIDGaussian, Spectrum
+from unrolled_vamp.operators.lazy import LazyGaussian, LazyHaar
 from unrolled_vamp.operators.spectral import SpectralOperator, wiener_filter
 from unrolled_vamp.theory.quadrature import WeightedNodes
+
+_MANY_MODES = 2048
 
 
 class StandIn(SpectralOperator):
@@ -30,7 +33,8 @@ class StandIn(SpectralOperator):
 
     def solve(self, message: Message, prepared: Tensor, noise_variance: Tensor) -> Correction:
         s = self.singular_values.like(noise_variance)
-        per_mode = wiener_filter(s[:, None], message.variance, noise_variance[..., None], 1)
+        variances = message.variance[..., None], noise_variance[..., None]
+        per_mode = wiener_filter(s[:, None], *variances, columns=1)
         gains, divergence, complement = (part.squeeze(-1) for part in per_mode)
         step = gains * (prepared - s * message.value)
         return Correction(step, self.groups.mean(divergence), self.groups.mean(complement))
@@ -42,16 +46,36 @@ class StandIn(SpectralOperator):
 
         The step's two outputs are then the factors by which each reaches its own error.
         """
-        units = torch.eye(2, dtype=torch.float64, device=power.device)[..., None]
-        error, noise = units.expand(2, 2, self.columns)
+        units = torch.eye(2, dtype=torch.float64, device=power.device)
+        error, noise = units.reshape(2, 2, *(1,) * power.ndim).expand(
+            2, 2, *power.shape[:-1], self.columns
+        )
         floor = power * self.mean_square / self.ratio * resolution(torch.float64)
         measurement = Measurement(self, noise, noise, floor.clamp_min(noise_variance), power)
         return Message(error, variance, self.groups), measurement
 
-    def error_of(self, responses: Tensor, error: Tensor, noise_variance: float) -> Tensor:
-        """The error variance after a linear step with these responses to :meth:`impulses`."""
-        from_error, from_noise = self.groups.mean(responses.square())
+    def error_of(
+        self, responses: Tensor, error: Tensor, noise_variance: float, others: Tensor | None = None
+    ) -> Tensor:
+        """The error variance after a linear step with these responses to :meth:`impulses`.
+
+        With another step's responses, and the covariance of the two inputs' errors, it is the
+        covariance of the two outputs' errors.
+        """
+        from_error, from_noise = self.groups.mean(
+            responses * (responses if others is None else others)
+        )
         return from_error * error + from_noise * noise_variance
+
+    def measured_variance(self, error: Tensor, noise_variance: float, assumed: float) -> Tensor:
+        """What :meth:`Operator.error_variance` reads off a message with this true error."""
+        residual = (self.mean_square * error + self.ratio * noise_variance).sqrt()
+        y = residual.expand(*error.shape[:-1], self.columns)
+        measurement = Measurement(self, y, y, torch.full_like(error, self.ratio * assumed), error)
+        return self.error_variance(Message(torch.zeros_like(y), error), measurement)
+
+    def product(self, x: Tensor) -> Tensor:
+        return self.singular_values.like(x) * x
 
 
 def vamp_spectrum(matrix: Any) -> Spectrum:
@@ -73,7 +97,9 @@ def vamp_spectrum(matrix: Any) -> Spectrum:
 
 def amp_shape(matrix: Any) -> tuple[float, float]:
     """δ = M/N and the mean squared column norm, if AMP's state evolution holds for the matrix."""
-    if isinstance(matrix, Spectrum | Ensemble):
+    if isinstance(matrix, LazyGaussian):
+        return matrix.rows / matrix.columns, 1.0
+    if isinstance(matrix, Spectrum | Ensemble | LazyHaar):
         spectrum = vamp_spectrum(matrix)
         reason, ratio = spectrum_mismatch(spectrum), spectrum.ratio
         mean_square = float(StandIn(spectrum).mean_square)
@@ -89,3 +115,23 @@ def amp_shape(matrix: Any) -> tuple[float, float]:
             "VAMP's holds for any spectrum."
         )
     return ratio, mean_square
+
+
+def matrix_law(matrix: Any, solves: bool) -> Spectrum:
+    """All that VAMP's (``solves``) or AMP's theory needs of a matrix, in a size free of N."""
+    if solves:
+        return condensed(vamp_spectrum(matrix))
+    ratio, mean_square = amp_shape(matrix)
+    values, weights, _ = IIDGaussian(max(1, round(ratio * 2**20)), 2**20).spectrum()
+    return Spectrum(values * mean_square**0.5, weights, ratio)
+
+
+def condensed(spectrum: Spectrum) -> Spectrum:
+    """The spectrum with its values merged where they agree to 0.1%, if there are many."""
+    values, weights, ratio = spectrum
+    if len(values) <= _MANY_MODES:
+        return spectrum
+    _, bins = (values.log() * 1000).round().unique(return_inverse=True)
+    shares = weights.new_zeros(int(bins.max()) + 1).index_add(0, bins, weights)
+    squares = torch.zeros_like(shares).index_add(0, bins, weights * values.square())
+    return Spectrum((squares / shares.clamp_min(1e-300)).sqrt(), shares, ratio)

@@ -1,0 +1,102 @@
+"""AMP and VAMP whose fixed point is the LASSO's solution for a given penalty."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unrolled_vamp.core.checks import check_count, check_positive
+from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.messages import Groups, Message
+from unrolled_vamp.core.registry import register
+from unrolled_vamp.core.tensors import TensorLike, as_tensor
+from unrolled_vamp.layers.amp import amp_step
+from unrolled_vamp.layers.proximal import L1Proximal, LassoAMPLayer, LassoAMPState
+from unrolled_vamp.networks.base import Network, zero_signals
+from unrolled_vamp.networks.parts import MAX_DEPTH
+from unrolled_vamp.networks.vamp import VAMP
+from unrolled_vamp.operators.base import Measurement
+from unrolled_vamp.operators.convert import as_operator
+
+
+@register
+class LassoAMP(Network):
+    """Solves min ½‖y − A x‖² + λ‖x‖₁, with the ``penalty`` λ, by AMP (Montanari 2012).
+
+    The threshold follows θ ← λ + θ ‖x‖₀/M. Like any AMP it needs a matrix with independent,
+    zero-mean entries. It maps y, (*batch, M), to x̂, (*batch, N); :func:`lasso_violation` tells
+    how far that is from the solution.
+
+    >>> from unrolled_vamp import IIDGaussian
+    >>> net, y = LassoAMP(IIDGaussian(50, 100), penalty=1.0), torch.ones(50, dtype=torch.float64)
+    >>> bool(lasso_violation(net.operator, y, net(y), penalty=1.0) < 1e-6)
+    True
+    """
+
+    solves = False
+
+    def __init__(
+        self, operator: Any, penalty: float, depth: int = 500, *, damping: float = 0.8
+    ) -> None:
+        super().__init__(operator)
+        self.penalty = check_positive("penalty", penalty)
+        self.damping = check_positive("damping", damping, high=1.0)
+        layer = LassoAMPLayer(L1Proximal(self.penalty), self.damping)
+        self.stack([layer] * check_count("depth", depth, high=MAX_DEPTH))
+
+    def start(self, measurement: Measurement, message: Message | None = None) -> LassoAMPState:
+        if message is not None:
+            raise InputError("AMP starts from x = 0. Only VAMP takes a start.")
+        operator, y, power = measurement.operator, measurement.y, measurement.power
+        x, step = zero_signals(measurement), operator.per_signal(amp_step(operator, y))
+        # The first threshold is one deviation of the first r − x above the least one.
+        scale = step + (power * (operator.columns / operator.rows)).sqrt() / self.penalty
+        noisy = Message(x, scale, Groups(len(operator.input_shape)))
+        return LassoAMPState(x, noisy, x, y, scale, step)
+
+
+@register
+class LassoVAMP(VAMP):
+    """Solves min ½‖y − A x‖² + λ‖x‖₁, with the ``penalty`` λ, by VAMP, for any matrix.
+
+    The LMMSE stage takes σ² = 1 and the denoiser thresholds at λ t₁: it is ADMM that sets its own
+    step sizes. Shapes are as for :class:`LassoAMP`.
+
+    >>> LassoVAMP(torch.eye(2), penalty=1.0)(torch.tensor([0.5, 3.0]))
+    tensor([0.0000, 2.0000])
+    """
+
+    def __init__(
+        self, operator: Any, penalty: float, depth: int = 500, *, damping: float = 0.5
+    ) -> None:
+        self.penalty = check_positive("penalty", penalty)
+        # An empty or a full support would leave a step size of zero or infinity.
+        bounds = (1e-3, 0.99)
+        proximal = L1Proximal(self.penalty)
+        super().__init__(
+            operator, proximal, 1.0, depth, tied=True, damping=damping, divergence_bounds=bounds
+        )
+
+    def measure(
+        self, y: TensorLike, operator: Any = None, noise_variance: TensorLike | None = None
+    ) -> Measurement:
+        """The variances here are step sizes, whose scale is 1/s² whatever y and the noise are."""
+        measurement = super().measure(y, operator)
+        operator, ones = measurement.operator, torch.ones_like(measurement.noise_variance)
+        step = operator.per_signal(ones * operator.columns / operator.energy(measurement.y))
+        return measurement._replace(noise_variance=ones, power=step)
+
+
+def lasso_violation(operator: Any, y: TensorLike, estimate: TensorLike, penalty: float) -> Tensor:
+    """How far each estimate is from solving the LASSO, shaped (*batch,): 0 at the solution.
+
+    It is the largest distance of an entry of Aᴴ(y − A x)/λ from the subgradient of |x|.
+
+    >>> lasso_violation(torch.eye(2), [0.5, 3.0], [[0.0, 2.0], [0.0, 1.5]], penalty=1.0).tolist()
+    [0.0, 0.5]
+    """
+    operator, x = as_operator(operator, False), as_tensor(estimate, "estimate")
+    residual = operator.check_measurements(y) - operator(x)
+    pull = operator.adjoint(residual) / check_positive("penalty", penalty)
+    distance = torch.where(x == 0, (pull.abs() - 1).relu(), (pull - x.sgn()).abs())
+    return distance.flatten(-len(operator.input_shape)).amax(-1)

@@ -1,0 +1,5 @@
+"""Predictions of message passing: state evolution, concentration and design tools."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
