@@ -58,8 +58,8 @@ class UNetDenoiser(ProbedDenoiser):
 
     >>> from unrolled_vamp import Groups
     >>> message = Message(torch.rand(5, 7), torch.full((1, 1), 0.01), Groups(axes=2))
-    >>> UNetDenoiser(widths=[8], blocks=[1])(message).divergence.round()
-    tensor([[1.]])
+    >>> round(UNetDenoiser(widths=[8], blocks=[1])(message).divergence.item(), 3)
+    1.0
     """
 
     def __init__(self, widths: Sequence[int] = (48, 64, 64), blocks: Sequence[int] = (2, 1, 1)):

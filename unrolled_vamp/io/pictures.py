@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike, NDArray
 from PIL import Image, ImageOps
 
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.io.atomic import atomic_write
+from unrolled_vamp.io.atomic import atomic_write, check_unused
 
 MAX_PIXELS = 2**26
 SUFFIXES = (
@@ -75,13 +75,18 @@ def _values(picture: Image.Image) -> NDArray[np.floating]:
     return channels[:3] * channels[3] + (1 - channels[3])
 
 
+def check_picture_path(path: str | Path, overwrite: bool = False) -> Path:
+    """The path, if a picture can be written there."""
+    if Path(path).suffix.lower() not in SUFFIXES:
+        raise InputError(f"{path} does not name a picture. End it in one of {', '.join(SUFFIXES)}.")
+    return Path(path) if overwrite else check_unused(path)
+
+
 def write_picture(path: str | Path, picture: ArrayLike, overwrite: bool = False) -> None:
     """Write (H, W) or (3, H, W) values with 8 bits, clipped to [0, 1]; complex ones by magnitude."""
     values = np.asarray(picture)
     values = np.abs(values) if np.iscomplexobj(values) else values
-    suffix = Path(path).suffix.lower()
-    if suffix not in SUFFIXES:
-        raise InputError(f"{path} does not name a picture. End it in one of {', '.join(SUFFIXES)}.")
+    suffix = check_picture_path(path, overwrite).suffix.lower()
     if values.ndim < 2 or values.shape[:-2] not in ((), (3,)):
         raise InputError(
             f"A picture has shape (H, W) or (3, H, W), but this one has {values.shape}."

@@ -25,7 +25,7 @@ def frequency_radius(shape: tuple[int, ...], device: torch.device | None = None)
 def _draw(weights: Tensor, ratio: float, seed: Seed, first: Tensor | None = None) -> Tensor:
     """Keep the share ``ratio``: where ``first`` is negative, then by chance in proportion to weight."""
     count = max(1, round(check_positive("ratio", ratio, high=1) * weights.numel()))
-    keys = torch.rand(weights.shape, generator=seeded(seed)) / weights
+    keys = torch.rand(weights.shape, generator=seeded(seed, "mask")) / weights
     keys = (keys if first is None else torch.where(first < 0, first, keys)).flatten()
     mask = torch.zeros_like(keys, dtype=torch.bool)
     mask[keys.topk(count, largest=False, sorted=False).indices] = True

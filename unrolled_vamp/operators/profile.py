@@ -66,7 +66,7 @@ class Profile(nn.Module):
                 f"A network for pictures needs signals shaped (H, W), not {operator.input_shape}. "
                 "For a matrix on flattened pictures, use Blockwise(matrix, block=shape, shape=shape)."
             )
-        generator = seeded(0)
+        generator = seeded(0, "profile")
         white = torch.randn(operator.input_shape, generator=generator, dtype=torch.float32)
         white = white.to(operator.device).expand(*operator.batch_shape, *white.shape)
         phases = torch.fft.fft2(white).sgn()

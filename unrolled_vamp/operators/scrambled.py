@@ -17,6 +17,7 @@ from unrolled_vamp.operators.transforms import dct, hadamard, inverse_dct
 class Scrambled(SpectralOperator):
     """A = S T D: random signs D, an orthonormal transform T, and a choice S of its outputs."""
 
+    isotropic = True
     signs: Tensor
     kept: Tensor
 
@@ -25,7 +26,7 @@ class Scrambled(SpectralOperator):
         rows = max(1, round(ratio * math.prod(shape)))
         super().__init__(torch.ones(rows), shape, (rows,))
         self.shape, self.ratio, self.seed = shape, ratio, check_count("seed", seed, 0, 2**63 - 1)
-        generator = seeded(self.seed)
+        generator = seeded(self.seed, "scrambling")
         bits = torch.randint(2, shape, generator=generator, dtype=torch.int8)
         kept = torch.randperm(self.columns, generator=generator)[:rows]
         self.register_buffer("signs", 2 * bits - 1)

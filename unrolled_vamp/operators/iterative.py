@@ -1,0 +1,104 @@
+"""The LMMSE solve of an operator that offers only its products."""
+
+import warnings
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from unrolled_vamp.core.checks import check_count, check_positive
+from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.messages import Correction, Message
+from unrolled_vamp.core.tensors import abs2, is_concrete, real_dtype, seeded
+from unrolled_vamp.operators.base import Operator
+from unrolled_vamp.operators.conjugate_gradients import ridge_regression
+
+# Small signals get several probes, so that the divergence is good to a percent or two.
+_PROBED_ENTRIES, _MOST_PROBES = 8192, 16
+
+
+class Workspace(NamedTuple):
+    """One call's y, and the last layer's solutions, from which the next solves start."""
+
+    y: Tensor
+    solutions: dict[str, Tensor]
+
+
+class IterativeOperator(Operator):
+    """Solves by conjugate gradients, and finds the divergence by solving for fixed ±1 probes.
+
+    It takes a variance for each of its ``groups``, whatever they are. A solve ends when its
+    gradient has fallen by ``tolerance``, or after ``iterations``. Subclasses define the two products
+    and then call :meth:`calibrate`.
+    """
+
+    probes: Tensor
+
+    def __init__(
+        self,
+        input_shape: tuple[int, ...],
+        output_shape: tuple[int, ...],
+        iterations: int,
+        tolerance: float,
+    ) -> None:
+        super().__init__(input_shape, output_shape)
+        self.iterations = check_count("iterations", iterations, high=10**6)
+        self.tolerance = check_positive("tolerance", tolerance, high=0.1)
+        count = min(_MOST_PROBES, -(-_PROBED_ENTRIES // self.columns))
+        bits = torch.randint(2, (count, *input_shape), generator=seeded(0, "probes"))
+        self.register_buffer("probes", (2 * bits - 1).to(torch.int8))
+
+    def _probes(self, batch: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        probes = self.probes.to(dtype).reshape(-1, *(1,) * len(batch), *self.input_shape)
+        return probes.expand(-1, *batch, *self.input_shape)
+
+    @torch.no_grad()
+    def calibrate(self) -> None:
+        """Estimate ‖A‖_F² from the probes."""
+        responses = self.product(self._probes(self.batch_shape, torch.float32))
+        self._energy = self.sum_measurements(abs2(responses)).mean(0).double()
+        if not (self._energy > 0).all():
+            raise InputError("The operator gives only zeros, so y says nothing about x.")
+
+    def energy(self, like: Tensor) -> Tensor:
+        return self._energy.to(like.device, real_dtype(like))
+
+    def prepare(self, y: Tensor) -> Workspace:
+        return Workspace(y, {})
+
+    def solve(self, message: Message, prepared: Workspace, noise_variance: Tensor) -> Correction:
+        # In units of each entry's deviation, the prior is white and the probed map symmetric.
+        r, variance = message.value, message.variance
+        typical = variance.flatten(-len(self.input_shape)).mean(-1, keepdim=True)
+        scale = (variance / self.per_signal(typical)).sqrt()
+        halved = self.real_signals and prepared.y.is_complex()  # Each part bears half the noise.
+        ridge = noise_variance / typical / (2 if halved else 1)
+        residual = prepared.y - self.product(r)
+        batch = residual.shape[: -len(self.output_shape)]
+
+        def fit(name: str, target: Tensor) -> Tensor:
+            # A solve that starts at its answer takes no steps, and so would have no gradient.
+            cold = target.requires_grad or ridge.requires_grad
+            previous = None if cold else prepared.solutions.get(name)
+            solution, left = ridge_regression(
+                lambda z: self.product(scale * z),
+                lambda misfit: scale * self.adjoint_product(misfit),
+                target,
+                ridge.expand(*target.shape[: -len(self.output_shape)], 1),
+                self.iterations,
+                self.tolerance,
+                None if previous is None else scale * previous,
+            )
+            prepared.solutions[name] = (solution / scale).detach()
+            if is_concrete(left) and (left > max(0.01, self.tolerance)).any():
+                warnings.warn(
+                    f"Conjugate gradients did not converge in {self.iterations} iterations. Give "
+                    "the operator more iterations, or the network a larger noise variance.",
+                    stacklevel=2,
+                )
+            return solution
+
+        probes = self._probes(batch, r.dtype)
+        seen = probes.real * fit("probes", self.product(scale * probes)).real
+        complement = self.groups.mean(seen.mean(0)).clamp(1e-4, 1 - 1e-6)
+        return Correction(scale * fit("step", residual), 1 - complement, complement)
