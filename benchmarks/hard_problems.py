@@ -112,6 +112,7 @@ PROBLEMS = {
     "columns correlated 0.99": Problem(correlated(0.99)),
     "rank 150": Problem(lambda rng: normalized(gaussian(rng, M, 150) @ gaussian(rng, 150, N))),
     "N = 64": Problem(lambda rng: gaussian(rng, 32, 64)),
+    "N = 24": Problem(lambda rng: gaussian(rng, 12, 24)),
     "300×100, dense x": Problem(lambda rng: gaussian(rng, 300, 100), sparse(1.0)),
     "random cosines": Problem(cosines(lambda rng: rng.permutation(N)[:M])),
     "lowest 200 cosines": Problem(cosines(lambda rng: np.arange(200))),

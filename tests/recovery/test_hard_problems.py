@@ -99,6 +99,14 @@ def test_a_signal_that_lies_on_a_duplicate_column_is_unreliable():
     assert result.inclusion[0, [2, 7]].tolist() == pytest.approx([1 / 2, 1 / 2])
 
 
+def test_noise_that_a_square_matrix_absorbs_is_not_trusted():
+    """A dense estimate fits y exactly here, while its error is a tenth of the signal."""
+    A, x, y = PROBLEMS["running sum"].draw(200, seed=100)
+    weakest = np.argsort((x**2).sum(1))[:20]
+    result = uvamp.reconstruct(A, y[weakest])
+    assert nmse(result.estimate, x[weakest])[result.reliable].max() < 0.1
+
+
 def test_intervals_cover_and_probabilities_are_calibrated():
     A, x, y = Problem(lambda rng: gaussian(rng, 1000, 2000), noise_variance=2e-3).draw(20)
     result = uvamp.reconstruct(A, y)

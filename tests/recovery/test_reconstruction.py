@@ -101,6 +101,10 @@ def test_tiny_matrices_stay_finite(shape):
     assert result.estimate.isfinite().all() and result.predicted_nmse.isfinite()
 
 
+def test_a_small_invertible_system_is_solved():
+    assert same(uvamp.reconstruct([[2.0, 1], [1, 3]], [3.0, 4]).estimate, [1, 1], 1e-3)
+
+
 @pytest.mark.parametrize("basis", ["DCT", scipy.fft.idct(np.eye(200), axis=0)])
 def test_a_named_or_given_basis(basis):
     x = scipy.fft.idct(X * (np.arange(200) > 0), norm="ortho")

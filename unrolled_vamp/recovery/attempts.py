@@ -15,12 +15,19 @@ from unrolled_vamp.operators.base import Measurement
 from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.priors.bernoulli_gaussian import BernoulliGaussian
 from unrolled_vamp.priors.mixtures import Gaussian, GaussianMixture
-from unrolled_vamp.recovery.audit import hidden_variance, support_error, weak_column_error
+from unrolled_vamp.recovery.audit import (
+    hidden_noise,
+    hidden_variance,
+    support_error,
+    weak_column_error,
+)
 from unrolled_vamp.recovery.design import Design
 from unrolled_vamp.recovery.verdict import RELIABLE_NMSE
 
 TOLERANCE = 1e-5
 _UNEVEN_WEIGHTS = 9.0
+# On a well-mixed matrix, a run that never settles is at the edge of recovery, and too sure.
+_UNSETTLED = 2.5
 
 Rows = TypeVar("Rows")
 
@@ -110,14 +117,15 @@ def solve(design: Design, measurement: Measurement, prior: str, wanted: Tensor) 
     first, *later = plan(design, prior)
     best = run(first, design, measurement)
     for attempt in [*later, LINEAR]:
-        # A linear estimate is the last resort: finite and stable, but blind to sparsity.
-        handicap = 4 if attempt is LINEAR else 1
         rows = (wanted & ~best.is_good).nonzero().squeeze(1)
         if not len(rows):
             break
         outcome = run(attempt, design, take(measurement, rows))
         iterations = best.iterations.index_add(0, rows, outcome.iterations)
-        better = outcome.is_good | (handicap * outcome.error <= best.error[rows])
+        if attempt is LINEAR:  # blind to sparsity, so only for estimates far worse than zero
+            better = best.error[rows] >= 2 * (outcome.energy + outcome.error)
+        else:
+            better = outcome.is_good | (outcome.error < best.error[rows])
         for field, new in zip(best, outcome, strict=True):
             field[rows[better]] = new[better]
         best = best._replace(iterations=iterations)
@@ -168,7 +176,9 @@ def run(attempt: Attempt, design: Design, measurement: Measurement) -> Outcome:
     own, active = state.prior.posterior(state.noisy)
     weights = design.weights
     energy = abs2(state.estimate).double() @ weights
-    variance = own.double() + hidden_variance(state, measurement)
+    variance = own + (hidden_variance(state, measurement) + hidden_noise(state, measurement))
+    if not design.is_coherent and not converged.all():
+        variance[~converged] *= _UNSETTLED
     centre_variance = state.noisy.variance.double().expand(own.shape).clone()
 
     before = variance @ weights

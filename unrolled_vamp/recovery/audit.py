@@ -1,6 +1,6 @@
-"""Errors that VAMP's own variances miss, found by three independent checks.
+"""Errors that VAMP's own variances miss, found by independent checks.
 
-Each takes unit columns and returns an expected squared error for every entry, shaped (count, n).
+Each takes unit columns and returns an expected squared error for the entries, (count, n) or (count, 1).
 """
 
 import torch
@@ -12,9 +12,12 @@ from unrolled_vamp.layers.self_tuning import TunedState, spectral_residual
 from unrolled_vamp.operators.base import Measurement
 from unrolled_vamp.operators.dense import Dense
 from unrolled_vamp.priors.bernoulli_gaussian import inclusion
+from unrolled_vamp.recovery.verdict import NOISY_SHARE
 
 _WORKING_ENTRIES = 2**20
 _STANDARD_ERRORS = 3.0
+_DENSE = 0.9
+_FEW_MODES = 48
 
 
 def support_error(state: TunedState, measurement: Measurement, active: Tensor) -> Tensor:
@@ -83,10 +86,11 @@ def _audit(
 
 
 def hidden_variance(state: TunedState, measurement: Measurement) -> Tensor:
-    """The variance of a dense part of x that was taken for noise, shaped (count, 1).
+    """The variance of a dense part of x that was taken for noise.
 
     Mode i of the residual has variance sᵢ² τ + σ². Noise is white but signal is not, so one step
-    of Fisher scoring finds τ. It counts only where it exceeds t₂ beyond doubt.
+    of Fisher scoring finds τ. It counts only where it exceeds t₂ beyond doubt. A few modes cannot
+    tell the two apart, so there all strong noise counts.
     """
     operator = measurement.operator
     assert isinstance(operator, Dense)
@@ -105,7 +109,27 @@ def hidden_variance(state: TunedState, measurement: Measurement) -> Tensor:
     information = dot(slope, slope) - leak * dot(slope, level)
     per_mode = 1.0 if measurement.y.is_complex() else 2.0
     certain = (information > 1) & (score > _STANDARD_ERRORS * (per_mode * information).sqrt())
-    return torch.where(certain, noise * score / information, 0.0)
+    found = torch.where(certain, noise * score / information, 0.0)
+    if len(squares) > min(_FEW_MODES, operator.columns - 1):
+        return found
+    as_signal = noise * (operator.rows / operator.columns)
+    return torch.where(as_signal > NOISY_SHARE * measurement.power, found.maximum(as_signal), found)
+
+
+def hidden_noise(state: TunedState, measurement: Measurement) -> Tensor:
+    """The error from noise that was taken for signal.
+
+    A dense estimate from a square matrix fits any y, so σ² may be as large as its standard error.
+    """
+    operator = measurement.operator
+    assert isinstance(operator, Dense)
+    squares = operator.singular_values.value.square()
+    noise, power = state.noise_variance.double(), abs2(state.estimate).double().mean(1, True)
+    information = (squares * power + noise).pow(-2).sum(1, keepdim=True)
+    information += (operator.rows - len(squares)) / noise.square()
+    doubt = ((1.0 if measurement.y.is_complex() else 2.0) / information).sqrt()
+    error = (doubt * power / (squares * power + doubt)).sum(1, keepdim=True) / operator.columns
+    return torch.where((state.divergence > _DENSE) & (doubt > noise), error, 0.0)
 
 
 def weak_column_error(state: TunedState, active: Tensor, weights: Tensor) -> Tensor:

@@ -17,10 +17,9 @@ from unrolled_vamp.recovery.attempts import solve
 from unrolled_vamp.recovery.bases import basis_matrix
 from unrolled_vamp.recovery.design import Design
 from unrolled_vamp.recovery.result import Recovery, describe_undetermined
-from unrolled_vamp.recovery.verdict import RELIABLE_NMSE, Verdict, decide
+from unrolled_vamp.recovery.verdict import NOISY_SHARE, RELIABLE_NMSE, Verdict, decide
 
 PRIORS = ("auto", "sparse", "mixture")
-_NOISY_SHARE = 0.05
 
 
 def reconstruct(
@@ -136,7 +135,7 @@ class Reconstructor:
             ),
             (best.ambiguous, Verdict.AMBIGUOUS),
             (best.weak, Verdict.WEAK_COLUMNS),
-            (noise_share > _NOISY_SHARE, Verdict.NOISY),
+            (noise_share > NOISY_SHARE, Verdict.NOISY),
             (solvable, Verdict.TOO_DENSE),
         )
         signals = {

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 RELIABLE_NMSE = 0.03
+# Noise counts as strong above this share of the measurements' power.
+NOISY_SHARE = 0.05
 
 
 class Verdict(IntEnum):
