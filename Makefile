@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint benchmark
+.PHONY: run test test-deepinv lint benchmark
 
 run: .venv/installed
 	$(BIN)/unrolled-vamp train
 
 test: .venv/installed
 	$(BIN)/python -m pytest -n 2
+
+test-deepinv: .venv-deepinv/installed
+	.venv-deepinv/bin/python -m pytest tests/test_deepinv.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -21,4 +24,10 @@ benchmark: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+# deepinv needs torchvision, which picks its own build of torch: so no constraints here.
+.venv-deepinv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-deepinv
+	.venv-deepinv/bin/python -m pip install --quiet --editable ".[deepinv]" pytest hypothesis
 	touch $@

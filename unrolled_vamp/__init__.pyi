@@ -1,3 +1,4 @@
+from . import deepinv as deepinv
 from . import theory as theory
 from . import training as training
 from .core.denoiser import Denoiser as Denoiser
@@ -20,6 +21,7 @@ from .denoisers.wavelet import WaveletShrinkage as WaveletShrinkage
 from .io.checkpoint import load as load
 from .io.checkpoint import save as save
 from .io.export import export as export
+from .io.frozen import freeze as freeze
 from .io.pictures import read_picture as read_picture
 from .io.pictures import write_picture as write_picture
 from .layers.amp import AMPLayer as AMPLayer
@@ -40,7 +42,13 @@ from .networks.base import Network as Network
 from .networks.detector import Detector as Detector
 from .networks.generalized import GeneralizedVAMP as GeneralizedVAMP
 from .networks.image import ImageNetwork as ImageNetwork
+from .networks.ista import FISTA as FISTA
+from .networks.ista import ISTA as ISTA
+from .networks.ista import LISTA as LISTA
+from .networks.lasso import LassoAMP as LassoAMP
+from .networks.lasso import LassoVAMP as LassoVAMP
 from .networks.trace import Trace as Trace
+from .networks.uncorrected import UncorrectedAMP as UncorrectedAMP
 from .networks.vamp import VAMP as VAMP
 from .operators import patterns as patterns
 from .operators.base import Operator as Operator
@@ -59,11 +67,16 @@ from .operators.fourier import Convolution as Convolution
 from .operators.fourier import MaskedFourier as MaskedFourier
 from .operators.groups import Blocks as Blocks
 from .operators.groups import Subbands as Subbands
+from .operators.lazy import LazyGaussian as LazyGaussian
+from .operators.lazy import LazyGOE as LazyGOE
+from .operators.lazy import LazyHaar as LazyHaar
 from .operators.mask import Mask as Mask
 from .operators.matrix import Matrix as Matrix
+from .operators.matrix_free import MatrixFree as MatrixFree
 from .operators.multiple import MultipleVectors as MultipleVectors
 from .operators.scrambled import ScrambledDCT as ScrambledDCT
 from .operators.scrambled import ScrambledHadamard as ScrambledHadamard
+from .operators.sparse import Sparse as Sparse
 from .operators.spectral import SpectralOperator as SpectralOperator
 from .priors.base import Prior as Prior
 from .priors.bernoulli_gaussian import BernoulliGaussian as BernoulliGaussian
@@ -83,8 +96,8 @@ from .recovery.result import Recovery as Recovery
 from .recovery.verdict import Verdict as Verdict
 from .theory.evaluation import Evaluation as Evaluation
 from .theory.evaluation import evaluate as evaluate
-from .theory.evolution import Prediction as Prediction
 from .theory.evolution import state_evolution as state_evolution
+from .theory.prediction import Prediction as Prediction
 from .training.fitting import fit as fit
 from .wireless.detection import Detection as Detection
 from .wireless.detection import detect as detect

@@ -10,9 +10,11 @@ from unrolled_vamp.cli.console import warn
 from unrolled_vamp.cli.error_rate import error_rate
 from unrolled_vamp.cli.evaluate import evaluate
 from unrolled_vamp.cli.export import export
+from unrolled_vamp.cli.picture import picture
 from unrolled_vamp.cli.predict import predict
 from unrolled_vamp.cli.reconstruct import reconstruct
 from unrolled_vamp.cli.train import train
+from unrolled_vamp.cli.train_pictures import train_pictures
 from unrolled_vamp.core.errors import InputError
 
 app = typer.Typer(
@@ -22,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (train, evaluate, reconstruct, predict, error_rate, export):
+for command in (train, evaluate, reconstruct, predict, picture, train_pictures, error_rate, export):
     app.command()(command)
 
 

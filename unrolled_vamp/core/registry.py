@@ -116,8 +116,13 @@ def build(tree: Any, fetch: Callable[[dict[str, Any]], Tensor] | None = None) ->
         )
     constructor = getattr(types[name], "from_config", types[name])
     arguments = {key: build(item, fetch) for key, item in tree.items() if key != "type"}
+    signature = inspect.signature(constructor)
     try:
-        inspect.signature(constructor).bind(**arguments)
+        signature.bind(**arguments)
     except TypeError as error:
-        raise InputError(f"{name}: {error}.") from None
+        raise InputError(f"{name}: {error}. It takes: {', '.join(signature.parameters)}.") from None
+    for key, parameter in signature.parameters.items():
+        # Any text is true, so a misspelt "false" would pass unseen.
+        if parameter.annotation is bool and isinstance(arguments.get(key), str):
+            raise InputError(f"{name}: {key} must be true or false, not {arguments[key]!r}.")
     return constructor(**arguments)

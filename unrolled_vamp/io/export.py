@@ -66,8 +66,8 @@ def export(
     """Write the map from y, shaped (batch, M), to x̂, in single precision and for any batch size.
 
     ``operator`` and ``noise_variance`` are fixed in the file; they default to the network's own.
-    A ``.pt2`` program runs on ``device``. The file is run before it is kept, and must agree with the
-    network.
+    A ``.pt2`` program runs on ``device``. The file is run before it is kept, and must agree with
+    the network.
 
     >>> import tempfile, unrolled_vamp as uvamp
     >>> path = Path(tempfile.mkdtemp(), "amp.pt2")

@@ -210,8 +210,6 @@ class Network(nn.Module):
             ) from None
         return noise.unsqueeze(-1).to(energy.device, real_dtype(energy))
 
-    _noise_variance = noise_per_signal  # TEMPORARY
-
 
 def zero_signals(measurement: Measurement) -> Tensor:
     """Zeros in the shape and dtype of this call's estimates, as a read-only view."""

@@ -1,21 +1,36 @@
 """From what a user passes as A to an operator."""
 
 import functools
+import math
 from typing import Any
 
-from unrolled_vamp.core.tensors import as_tensor, is_concrete
+import torch
+from torch import Tensor
+
+from unrolled_vamp.core.tensors import as_tensor
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.dense import Dense
 from unrolled_vamp.operators.ensembles import Ensemble
-from unrolled_vamp.operators.matrix import Matrix
+from unrolled_vamp.operators.matrix import Matrix, may_be_differentiated
+from unrolled_vamp.operators.matrix_free import MatrixFree
 from unrolled_vamp.operators.plain import PlainMatrix
+from unrolled_vamp.operators.sparse import Sparse
+
+_LARGEST_SPARSE_TO_FACTORIZE = 2**22
 
 
 @functools.singledispatch
 def as_operator(matrix: Any, solves: bool = True) -> Operator:
     """An operator for an array, an ensemble or an operator. Only ``solves`` factorizes."""
+    if hasattr(matrix, "rmatvec"):  # A LinearOperator of SciPy or PyLops.
+        return MatrixFree.wrap(matrix)
+    is_scipy_sparse = hasattr(matrix, "tocoo")
+    if is_scipy_sparse or (isinstance(matrix, Tensor) and matrix.layout != torch.strided):
+        if math.prod(matrix.shape) > _LARGEST_SPARSE_TO_FACTORIZE:
+            return Sparse(matrix)
+        matrix = matrix.toarray() if is_scipy_sparse else matrix.to_dense()
     tensor = as_tensor(matrix, "The matrix A")
-    if tensor.ndim > 2 or tensor.requires_grad or not is_concrete(tensor):
+    if tensor.ndim > 2 or may_be_differentiated(tensor):
         return Matrix(tensor)
     return Dense(tensor) if solves else PlainMatrix(tensor)
 

@@ -28,7 +28,7 @@ def _weighted_sum(terms: Tensor, weights: Tensor) -> Tensor:
     """Σ over the last axis, with no temporary where the weights are per signal or per mode."""
     if weights.shape[-1] == 1:
         return weights * terms.sum(-1, keepdim=True)
-    if weights.ndim == 1:
+    if weights.ndim == 1 and not torch.compiler.is_compiling():  # A product cannot be fused.
         return terms @ weights.unsqueeze(-1)
     return (terms * weights).sum(-1, keepdim=True)
 
