@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
+from unrolled_vamp.cli.concentration import concentration
 from unrolled_vamp.cli.console import warn
 from unrolled_vamp.cli.error_rate import error_rate
 from unrolled_vamp.cli.evaluate import evaluate
@@ -24,7 +25,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (train, evaluate, reconstruct, predict, picture, train_pictures, error_rate, export):
+for command in (
+    train,
+    evaluate,
+    reconstruct,
+    predict,
+    concentration,
+    picture,
+    train_pictures,
+    error_rate,
+    export,
+):
     app.command()(command)
 
 
