@@ -1,0 +1,64 @@
+"""A scalar prior on a signal's coefficients in a basis."""
+
+import torch
+from torch import Tensor
+
+from unrolled_vamp.core.checks import check_matrix, check_vector
+from unrolled_vamp.core.denoiser import Denoiser
+from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.messages import Estimate, Message
+from unrolled_vamp.core.registry import register
+from unrolled_vamp.core.tensors import TensorLike, matmul, to_double
+from unrolled_vamp.core.values import FixedArray
+from unrolled_vamp.priors.base import Prior
+
+
+@register
+class TransformedPrior(Denoiser):
+    """The posterior mean of x = Σ (oₙ + cₙ) bₙ, where each cₙ is drawn from a scalar ``prior``.
+
+    ``offset`` o is (N,). The rows bₙ of ``basis`` (N, N) are orthonormal; None is the identity.
+
+    >>> from unrolled_vamp import Gaussian
+    >>> shifted = TransformedPrior(Gaussian(), offset=[10.0, 20.0])
+    >>> shifted(Message(torch.tensor([12.0, 20.0]), torch.ones(1))).value
+    tensor([11., 20.])
+    """
+
+    tied = True
+
+    def __init__(self, prior: Prior, offset: TensorLike, basis: TensorLike | None = None) -> None:
+        super().__init__()
+        if not isinstance(prior, Prior):
+            raise InputError(f"prior must be a scalar prior, not a {type(prior).__name__}.")
+        self.prior, self.offset = prior, FixedArray(check_vector("offset", offset))
+        self.is_complex = prior.is_complex or self.offset.is_complex
+        self.basis = None
+        if basis is not None:
+            rows = to_double(check_matrix(basis))
+            probe = torch.arange(rows.shape[1], device=rows.device).sin().to(rows.dtype)
+            if rows.shape != self.offset.shape * 2 or not torch.allclose(
+                probe @ rows.mH @ rows, probe, atol=1e-4
+            ):
+                raise InputError("basis must have N orthonormal rows, for an offset of N entries.")
+            self.basis = FixedArray(rows)
+            self.is_complex |= rows.is_complex()
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        mean, variance = self.prior.moments()
+        return self._signal(mean), variance
+
+    def _signal(self, coefficients: Tensor) -> Tensor:
+        shifted = coefficients + self.offset.like(coefficients)
+        return shifted if self.basis is None else matmul(shifted, self.basis.like(shifted))
+
+    def forward(self, message: Message) -> Estimate:
+        r = message.value
+        if r.shape[-1:] != self.offset.shape:
+            raise InputError(
+                f"This prior is for signals of {self.offset.shape[0]} entries, not {r.shape[-1]}."
+            )
+        if self.basis is not None:
+            r = matmul(r, self.basis.like(r).mH)
+        value, divergence = self.prior(message._replace(value=r - self.offset.like(r)))
+        return Estimate(self._signal(value), divergence)

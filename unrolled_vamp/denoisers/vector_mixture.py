@@ -1,0 +1,130 @@
+"""A Gaussian mixture over whole vectors."""
+
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from unrolled_vamp.core.checks import check_count, check_finite, check_vector
+from unrolled_vamp.core.denoiser import Denoiser
+from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.messages import Estimate, Message
+from unrolled_vamp.core.registry import register
+from unrolled_vamp.core.tensors import TensorLike, abs2, matmul, to_double
+from unrolled_vamp.core.values import FixedArray
+from unrolled_vamp.priors.base import normalized
+
+
+@register
+class VectorMixture(Denoiser):
+    """The posterior mean under p(x) = Σ wₖ N(x; μₖ, Cₖ). With one component, the Wiener filter.
+
+    Each Cₖ is given by R orthonormal eigenvectors, the rows of ``bases`` (K, R, N), their
+    ``variances`` (K, R), and one variance for all other directions, ``floors`` (K,).
+
+    >>> covariance = [[1.0, 1.0], [1.0, 1.0]]
+    >>> mixture = VectorMixture.from_covariances([1.0], [[0.0, 0.0]], [covariance])
+    >>> mixture(Message(torch.tensor([4.0, 0.0]), torch.tensor([2.0]))).value
+    tensor([1.0000, 1.0000])
+    """
+
+    tied = True
+
+    def __init__(
+        self,
+        weights: TensorLike,
+        means: TensorLike,
+        bases: TensorLike,
+        variances: TensorLike,
+        floors: TensorLike,
+    ) -> None:
+        super().__init__()
+        means, bases = check_finite("means", means), check_finite("bases", bases)
+        variances, floors = check_finite("variances", variances), check_vector("floors", floors, 0)
+        if bases.ndim != 3 or (means.shape, variances.shape, floors.shape) != (
+            bases.shape[::2],
+            bases.shape[:2],
+            bases.shape[:1],
+        ):
+            raise InputError(
+                "means, bases, variances and floors must be (K, N), (K, R, N), (K, R) and (K,)."
+            )
+        check_vector("variances", variances.flatten(), low=0)
+        self.count, self.rank, self.length = bases.shape
+        self.is_complex = means.is_complex() or bases.is_complex()
+        shares = normalized("weights", check_vector("weights", weights, low=0), self.count)
+        self.weights, self.means, self.bases, self.variances, self.floors = (
+            FixedArray(field) for field in (shares, means, bases, variances, floors)
+        )
+
+    @classmethod
+    def from_covariances(
+        cls,
+        weights: TensorLike,
+        means: TensorLike,
+        covariances: TensorLike,
+        rank: int | None = None,
+    ) -> Self:
+        """The mixture with these (K, N, N) covariances, each cut to ``rank`` eigenvectors."""
+        matrices = to_double(check_finite("covariances", covariances))
+        if matrices.ndim != 3 or matrices.shape[1] != matrices.shape[2]:
+            raise InputError(f"covariances must be (K, N, N), not {tuple(matrices.shape)}.")
+        values, vectors = torch.linalg.eigh(matrices)
+        tolerance = 1e-5 * values.abs().max()
+        if values.min() < -tolerance or (matrices - matrices.mH).abs().max() > tolerance:
+            raise InputError("covariances must be symmetric and positive semidefinite.")
+        values = values.clamp_min(0)
+        cut = 0 if rank is None else max(0, values.shape[1] - check_count("rank", rank))
+        floors = values[:, :cut].sum(1) / max(cut, 1)
+        return cls(weights, means, vectors.mT[:, cut:], values[:, cut:], floors)
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        weights, means = self.weights.value, self.means.value
+        mean = matmul(weights, means)
+        within = self.variances.value.sum(1) + (self.length - self.rank) * self.floors.value
+        return mean, weights @ (within + abs2(means - mean).sum(1)) / self.length
+
+    def covariances_times(self, matrix: Tensor) -> Tensor:
+        """Cₖ times an (N, M) matrix, shaped (K, N, M), without forming Cₖ."""
+        bases, floors = self.bases.like(matrix), self.floors.like(matrix)[:, None, None]
+        excess = self.variances.like(matrix).unsqueeze(-1) - floors
+        return matmul(bases.mT, excess * matmul(bases.conj(), matrix)) + floors * matrix
+
+    def denoise(self, message: Message) -> Tensor:
+        """g(r, t) alone."""
+        return self(message).value
+
+    def forward(self, message: Message) -> Estimate:
+        r, batch = message.value, message.value.shape[:-1]
+        if r.shape[-1] != self.length or message.variance.shape[-1] != 1:
+            raise InputError(
+                f"This mixture denoises vectors of {self.length} entries with one variance each, "
+                f"not signals of shape {tuple(r.shape)}."
+            )
+        r, t = r.reshape(-1, self.length), message.variance.expand(*batch, 1).reshape(-1, 1)
+        bases, variances = self.bases.like(r), self.variances.like(r).unsqueeze(1)
+        # From here on the axes are (component, signal, entry).
+        centred = r - self.means.like(r).unsqueeze(1)
+        coefficients, spread = matmul(centred, bases.mH), variances + t
+        noise = matmul(coefficients * (t / spread), bases)
+        surprise = (abs2(coefficients) / spread + spread.log()).sum(-1, keepdim=True)
+        trace = (variances / spread).sum(-1, keepdim=True)
+        if others := self.length - self.rank:
+            floors = self.floors.like(r)[:, None, None]
+            rest, spread = centred - matmul(coefficients, bases), floors + t
+            noise = noise + rest * (t / spread)
+            surprise = surprise + abs2(rest).sum(-1, keepdim=True) / spread + others * spread.log()
+            trace = trace + others * floors / spread
+        if self.count == 1:
+            removed, trace = noise[0], trace[0]
+        else:
+            shares = posterior_shares(self.weights.like(r), surprise, noise.is_complex())
+            removed = (shares * noise).sum(0)
+            trace = (shares * (trace + abs2(noise - removed).sum(-1, keepdim=True) / t)).sum(0)
+        value = (r - removed).reshape(*batch, self.length)
+        return Estimate(value, trace.reshape(*batch, 1) / self.length)
+
+
+def posterior_shares(weights: Tensor, surprise: Tensor, is_complex: bool) -> Tensor:
+    """P(component | data), (K, count, 1), from ``surprise`` = dᴴ S⁻¹ d + log det S, so shaped."""
+    return torch.softmax(weights.log()[:, None, None] - (1.0 if is_complex else 0.5) * surprise, 0)

@@ -1,0 +1,94 @@
+"""Scalar priors fitted to the entries of example signals, or to their coefficients."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from unrolled_vamp.core.checks import check_finite
+from unrolled_vamp.core.denoiser import Denoiser
+from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.tensors import TensorLike, abs2, matmul, seeded, to_double
+from unrolled_vamp.denoisers.transformed import TransformedPrior
+from unrolled_vamp.priors.base import Components
+from unrolled_vamp.priors.mixtures import GaussianMixture
+from unrolled_vamp.training.covariances import mean_signal, stationary_bases
+
+_MAX_VALUES = 2**16
+_MAX_FITTED = 2**13
+_MAX_ATOMS = 16
+_ATOM_SHARE = 0.02
+
+
+def fit_prior(values: TensorLike) -> GaussianMixture:
+    """A scalar prior for the entries of an array of any shape, real or complex.
+
+    Each value that makes up 2% of the entries, as zero does in sparse signals, is an atom. The rest
+    get up to five Gaussians by EM, as many as the Bayesian information criterion supports.
+
+    >>> prior = fit_prior([0.0] * 98 + [1.0, 3.0])
+    >>> [field.tolist() for field in prior.components()]
+    [[0.98, 0.02], [0.0, 2.0], [0.0, 1.0]]
+    """
+    values = to_double(check_finite("values", values).detach().cpu()).flatten().resolve_conj()
+    if len(values) == 0:
+        raise InputError("values is empty, so there is nothing to fit a prior to.")
+    values = values[torch.randperm(len(values), generator=seeded(0, "entries"))[:_MAX_VALUES]]
+    distinct, places, counts = (
+        torch.view_as_real(values).unique(dim=0, return_inverse=True, return_counts=True)
+        if values.is_complex()
+        else values.unique(return_inverse=True, return_counts=True)
+    )
+    distinct = torch.view_as_complex(distinct) if values.is_complex() else distinct
+    commonest = counts.argsort(descending=True, stable=True)[:_MAX_ATOMS]
+    atoms = commonest[counts[commonest] >= max(3, _ATOM_SHARE * len(values))]
+    shares, rest = counts[atoms].double() / len(values), values[~torch.isin(places, atoms)]
+    parts = [Components(shares, distinct[atoms], torch.zeros_like(shares))]
+    if len(rest):
+        floor = max(1e-14 * float(abs2(values).mean()), 1e-300)
+        fits = _gaussian_fits(rest[:_MAX_FITTED], floor)
+        _, best = min(fits, key=lambda fit: fit[0])
+        parts.append(best._replace(weights=best.weights * len(rest) / len(values)))
+    return GaussianMixture(*(torch.cat(fields) for fields in zip(*parts, strict=True)))
+
+
+def _gaussian_fits(values: Tensor, floor: float) -> Iterator[tuple[float, Components]]:
+    """Mixtures with their information criterion, started from groups of like size or like value."""
+    half = 1.0 if values.is_complex() else 0.5
+    size, place = (values - _median(values)).abs(), values.real
+    for count, key in [(1, size), (2, size), (3, size), (5, size), (2, place), (4, place)]:
+        if count > max(1, len(values) // 20):
+            continue
+        groups = key.argsort().argsort() * count // len(values)
+        shares = torch.eye(count, dtype=torch.float64)[:, groups]
+        for _ in range(60 if count > 1 else 1):
+            sizes = shares.sum(1).clamp_min(1e-9)
+            means = matmul(shares, values) / sizes
+            distances = abs2(values - means[:, None])
+            variances = ((shares * distances).sum(1) / sizes).clamp_min(floor)[:, None]
+            logits = sizes.log()[:, None] - half * (distances / variances + variances.log())
+            shares = logits.softmax(0)
+        criterion = 1.5 * count * math.log(len(values)) - float(logits.logsumexp(0).sum())
+        yield criterion, Components(sizes / sizes.sum(), means, variances.squeeze(1))
+
+
+def _median(values: Tensor) -> Tensor:
+    if values.is_complex():
+        return torch.complex(_median(values.real), _median(values.imag))
+    return values.median(0).values
+
+
+def separable_denoisers(signals: Tensor) -> Iterator[tuple[str, Denoiser]]:
+    """Named denoisers that take the entries, or the coefficients in some basis, as independent."""
+    mean, offset = mean_signal(signals), _median(signals)
+    if (mean == mean[0]).all() or (offset == offset[0]).all():
+        yield "scalar prior", fit_prior(signals)
+    else:
+        yield "scalar prior", TransformedPrior(fit_prior(signals - offset), offset)
+    for name, basis in stationary_bases(signals):
+        coefficients = matmul(signals, basis.mH)
+        offset = _median(coefficients)
+        prior = fit_prior(coefficients - offset)
+        if len(prior.components().weights) > 1:
+            yield f"scalar prior in the {name} basis", TransformedPrior(prior, offset, basis)
