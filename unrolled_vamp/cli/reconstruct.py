@@ -79,9 +79,9 @@ def reconstruct(
     target = usable_device(device)
     y = read_array(measurements)
     if model is not None:
-        method = _from_model(model, matrix, noise_variance, target)
+        method = _from_model(model, matrix, noise_variance, target, y.size)
     else:
-        method = _from_matrix(str(matrix), prior or "auto", basis, noise_variance, target)
+        method = _from_matrix(str(matrix), prior or "auto", basis, noise_variance, target, y.size)
     shape = method.shapes.output_shape
     if len(shape) == 1 or y.shape[-len(shape) :] != shape:
         y = orient(y, method.shapes.rows, layout, measurements)
@@ -96,8 +96,13 @@ def reconstruct(
 
 
 def _from_model(
-    model: str, matrix: str | None, noise_variance: float | None, device: "torch.device"
+    model: str,
+    matrix: str | None,
+    noise_variance: float | None,
+    device: "torch.device",
+    entries: int,
 ) -> Method:
+    from unrolled_vamp.core.compilation import compiled_if_repaid
     from unrolled_vamp.io.arrays import read_matrix
     from unrolled_vamp.io.checkpoint import load
     from unrolled_vamp.recovery.assessment import assess
@@ -109,11 +114,17 @@ def _from_model(
     if network.solves and noise_variance is None and network.noise_variance is None:
         raise InputError(f"The model {model} needs --noise-variance.")
     network.to(device)
-    return Method(lambda y: assess(network, y, operator, noise_variance), operator, [])
+    run = compiled_if_repaid(assess, entries / operator.rows * operator.columns * network.depth)
+    return Method(lambda y: run(network, y, operator, noise_variance), operator, [])
 
 
 def _from_matrix(
-    matrix: str, prior: str, basis: str | None, noise_variance: float | None, device: "torch.device"
+    matrix: str,
+    prior: str,
+    basis: str | None,
+    noise_variance: float | None,
+    device: "torch.device",
+    entries: int,
 ) -> Method:
     from unrolled_vamp.io.arrays import read_matrix
     from unrolled_vamp.recovery.reconstruction import Reconstructor
@@ -121,6 +132,7 @@ def _from_matrix(
 
     atoms = read_matrix(basis) if basis and Path(basis).suffix else basis
     reconstructor = Reconstructor(read_matrix(matrix), prior=prior, basis=atoms, device=device)
+    reconstructor.expect(entries // reconstructor.shapes.rows)
     undetermined = reconstructor.design.undetermined
     if undetermined.any():
         warn(describe_undetermined(undetermined, first=1))

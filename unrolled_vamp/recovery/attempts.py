@@ -1,5 +1,6 @@
 """Runs of the self-tuning layer, from the quickest to the most careful, and their errors."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -30,6 +31,7 @@ _UNEVEN_WEIGHTS = 9.0
 _UNSETTLED = 2.5
 
 Rows = TypeVar("Rows")
+Step = Callable[[Any, Measurement], TunedState]
 
 
 class Attempt(NamedTuple):
@@ -53,18 +55,18 @@ class Attempt(NamedTuple):
         return layer.to(operator.device)
 
 
-def plan(design: Design, prior: str) -> list[Attempt]:
-    """The attempts, in order. A signal goes on to the next only while it is unreliable."""
-    family = "mixture" if prior == "mixture" else "sparse"
-    careful = [Attempt(family, 0.5, 150), Attempt(family, 0.25, 300, 0.4, 1e-4)]
-    if design.is_coherent:
-        return careful
-    return [Attempt(family, 0.85, 60), *careful] + [Attempt("mixture", 0.6, 100)] * (
-        prior == "auto"
-    )
-
-
 LINEAR = Attempt("gaussian", 1.0, 30)
+
+
+def plan(design: Design, prior: str) -> dict[Attempt, Step]:
+    """The attempts in order, with their layers. A signal goes on only while it is unreliable."""
+    family = "mixture" if prior == "mixture" else "sparse"
+    attempts = [Attempt(family, 0.5, 150), Attempt(family, 0.25, 300, 0.4, 1e-4)]
+    if not design.is_coherent:
+        attempts.insert(0, Attempt(family, 0.85, 60))
+        if prior == "auto":
+            attempts.append(Attempt("mixture", 0.6, 100))
+    return {attempt: attempt.layer(design) for attempt in (*attempts, LINEAR)}
 
 
 class Outcome(NamedTuple):
@@ -112,15 +114,17 @@ def join(trees: list[Rows]) -> Rows:
     return first
 
 
-def solve(design: Design, measurement: Measurement, prior: str, wanted: Tensor) -> Outcome:
+def solve(
+    design: Design, steps: dict[Attempt, Step], measurement: Measurement, wanted: Tensor
+) -> Outcome:
     """For each signal, the attempt with the least expected error. Only ``wanted`` ones retry."""
-    first, *later = plan(design, prior)
-    best = run(first, design, measurement)
-    for attempt in [*later, LINEAR]:
+    first, *later = steps
+    best = run(first, steps[first], design, measurement)
+    for attempt in later:
         rows = (wanted & ~best.is_good).nonzero().squeeze(1)
         if not len(rows):
             break
-        outcome = run(attempt, design, take(measurement, rows))
+        outcome = run(attempt, steps[attempt], design, take(measurement, rows))
         iterations = best.iterations.index_add(0, rows, outcome.iterations)
         if attempt is LINEAR:  # blind to sparsity, so only for estimates far worse than zero
             better = best.error[rows] >= 2 * (outcome.energy + outcome.error)
@@ -132,9 +136,7 @@ def solve(design: Design, measurement: Measurement, prior: str, wanted: Tensor) 
     return best
 
 
-def iterate(
-    layer: SelfTuningLayer, measurement: Measurement, limit: int
-) -> tuple[TunedState, Tensor, Tensor]:
+def iterate(layer: Step, measurement: Measurement, limit: int) -> tuple[TunedState, Tensor, Tensor]:
     """Run each signal until it converges or blows up. Also: its iterations, and which it was."""
     power = measurement.power
     zeros = Message(zero_signals(measurement), power)
@@ -170,9 +172,9 @@ class _Stop(NamedTuple):
     converged: Tensor
 
 
-def run(attempt: Attempt, design: Design, measurement: Measurement) -> Outcome:
+def run(attempt: Attempt, layer: Step, design: Design, measurement: Measurement) -> Outcome:
     """Make one attempt, and check what it says of its own error."""
-    state, iterations, converged = iterate(attempt.layer(design), measurement, attempt.iterations)
+    state, iterations, converged = iterate(layer, measurement, attempt.iterations)
     own, active = state.prior.posterior(state.noisy)
     weights = design.weights
     energy = abs2(state.estimate).double() @ weights

@@ -1,6 +1,6 @@
 """Errors that VAMP's own variances miss, found by independent checks.
 
-Each takes unit columns and returns an expected squared error for the entries, (count, n) or (count, 1).
+Each takes unit columns and returns expected squared errors, (count, n) or (count, 1).
 """
 
 import torch

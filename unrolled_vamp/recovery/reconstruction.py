@@ -7,19 +7,21 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.checks import check_matrix, check_matrix_size, check_names, check_number
+from unrolled_vamp.core.compilation import compiled_if_repaid
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.tensors import TensorLike, abs2, as_tensor, matmul, to_double, to_precision
 from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.convert import as_operator
 from unrolled_vamp.priors.mixtures import Gaussian
-from unrolled_vamp.recovery.attempts import solve
+from unrolled_vamp.recovery.attempts import plan, solve
 from unrolled_vamp.recovery.bases import basis_matrix
 from unrolled_vamp.recovery.design import Design
 from unrolled_vamp.recovery.result import Recovery, describe_undetermined
 from unrolled_vamp.recovery.verdict import NOISY_SHARE, RELIABLE_NMSE, Verdict, decide
 
 PRIORS = ("auto", "sparse", "mixture")
+_USUAL_ITERATIONS = 18
 
 
 def reconstruct(
@@ -70,7 +72,7 @@ class Reconstructor:
         basis: str | TensorLike | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        (self.prior,) = check_names("prior", [prior], PRIORS)
+        check_names("prior", [prior], PRIORS)
         matrix, self.shapes = _as_matrix(A)
         matrix = matrix.to(device)
         rounding = torch.finfo(matrix.dtype).eps
@@ -80,7 +82,17 @@ class Reconstructor:
             matrix = _in_basis(to_double(matrix), self.basis, rounding)
         self.design = Design(matrix, rounding)
         self._network = VAMP(self.design.operator, Gaussian(), 0.0, depth=1)
+        self._steps = plan(self.design, prior)
+        self._compiled = False
         self.chunk_size = chunk_size(max(matrix.shape), matrix.device)
+
+    def expect(self, count: int) -> None:
+        """Compile the first attempt's layer, if ``count`` more signals will repay the wait."""
+        if not self._compiled:
+            attempt, layer = next(iter(self._steps.items()))
+            work = count * self.design.operator.columns * _USUAL_ITERATIONS
+            self._steps[attempt] = compiled_if_repaid(layer, work)
+            self._compiled = self._steps[attempt] is not layer
 
     @torch.no_grad()
     def __call__(self, y: TensorLike, noise_variance: float | None = None) -> Recovery:
@@ -89,6 +101,7 @@ class Reconstructor:
         y = self.shapes.check_measurements(y)
         batch = y.shape[: -len(self.shapes.output_shape)]
         rows = y.reshape(batch.numel(), self.shapes.rows)
+        self.expect(len(rows))
         fields: dict[str, Tensor] = {}
         for start in range(0, max(len(rows), 1), self.chunk_size):
             chunk = rows[start : start + self.chunk_size].to(self.design.operator.device)
@@ -110,7 +123,7 @@ class Reconstructor:
             torch.where(solvable, y / peak, 1.0),
             noise_variance=(floor / scale / scale).where(solvable, 0).clamp_max(1),
         )
-        best = solve(design, measurement, self.prior, solvable.squeeze(1))
+        best = solve(design, self._steps, measurement, solvable.squeeze(1))
         estimate, variance = design.expand(best.estimate, best.variance)
         unbiased, spread = design.expand(best.centre, best.centre_variance)
         spread = spread.masked_fill(design.is_zero, torch.inf)
