@@ -1,4 +1,4 @@
-# Tied LAMP with a soft threshold, on the standard problem. The stages are those of lamp.yaml.
+# Tied LAMP with a soft threshold, on the standard problem.
 model:
   type: AMP
   operator: {type: IIDGaussian, rows: 250, columns: 500, seed: 0}
@@ -11,6 +11,7 @@ data:
   prior: {type: BernoulliGaussian, density: 0.1, variance: 1.0}
   noise_variance: 2e-5
 stages:
+  # B alone, which needs no signals; then the scalars around it; then everything.
   - {loss: decorrelation, only: matrices, steps: 150, batch_size: 1, learning_rate: 0.5, validate_every: 150}
   - {only: [denoiser, noise, gain], steps: 800, batch_size: 64, learning_rate: 0.05, validate_every: 200}
   - {steps: 1500, batch_size: 256, learning_rate: 0.005, learning_rates: {matrices: 0.02}}

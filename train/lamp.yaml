@@ -11,8 +11,7 @@ data:
   prior: {type: BernoulliGaussian, density: 0.1, variance: 1.0}
   noise_variance: 2e-5
 stages:
-  # B alone, which needs no signals; then the scalars around it; then everything.
-  - {loss: decorrelation, only: matrices, steps: 150, batch_size: 1, learning_rate: 0.5, validate_every: 150}
-  - {only: [denoiser, noise, gain], steps: 200, batch_size: 64, validate_every: 100}
-  - {steps: 300, learning_rate: 0.01, learning_rates: {matrices: 0.015}, validate_every: 100}
+  # Two layers move B at a fifth of the cost. A pseudo-inverse, as in lamp-soft.yaml, ends 1 dB worse.
+  - {depth: 2, steps: 200, learning_rates: {matrices: 0.1}, validate_every: 200}
+  - {steps: 500, validate_every: 100}
 seed: 0

@@ -54,6 +54,9 @@ def train(
     activation_checkpointing: Annotated[
         bool, typer.Option("--activation-checkpointing", help="Trade time for memory.")
     ] = False,
+    compile: Annotated[
+        bool | None, typer.Option(help="Compile the layers. By default, if the run repays it.")
+    ] = None,
     progress: Annotated[bool, typer.Option(help="Show the progress bar.")] = True,
 ) -> None:
     """Train a network and write OUT/model.safetensors.
@@ -83,6 +86,7 @@ def train(
         devices=devices,
         nodes=nodes,
         activation_checkpointing=activation_checkpointing,
+        compile=compile,
         progress=progress,
     )
     changes = Changes(
@@ -99,10 +103,10 @@ def train(
     else:
         plan = read_recipe(recipe or DEFAULT_RECIPE, changes)
         name, start, own_seed = Path(recipe or DEFAULT_RECIPE).stem, plan.train, plan.seed
-    with _run_folder(out, name) as folder:
+    with run_folder(out, name) as folder:
         run = start(folder=folder, seed=own_seed if seed is None else seed, **options)
     if run.path is not None:  # Of several processes, only the one that wrote reports.
-        _report(run, run.path)
+        report(run, run.path, f"evaluate {shlex.quote(str(run.path))}")
 
 
 def _automatic(files: "Changes") -> Callable[..., "Run"]:
@@ -131,7 +135,7 @@ def _automatic(files: "Changes") -> Callable[..., "Run"]:
 
 
 @contextlib.contextmanager
-def _run_folder(out: Path | None, name: str) -> Iterator[Path]:
+def run_folder(out: Path | None, name: str) -> Iterator[Path]:
     """The folder that was asked for, or a fresh one. A run that stops is told how to go on."""
     from unrolled_vamp.training.ledger import STATE_FILE
 
@@ -160,7 +164,8 @@ def _fresh_folder(name: str) -> Path:
     return folder
 
 
-def _report(run: "Run", path: Path) -> None:
+def report(run: "Run", path: Path, check: str) -> None:
+    """Print what came of a run, and the command that checks it."""
     columns = {
         "layer": range(1, run.network.depth + 1)[-len(run.nmse_db) :],
         "untrained": run.untrained_nmse_db,
@@ -177,4 +182,4 @@ def _report(run: "Run", path: Path) -> None:
     elif run.nmse_db == run.untrained_nmse_db:
         print("No training step improved on the starting model, so that is the one saved.")
     print(f"Saved {path}")
-    print(f"Check it with: unrolled-vamp evaluate {shlex.quote(str(path))}")
+    print(f"Check it with: unrolled-vamp {check}")

@@ -1,6 +1,7 @@
 """Training with Lightning: one call to `fit`, YAML recipes, or modules for your own Trainer."""
 
 from unrolled_vamp.training.data import Batch, Data, DataModule
+from unrolled_vamp.training.evolution import DistributionData, StateEvolution, fit_state_evolution
 from unrolled_vamp.training.fitting import FitOptions, Run, fit
 from unrolled_vamp.training.losses import Decorrelation, Denoising, Loss, Reconstruction
 from unrolled_vamp.training.module import NetworkModule
@@ -18,6 +19,7 @@ __all__ = [
     "DataModule",
     "Decorrelation",
     "Denoising",
+    "DistributionData",
     "FitOptions",
     "LikelihoodData",
     "Loss",
@@ -30,6 +32,8 @@ __all__ = [
     "Run",
     "SignalData",
     "Stage",
+    "StateEvolution",
     "fit",
+    "fit_state_evolution",
     "read_recipe",
 ]

@@ -25,11 +25,15 @@ MAX_PROCESSES = 256
 
 @dataclass(frozen=True)
 class Hardware:
-    """``devices`` processes on each of ``nodes`` machines, each process with one ``device``."""
+    """``devices`` processes on each of ``nodes`` machines, each process with one ``device``.
+
+    ``compile`` says whether to compile the layers; None leaves it to the size of the job.
+    """
 
     device: str | torch.device = "cpu"
     devices: int = 1
     nodes: int = 1
+    compile: bool | None = None
 
     @property
     def ranks(self) -> int:

@@ -29,6 +29,7 @@ class FitOptions(TypedDict, total=False):
     devices: int
     nodes: int
     activation_checkpointing: bool
+    compile: bool | None
     progress: bool
     notes: Mapping[str, Any] | None
 
@@ -60,6 +61,7 @@ def fit(
     devices: int = 1,
     nodes: int = 1,
     activation_checkpointing: bool = False,
+    compile: bool | None = None,
     progress: bool = True,
     notes: Mapping[str, Any] | None = None,
 ) -> Run:
@@ -78,6 +80,7 @@ def fit(
             each, so call `fit` from a script.
         nodes: the number of machines.
         activation_checkpointing: recompute each layer in the backward pass, to save memory.
+        compile: whether to compile the layers; by default, in stages long enough to repay it.
         notes: more JSON for the checkpoint's recipe.
 
     >>> import unrolled_vamp as uvamp
@@ -106,7 +109,7 @@ def fit(
         "seed": check_count("seed", seed, low=0, high=2**63 - 1),
     } | json.loads(json.dumps(dict(notes or {})))
     home = next(network.layers.parameters(), torch.empty(0)).device
-    hardware = Hardware(home if device is None else device, devices, nodes)
+    hardware = Hardware(home if device is None else device, devices, nodes, compile)
     schedule = _schedule(network, stages, hardware.ranks)
     was_training, was_checkpointing = network.training, network.activation_checkpointing
     gpus = range(torch.cuda.device_count()) if "cuda" in str(hardware.device) else []

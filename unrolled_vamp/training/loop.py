@@ -35,6 +35,9 @@ from unrolled_vamp.training.module import NetworkModule
 from unrolled_vamp.training.monitor import Monitor
 from unrolled_vamp.training.stages import Stage
 
+BREAK_EVEN = 1e9
+"""Entries times layers in a stage. Compiling takes about 30 s and saves 50 ns on each."""
+
 
 class TrainingLoop(Callback):
     """Runs stages, and keeps the best weights and the run's files up to date as their callback.
@@ -104,7 +107,7 @@ class TrainingLoop(Callback):
     def _train(self, stage: Stage) -> None:
         ledger, network = self.ledger, self.network
         data = stage.data or self.data
-        module = NetworkModule(network.train(), stage, data)
+        module = NetworkModule(network.train(), stage, data, self._compiles(stage))
         module.first_step, module.skipped = ledger.step, ledger.skipped
         remaining = stage.steps - ledger.step
         batches = DataModule(
@@ -119,6 +122,15 @@ class TrainingLoop(Callback):
         finally:
             for parameter in resting:
                 parameter.requires_grad_(True)
+
+    def _compiles(self, stage: Stage) -> bool:
+        if self.hardware.compile is not None:
+            return self.hardware.compile
+        if self.network.operator is None:  # Shapes that change from batch to batch recompile.
+            return False
+        # The whole stage counts, so that a resumed run rounds as an unbroken one does.
+        signals = stage.steps * stage.batch_size / self.hardware.ranks
+        return signals * self.network.operator.columns * (stage.depth or 1) >= BREAK_EVEN
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         optimizer = trainer.optimizers[0]

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
-from torch import Tensor
+from torch import Tensor, nn
 
+from unrolled_vamp.core.compilation import compiled_if_repaid
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.training.data import Batch, Data
@@ -18,14 +19,20 @@ from unrolled_vamp.training.stages import Stage
 MAX_GRADIENT_NORM = 1.0
 
 
-def first_layers(network: Network, depth: int | None) -> Network:
-    """The network cut after ``depth`` layers. It shares every weight with the whole one."""
-    if depth is None or depth == network.depth:
+def _with_layers(network: Network, layers: Sequence[nn.Module]) -> Network:
+    """A view of the network that runs these layers. It shares everything else."""
+    if list(layers) == list(network.layers):
         return network
-    front = copy.copy(network)
-    front._modules = dict(network._modules)
-    front.layers = network.layers[:depth]
-    return front
+    view = copy.copy(network)
+    view._modules = network._modules | {"layers": nn.ModuleList(layers)}
+    return view
+
+
+def _compiled(layer: nn.Module) -> nn.Module:
+    """A compiled twin on the same weights. Like layers share their code, so depth costs no wait."""
+    twin = copy.copy(layer)
+    twin.forward = compiled_if_repaid(layer.forward, math.inf)
+    return twin
 
 
 class NetworkModule(LightningModule):
@@ -33,15 +40,21 @@ class NetworkModule(LightningModule):
 
     ``stage`` gives the loss, the learning rates and the length of their decay, which without it
     is the Trainer's. Gradients are clipped, and a step whose gradient is not finite is skipped and
-    counted in ``skipped``. Override `loss` for a loss of your own.
+    counted in ``skipped``. With ``compile``, the training steps run compiled layers. Override `loss`
+    for a loss of your own.
     """
 
     def __init__(
-        self, network: Network, stage: Stage | None = None, data: Data | None = None
+        self,
+        network: Network,
+        stage: Stage | None = None,
+        data: Data | None = None,
+        compile: bool = False,
     ) -> None:
         super().__init__()
         self.network, self.stage, self.data = network, stage or Stage(), data
         self.first_step = 0
+        self._twins = [_compiled(layer) for layer in network.layers] if compile else []
         self.skipped = 0
 
     def forward(self, *arguments: Any, **keywords: Any) -> Tensor:
@@ -49,7 +62,8 @@ class NetworkModule(LightningModule):
 
     def loss(self, batch: Batch) -> Tensor:
         """The number to minimize on one batch."""
-        return self.stage.loss(first_layers(self.network, self.stage.depth), batch, self._data())
+        layers = (self._twins or list(self.network.layers))[: self.stage.depth]
+        return self.stage.loss(_with_layers(self.network, layers), batch, self._data())
 
     def _data(self) -> Data | None:
         datamodule = getattr(self._trainer, "datamodule", None)

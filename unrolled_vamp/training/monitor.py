@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+import numpy as np
 import torch
 from rich import progress
 from rich.console import Console
@@ -55,7 +56,7 @@ def draw_shrinkers(network: Network, batch: Batch) -> "Figure | None":
         sizes = torch.linspace(-8, 8, 401).to(variance)
         inputs = (sizes * variance.sqrt()).to(state.noisy.value.dtype)
         outputs = denoiser(Message(inputs, variance)).value.real / variance.sqrt()
-        axes.plot(sizes.cpu(), outputs.cpu(), color=shades.cmap(shades.norm(number)), linewidth=1)
+        axes.plot(sizes.cpu(), outputs.cpu(), color=shades.to_rgba(np.array(number)), linewidth=1)
     axes.set(xlabel="r / √t", ylabel="g(r, t) / √t")
     figure.colorbar(shades, ax=axes, label="layer", ticks=ticker.MaxNLocator(integer=True))
     return figure

@@ -45,7 +45,10 @@ class Recipe(Section):
     def network(self, seed: int | None = None) -> Network:
         """The untrained network."""
         if set(self.model) == {"checkpoint"}:
-            return load(str(self.model["checkpoint"]))
+            network = load(str(self.model["checkpoint"]))
+            if not any(weight.requires_grad for weight in network.parameters()):
+                network.layers.requires_grad_()
+            return network
         try:
             with torch.random.fork_rng(devices=[]):
                 seed = derive_seed(self.seed if seed is None else seed, MODEL)

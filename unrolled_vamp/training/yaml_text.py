@@ -55,7 +55,9 @@ def read_tree(path: Path) -> dict[str, Any]:
         tree = _unshare(yaml.load(path.read_bytes(), _Loader), iter(range(MAX_VALUES)))
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise InputError(f"{line}{error.problem}.") from None
+        spacing = isinstance(error, yaml.scanner.ScannerError)
+        hint = " Indent with plain spaces, and put one after each colon." if spacing else ""
+        raise InputError(f"{line}{error.problem}.{hint}") from None
     except InputError:
         raise
     except RecursionError:
