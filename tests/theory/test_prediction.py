@@ -86,7 +86,7 @@ def test_matched_vamp_has_nested_errors():
 
 
 def test_the_rule_stops_on_a_small_innovation_before_the_error_is_small():
-    prediction = uvamp.state_evolution(uvamp.VAMP(None, SPARSE, 1e-2, depth=22), SPARSE, matrix=IID)
+    prediction = uvamp.state_evolution(uvamp.VAMP(None, SPARSE, 1e-2, depth=30), SPARSE, matrix=IID)
     depth = prediction.stopping_depth(1e-6)
     assert prediction.mse.min() > 1e-3 and 3 < depth < 20
     assert (

@@ -1,106 +1,97 @@
 """``unrolled-vamp predict``."""
 
-import enum
-from typing import Annotated, Any
+import contextlib
+import functools
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from unrolled_vamp.cli import options
+from unrolled_vamp.cli import options, theory_options
 from unrolled_vamp.cli.console import print_json, print_table
 from unrolled_vamp.core.errors import InputError
 
+if TYPE_CHECKING:
+    from unrolled_vamp.cli.problem import Classical, Setting
 
-class Algorithm(enum.StrEnum):
-    """The classical algorithms, each told the true prior."""
-
-    vamp = "vamp"
-    amp = "amp"
+_DEPTH = 10
+_DENSITIES = (0.01, 0.03, 0.06, 0.1, 0.2, 0.3, 0.45, 0.6)
 
 
 def predict(
-    model: Annotated[
-        str | None, typer.Argument(help="A checkpoint. Without one, the classical algorithm.")
-    ] = None,
-    algorithm: Annotated[
-        Algorithm | None,
-        typer.Option(case_sensitive=False, help="Without a model. [default: vamp]"),
-    ] = None,
+    model: theory_options.Model = None,
+    algorithm: theory_options.AlgorithmOption = None,
     depth: Annotated[int | None, typer.Option(help="Without a model. [default: 10]")] = None,
-    matrix: Annotated[str | None, typer.Option(help="A file that holds A.")] = None,
-    rows: Annotated[int | None, typer.Option(help="M of a random matrix. [default: 250]")] = None,
-    columns: Annotated[int | None, typer.Option(help="Its N. [default: 500]")] = None,
-    condition_number: Annotated[
-        float | None, typer.Option(help="Its condition number. By default its entries are i.i.d.")
-    ] = None,
+    damping: theory_options.Damping = None,
+    matrix: theory_options.MatrixFile = None,
+    rows: theory_options.Rows = None,
+    columns: theory_options.Columns = None,
+    condition_number: theory_options.ConditionNumber = None,
     density: options.DensityOption = None,
     variance: options.VarianceOption = None,
     noise_variance: options.NoiseOption = None,
+    target_db: Annotated[
+        float | None, typer.Option(help="Find the fewest measurements that reach this NMSE.")
+    ] = None,
     plot: options.PlotOption = None,
     json: options.JsonOption = False,
     device: options.DeviceOption = "cpu",
 ) -> None:
-    """Predict the error at each layer by state evolution, with no simulation.
+    """Predict the error at each layer by state evolution, and plot the phase diagram.
 
     With no arguments: VAMP on the standard problem (density 0.1, variance 1, noise variance 2e-5).
     """
     import torch
 
     from unrolled_vamp.cli.plots import prediction_figure, save_figure
-    from unrolled_vamp.cli.problem import true_noise_variance, true_prior
-    from unrolled_vamp.core.tensors import as_tensor
-    from unrolled_vamp.io.arrays import read_matrix
-    from unrolled_vamp.io.checkpoint import load
-    from unrolled_vamp.networks.amp import AMP
-    from unrolled_vamp.networks.base import Network
-    from unrolled_vamp.networks.vamp import VAMP
-    from unrolled_vamp.operators.ensembles import Haar, IIDGaussian
-    from unrolled_vamp.priors.bernoulli_gaussian import BernoulliGaussian
+    from unrolled_vamp.cli.problem import Classical, setting, trained_on
     from unrolled_vamp.theory.evaluation import decibels
     from unrolled_vamp.theory.evolution import state_evolution
 
     plot = options.plot_path(plot, "prediction")
-    net: Network
-    if model is None:
-        assumed = BernoulliGaussian(_or(density, 0.1), _or(variance, 1.0))
-        noise_variance, layers = _or(noise_variance, 2e-5), _or(depth, 10)
-        if algorithm is Algorithm.amp:
-            net = AMP(None, assumed, layers)
-        else:
-            net = VAMP(None, assumed, noise_variance, layers)
-    elif (algorithm, depth) != (None, None):
-        raise InputError("--algorithm and --depth do not apply to a model, which has its own.")
-    else:
-        net = load(model)
-    net.to(options.usable_device(device))
-    prior = true_prior(net, density, variance)
-    if prior is None:
-        raise InputError(f"{model} was not trained on a prior. Describe one with --density.")
-
-    source: Any = net.operator
-    is_random = (rows, columns, condition_number) != (None, None, None)
-    if matrix is not None and is_random:
-        raise InputError("Give --matrix, or --rows, --columns and --condition-number, not both.")
-    if matrix is not None:
-        source = as_tensor(read_matrix(matrix)).to(device)
-    elif is_random or source is None:
-        own = (250, 500) if source is None else (source.rows, source.columns)
-        shape = _or(rows, own[0]), _or(columns, own[1])
-        source = IIDGaussian(*shape) if condition_number is None else Haar(*shape, condition_number)
+    if target_db is not None and matrix is not None:
+        raise InputError("--target-db varies the size of a random matrix, so not that of --matrix.")
+    classical, signal = Classical(algorithm, depth, damping), (density, variance, noise_variance)
+    random = rows, columns, condition_number
+    problem = setting(model, classical, signal, matrix, random, device, _DEPTH)
     with torch.no_grad():
-        noise_variance = true_noise_variance(net, noise_variance)
-        prediction = state_evolution(net, prior, noise_variance, source)
+        prediction = state_evolution(*problem, likelihood=trained_on(problem.net, "likelihood"))
+        weights, means, variances = problem.prior.components()
+    non_zero = float(weights[(means != 0) | (variances > 0)].sum())
+    fewest, boundary = None, {}
+    if target_db is not None:
+        fewest, boundary = _fewest(problem, None if model else classical, target_db)
 
     nmse_db, mse = decibels(prediction.nmse).tolist(), prediction.mse.tolist()
-    title = f"State evolution of {model or type(net).__name__}"
-    save_figure(prediction_figure(nmse_db, title), plot)
+    title = f"State evolution of {model or type(problem.net).__name__}"
+    ratio = problem.matrix.rows / problem.matrix.columns
+    save_figure(prediction_figure(nmse_db, title, ratio, non_zero, boundary, target_db), plot)
     if json:
-        print_json({"predicted_nmse_db": nmse_db, "mse": mse, "plot": str(plot)})
-    else:
-        layer_numbers = range(1, net.depth + 1)
-        errors = [f"{value:.4e}" for value in mse]
-        print_table({"layer": layer_numbers, "NMSE (dB)": nmse_db, "MSE": errors}, title)
-        print(f"Wrote {plot}")
+        result = {"predicted_nmse_db": nmse_db, "mse": mse, "fewest_measurements": fewest}
+        print_json(result | {"plot": str(plot)})
+        return
+    errors = [f"{value:.4e}" for value in mse]
+    print_table({"layer": range(1, len(mse) + 1), "NMSE (dB)": nmse_db, "MSE": errors}, title)
+    if fewest is not None:
+        print(f"{target_db:g} dB takes {fewest} measurements of {problem.matrix.columns} unknowns.")
+    print(f"Wrote {plot}")
 
 
-def _or(value: Any, default: Any) -> Any:
-    return default if value is None else value
+def _fewest(
+    problem: "Setting", classical: "Classical | None", target_db: float
+) -> tuple[int, dict[float, float]]:
+    """The fewest measurements for this problem, and the least M/N at other densities."""
+    from unrolled_vamp.cli.problem import random_matrix
+    from unrolled_vamp.core.errors import OutsideTheory
+    from unrolled_vamp.priors.bernoulli_gaussian import BernoulliGaussian
+    from unrolled_vamp.theory.design import TargetOutOfReach, fewest_measurements
+
+    net, prior, noise, matrix = problem
+    kind = getattr(matrix, "condition_number", None), matrix.is_complex
+    goal: Any = target_db, noise, functools.partial(random_matrix, *kind)
+    fewest, boundary = fewest_measurements(net, prior, matrix.columns, *goal), {}
+    for density in _DENSITIES if isinstance(prior, BernoulliGaussian) else ():
+        other = BernoulliGaussian(density, float(prior.components().variances[1]))
+        net = classical.network(other, noise, _DEPTH) if classical else net
+        with contextlib.suppress(TargetOutOfReach, OutsideTheory):
+            boundary[density] = fewest_measurements(net, other, 256, *goal) / 256
+    return fewest, boundary

@@ -70,12 +70,15 @@ class GradientLayer(nn.Module):
     ) -> None:
         super().__init__()
         self.denoiser, self.momentum, self.matrices = denoiser, momentum, matrices
+        # Entry by entry, training would be slow to find the longer step that helps most.
+        self.gain = None if matrices is None else Tunable(1.0)
 
     def forward(self, state: GradientState, measurement: Measurement) -> GradientState:
         operator, y, x = measurement.operator, measurement.y, state.estimate
         point = torch.lerp(x, state.previous, -self.momentum) if self.momentum else x
         gradient = operator.adjoint_product(y - operator.product(point))
-        r = torch.addcmul(point, state.noisy.variance, gradient)
+        step = state.noisy.variance
+        r = torch.addcmul(point, step if self.gain is None else step * self.gain.like(y), gradient)
         if self.matrices is not None:
             r = r + self.matrices(point, y)
         noisy = state.noisy._replace(value=r)

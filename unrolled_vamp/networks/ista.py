@@ -88,11 +88,12 @@ class FISTA(ISTA):
 class LISTA(ISTA):
     """Learned ISTA (Gregor and LeCun 2010): x ← soft(S x + B y, θₖ).
 
-    The layers share B and S, and each has its own threshold. Untrained, it is :class:`ISTA`.
+    The layers share B and S, and each has its own threshold and its own factor on the gradient step
+    within them. Untrained, it is :class:`ISTA`.
 
     >>> net = LISTA(torch.eye(2), penalty=1.0, depth=3)
     >>> sum(weight.numel() for weight in net.parameters() if weight.requires_grad)
-    11
+    14
     """
 
     def __init__(self, operator: Any, penalty: float = 0.1, depth: int = 16) -> None:

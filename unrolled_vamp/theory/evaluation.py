@@ -1,27 +1,37 @@
 """A network's measured error, layer by layer, beside state evolution and the baselines."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from unrolled_vamp.core.checks import check_count, check_finite, check_number
 from unrolled_vamp.core.errors import InputError, OutsideTheory
-from unrolled_vamp.core.tensors import TensorLike, abs2, seeded, to_double, to_precision
+from unrolled_vamp.core.tensors import TensorLike, abs2, seeded, to_double
+from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.networks.base import Network
+from unrolled_vamp.networks.detector import Detector
+from unrolled_vamp.networks.generalized import GeneralizedVAMP
 from unrolled_vamp.networks.trace import diverged
-from unrolled_vamp.networks.vamp import VAMP
-from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.priors.base import Prior
-from unrolled_vamp.priors.mixtures import GaussianMixture
-from unrolled_vamp.theory.baselines import best_linear, dense_matrix, known_support
+from unrolled_vamp.theory import comparisons
+from unrolled_vamp.theory.comparisons import Problem, decibels, nmse_db
+from unrolled_vamp.theory.concentration import finite_size_band
 from unrolled_vamp.theory.evolution import state_evolution
+from unrolled_vamp.theory.noise import sample_noise
+from unrolled_vamp.theory.prediction import Prediction
 
+__all__ = ["NORMAL_SCORES", "Evaluation", "decibels", "evaluate", "nmse_db"]
+
+NORMAL_SCORES = torch.linspace(-3.5, 3.5, 29, dtype=torch.float64)
 _CHUNK_ENTRIES = 2**19
 _MAX_DRAWN_ENTRIES = 2**28
 _MAX_BASELINE_COLUMNS = 4096
-_FOLDS = 5
+_MAX_PREDICTED_ENTRIES = 2**22
+_MAX_BAND_COLUMNS = 2048
+_BAND_WORK = 10**8  # runs × N × depth², which takes a few seconds
 
 
 @dataclass(frozen=True)
@@ -35,24 +45,23 @@ class Evaluation:
     """The median of each signal's own NMSE."""
     predicted_nmse_db: list[float] | None
     no_prediction_reason: str | None
+    band_db: list[tuple[float, float]] | None
+    """Where 95% of single runs' MSE / E|x|² falls at this N, if the theory's assumptions hold."""
+    within_band: list[float] | None
+    """The share of the signals inside that band. Well under 0.95 means a broken assumption."""
+    input_quantiles: list[list[float]]
+    """Quantiles of r − x, over each signal's own RMS, at ``NORMAL_SCORES``: equal if Gaussian."""
     known_support_db: float | None
     best_linear_db: float | None
+    baselines_db: dict[str, list[float]]
     diverged: int
     """How many final estimates are not finite or fit y worse than zero does."""
 
 
-def decibels(ratio: Tensor) -> Tensor:
-    """10 log₁₀, with an exact zero at −400 dB."""
-    return 10 * ratio.double().clamp_min(1e-40).log10()
-
-
-def nmse_db(estimate: Tensor, x: Tensor) -> float:
-    """Σ‖x̂ − x‖² / Σ‖x‖² in dB.
-
-    >>> round(nmse_db(torch.tensor([1.1]), torch.tensor([1.0])))
-    -20
-    """
-    return float(decibels(abs2(to_double(estimate - x)).sum() / abs2(to_double(x)).sum()))
+class _Measured(NamedTuple):
+    errors: Tensor
+    quantiles: list[list[float]]
+    failures: int
 
 
 @torch.no_grad()
@@ -64,6 +73,8 @@ def evaluate(
     measurements: TensorLike | None = None,
     operator: Any = None,
     examples: TensorLike | None = None,
+    baselines: Collection[str] | Mapping[str, str | Network] = (),
+    likelihood: Likelihood | None = None,
     count: int = 1000,
     seed: int = 0,
 ) -> Evaluation:
@@ -77,15 +88,67 @@ def evaluate(
         operator: A, for a network that has none.
         examples: other signals, to fit the best linear estimator to. Without them it is
             cross-validated on ``signals``, if there are at least 2 N.
+        baselines: names from "ista", "fista", "no-onsager" and "no-onsager-fresh", or a mapping
+            from labels to such names or to other networks, such as a trained LISTA.
+        likelihood: for generalized VAMP, the true one; by default the network's own.
 
-    >>> from unrolled_vamp import BernoulliGaussian, IIDGaussian
+    >>> from unrolled_vamp import VAMP, BernoulliGaussian, IIDGaussian
     >>> prior = BernoulliGaussian(density=0.1)
-    >>> result = evaluate(VAMP(IIDGaussian(250, 500), prior, 2e-5), prior, count=20)
-    >>> result.nmse_db[-1] < -40 < result.best_linear_db
+    >>> result = evaluate(VAMP(IIDGaussian(100, 200), prior, 2e-5), prior, count=20)
+    >>> result.median_nmse_db[-1] < -40 < result.best_linear_db
     True
     """
-    operator, generator = net.operator_for(operator), seeded(seed, "evaluation")
-    noise = net.noise_variance if noise_variance is None else noise_variance
+    if isinstance(net, Detector):
+        raise InputError(
+            "A detector is judged by its errors: run unrolled-vamp error-rate --model."
+        )
+    if not isinstance(baselines, Mapping):
+        baselines = {
+            name: name for name in ([baselines] if isinstance(baselines, str) else baselines)
+        }
+    comparisons.check_baselines(baselines.values())
+    if noise_variance is None:
+        noise_variance = net.noise_variance if likelihood is None else likelihood.noise_variance
+    problem = _problem(
+        net, signals, noise_variance, measurements, operator, likelihood, count, seed
+    )
+    measured, x = _measure(net, problem), problem.x
+    energies = abs2(to_double(x)).flatten(1).sum(1)
+    prediction, reason = _prediction(net, problem, likelihood)
+    band = None if prediction is None else _band(net, problem, prediction, seed)
+    within = None
+    if band is not None and problem.prior is not None:
+        errors = (measured.errors / x[0].numel()).cpu() / float(problem.prior.power())
+        within = ((band[:, :1] <= errors) & (errors <= band[:, 1:])).double().mean(1).tolist()
+    linear = noise_variance is not None and not isinstance(net, GeneralizedVAMP)
+    linear &= x.ndim == 2 and x.shape[1] <= _MAX_BASELINE_COLUMNS
+    return Evaluation(
+        len(x),
+        decibels(measured.errors.sum(1) / energies.sum()).tolist(),
+        decibels((measured.errors / energies)[:, energies > 0].nanmedian(1).values).tolist(),
+        None if prediction is None else decibels(prediction.nmse).tolist(),
+        reason,
+        None if band is None else [(low, high) for low, high in decibels(band).tolist()],
+        within,
+        measured.quantiles,
+        comparisons.known_support_db(problem) if linear else None,
+        comparisons.best_linear_db(problem, examples) if linear else None,
+        {key: comparisons.baseline_db(problem, each, net, seed) for key, each in baselines.items()},
+        measured.failures,
+    )
+
+
+def _problem(
+    net: Network,
+    signals: Prior | TensorLike,
+    noise: float | None,
+    measurements: TensorLike | None,
+    matrix: Any,
+    likelihood: Likelihood | None,
+    count: int,
+    seed: int,
+) -> Problem:
+    operator, generator = net.operator_for(matrix), seeded(seed, "evaluation")
     noise = None if noise is None else check_number("noise_variance", noise, low=0)
     prior = signals if isinstance(signals, Prior) else None
     if prior is not None:
@@ -104,78 +167,61 @@ def evaluate(
             raise InputError(f"There are {len(x)} signals but {len(y)} measurements.")
     elif noise is None:
         raise InputError("The network assumes no noise variance, so give the true noise_variance.")
+    elif isinstance(net, GeneralizedVAMP):
+        y = (likelihood or net.likelihood).sample(y, generator, noise)
     else:
-        y = y + noise**0.5 * torch.randn(y.shape, generator=generator, dtype=y.dtype).to(y.device)
-
-    errors, failures = _layer_errors(net, operator, x, y, noise)
-    energies = abs2(to_double(x)).flatten(1).sum(1)
-    has_baselines = noise is not None and x.ndim == 2 and x.shape[1] <= _MAX_BASELINE_COLUMNS
-    return Evaluation(
-        len(x),
-        decibels(errors.sum(1) / energies.sum()).tolist(),
-        decibels((errors / energies)[:, energies > 0].nanmedian(1).values).tolist(),
-        *_prediction(net, prior, noise, operator),
-        _known_support_db(operator, x, y, noise or 0.0) if has_baselines else None,
-        _best_linear_db(operator, x, y, noise or 0.0, prior, examples) if has_baselines else None,
-        failures,
-    )
+        y = y + sample_noise(noise, y, generator)
+    return Problem(operator, x, y, noise, prior)
 
 
-def _layer_errors(
-    net: Network, operator: Operator, x: Tensor, y: Tensor, noise: float | None
-) -> tuple[Tensor, int]:
-    size = max(1, _CHUNK_ENTRIES // operator.columns)
-    errors, failures = [], 0
-    for x_chunk, y_chunk in zip(x.split(size), y.split(size), strict=True):
-        measurement = net.measure(y_chunk, operator, noise if net.noise_variance is None else None)
+def _measure(net: Network, problem: Problem) -> _Measured:
+    size = max(1, _CHUNK_ENTRIES // problem.operator.columns)
+    errors, quantiles, failures = [], [], 0
+    for x, y in zip(problem.x.split(size), problem.y.split(size), strict=True):
+        measurement = net.measure(y, problem.operator, problem.told(net))
         per_layer = []
         for state in net.states(measurement):
-            per_layer.append(abs2(to_double(state.estimate - x_chunk)).flatten(1).sum(1))
+            per_layer.append(abs2(to_double(state.estimate - x)).flatten(1).sum(1))
+            if not errors:
+                quantiles.append(_quantiles(state.noisy.value - x))
         errors.append(torch.stack(per_layer))
-        failures += int(diverged(state.estimate, measurement).sum())
-    return torch.cat(errors, 1), failures
+        # A converter's output need not be near A x, so its misfit says nothing.
+        blind = isinstance(net, GeneralizedVAMP)
+        failed = ~per_layer[-1].isfinite() if blind else diverged(state.estimate, measurement)
+        failures += int(failed.sum())
+    return _Measured(torch.cat(errors, 1), quantiles, failures)
+
+
+def _quantiles(errors: Tensor) -> list[float]:
+    values = errors.real.flatten(1)
+    values = values[: max(1, 2**16 // values.shape[1]), : 2**20].double().cpu()
+    scores = values / values.square().mean(1, keepdim=True).sqrt()
+    return scores.nanquantile(torch.special.ndtr(NORMAL_SCORES)).tolist()
 
 
 def _prediction(
-    net: Network, prior: Prior | None, noise: float | None, operator: Operator
-) -> tuple[list[float] | None, str | None]:
-    if prior is None:
-        return None, "State evolution needs the signals' distribution, and only examples are given."
+    net: Network, problem: Problem, likelihood: Likelihood | None
+) -> tuple[Prediction | None, str | None]:
+    operator, x, _, noise, prior = problem
+    if noise is None:
+        return None, "State evolution needs the true noise variance."
+    some = x[:: -(-x.numel() // _MAX_PREDICTED_ENTRIES)]
     try:
-        return decibels(state_evolution(net, prior, noise, operator).nmse).tolist(), None
+        return state_evolution(net, prior or some, noise, operator, likelihood=likelihood), None
     except OutsideTheory as error:
         return None, str(error)
 
 
-def _known_support_db(operator: Operator, x: Tensor, y: Tensor, noise: float) -> float | None:
-    if (x != 0).sum(1).double().mean() > min(operator.rows, operator.columns / 2):
+def _band(net: Network, problem: Problem, prediction: Prediction, seed: int) -> Tensor | None:
+    """(depth, 2) in units of E|x|². A large N takes a smaller one's band, narrowed as 1/√N."""
+    operator, _, _, noise, prior = problem
+    size = min(operator.columns, _MAX_BAND_COLUMNS)
+    trials = min(1000, _BAND_WORK // (size * net.depth**2))
+    if prior is None or trials < 80 or size < 8:
         return None
-    return nmse_db(known_support(dense_matrix(operator), y, noise, x), x)
-
-
-def _best_linear_db(
-    operator: Operator,
-    x: Tensor,
-    y: Tensor,
-    noise: float,
-    prior: Prior | None,
-    examples: TensorLike | None,
-) -> float | None:
-    if prior is not None:
-        mean, variance = (moment.reshape(1) for moment in prior.moments())
-        gaussian = GaussianMixture(torch.ones_like(variance), mean, variance)
-        return nmse_db(VAMP(operator, gaussian, noise, depth=1, final_lmmse=True)(y), x)
-    matrix = dense_matrix(operator)
-    if examples is not None:
-        others = to_precision(check_finite("examples", examples), x).to(x.device)
-        operator(others)  # Checks their length.
-        return nmse_db(best_linear(matrix, y, noise, others.reshape(-1, operator.columns)), x)
-    if len(x) < max(2 * operator.columns, _FOLDS):
+    try:
+        band = finite_size_band(net, prior, noise, operator, size=size, trials=trials, seed=seed)
+    except OutsideTheory:
         return None
-    # Contiguous folds, since neighbouring signals may be overlapping windows.
-    folds = x.tensor_split(_FOLDS)
-    estimates = [
-        best_linear(matrix, held_out, noise, torch.cat(folds[:index] + folds[index + 1 :]))
-        for index, held_out in enumerate(y.tensor_split(_FOLDS))
-    ]
-    return nmse_db(torch.cat(estimates), x)
+    ratios = torch.stack([band.low, band.high], 1) / prediction.mse.cpu()[:, None]
+    return prediction.nmse.cpu()[:, None] * ratios ** (size / operator.columns) ** 0.5

@@ -42,7 +42,7 @@ def draw_shrinkers(network: Network, batch: Batch) -> "Figure | None":
     """Each layer's denoiser at the variance that it meets, if the denoisers act entry by entry."""
     denoisers = [getattr(layer, "denoiser", None) for layer in network.layers]
     separable = [each for each in denoisers if isinstance(each, Denoiser) and each.separable]
-    if len(separable) < len(denoisers):
+    if len(separable) < len(denoisers) or batch.y.ndim < 2:  # or there are no signals
         return None
     from matplotlib import cm, colors, ticker
     from matplotlib.figure import Figure

@@ -1,0 +1,89 @@
+"""Training on state evolution: no signals, no matrix product, and a cost that is free of N."""
+
+import functools
+from typing import Any, Unpack
+
+import torch
+from pydantic import NonNegativeFloat
+from torch import Tensor
+
+from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.networks.base import Network
+from unrolled_vamp.operators.ensembles import Ensemble
+from unrolled_vamp.priors.base import Prior
+from unrolled_vamp.theory.evolution import resolve_problem, state_evolution
+from unrolled_vamp.theory.stand_in import matrix_law
+from unrolled_vamp.training.data import Batch, Data
+from unrolled_vamp.training.fitting import FitOptions, Run, fit
+from unrolled_vamp.training.losses import Loss
+from unrolled_vamp.training.sections import Built
+from unrolled_vamp.training.stages import Stage
+
+# Checking a dense matrix takes products with it, so that is done once and not at each step.
+_law = functools.lru_cache(maxsize=1)(matrix_law)
+
+
+class DistributionData(Data):
+    """The true ``prior`` and noise variance, from which nothing is drawn.
+
+    ``matrix`` is the ensemble to train for; by default the network's own matrix.
+    """
+
+    kind = "distribution"
+    prior: Built[Prior]
+    noise_variance: NonNegativeFloat
+    matrix: Built[Ensemble] | None = None
+
+    def draw(self, network: Network, count: int, generator: torch.Generator) -> Batch:
+        return Batch(torch.ones(1), torch.ones(1))
+
+
+class StateEvolution(Loss):
+    """The logarithm of the predicted NMSE. It needs data that has a prior.
+
+    Attributes:
+        intermediate: The weight of the earlier layers' mean loss, beside 1 for the last layer.
+    """
+
+    kind = "state-evolution"
+    intermediate: NonNegativeFloat = 0.0
+
+    def __call__(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
+        losses = self.errors(network, batch, data).log()
+        return losses[-1] + self.intermediate * losses[:-1].sum() / max(1, len(losses) - 1)
+
+    def errors(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
+        keys = ("prior", "noise_variance", "matrix")
+        prior, noise, matrix = (getattr(data, key, None) for key in keys)
+        if not isinstance(prior, Prior):
+            raise InputError("The state-evolution loss needs data of the kind 'distribution'.")
+        noise, matrix = resolve_problem(network, noise, matrix)
+        is_complex = getattr(matrix, "is_complex", False)
+        law = _law(matrix, network.solves)
+        return state_evolution(network, prior, noise, law, is_complex=is_complex).nmse
+
+
+def fit_state_evolution(
+    network: Network,
+    prior: Prior,
+    noise_variance: float,
+    matrix: Any = None,
+    *,
+    steps: int = 150,
+    learning_rate: float = 0.1,
+    **options: Unpack[FitOptions],
+) -> Run:
+    """Train a network, in place, to minimize its predicted error at the last layer.
+
+    ``prior`` and ``noise_variance`` are the true ones, and ``matrix`` is an ensemble for a network
+    that has no matrix of its own. The other options are those of `fit`.
+
+    >>> from unrolled_vamp import VAMP, BernoulliGaussian, IIDGaussian, Spline
+    >>> net, truth = VAMP(None, Spline(), 1e-4, depth=2, learn=True), BernoulliGaussian(0.1)
+    >>> run = fit_state_evolution(net, truth, 1e-4, IIDGaussian(50, 100), steps=9, progress=False)
+    >>> run.nmse_db[-1] < run.untrained_nmse_db[-1]
+    True
+    """
+    data = DistributionData(prior=prior, noise_variance=noise_variance, matrix=matrix)
+    stage = Stage(steps=steps, learning_rate=learning_rate, loss=StateEvolution())
+    return fit(network, data, stage, **options)
