@@ -25,9 +25,10 @@ def compare(name, rows, columns, likelihood, count, scaled=lambda x: x):
     predicted = uvamp.state_evolution(net, PRIOR, matrix=ensemble).nmse_db
     errors = (scaled(estimates) - scaled(x)).square().sum(-1) / scaled(x).square().sum(-1)
     gap = (10 * errors.median(1).values.log10() - predicted).abs().max()
+    measured, gaussian = (nmse_db(scaled(found), scaled(x)) for found in (estimates[-1], plain))
     print(
-        f"{name:12} {rows}×{columns}, {count} signals: {nmse_db(scaled(estimates[-1]), scaled(x)):.2f}, "
-        f"predicted {predicted[-1]:.2f}, VAMP {nmse_db(scaled(plain), scaled(x)):.2f}; "
+        f"{name:12} {rows}×{columns}, {count} signals: {measured:.2f}, "
+        f"predicted {predicted[-1]:.2f}, VAMP {gaussian:.2f}; "
         f"the median is within {gap:.2f} of the prediction at every layer"
     )
 
@@ -41,6 +42,5 @@ if __name__ == "__main__":
     A = uvamp.IIDGaussian(250, 500).sample()
     y = uvamp.GaussianNoise(2e-5).sample(PRIOR.sample((20, 500), 1, torch.float64) @ A.T, 2)
     general = uvamp.GeneralizedVAMP(A, PRIOR, uvamp.GaussianNoise(2e-5), DEPTH)(y)
-    print(
-        f"Gaussian noise: within {(general - uvamp.VAMP(A, PRIOR, 2e-5, DEPTH)(y)).abs().max():.0e} of VAMP"
-    )
+    gap = (general - uvamp.VAMP(A, PRIOR, 2e-5, DEPTH)(y)).abs().max()
+    print(f"Gaussian noise: within {gap:.0e} of VAMP")

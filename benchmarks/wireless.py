@@ -22,7 +22,7 @@ def detectors():
 
 
 def rates():
-    """Symbol error rates ± standard error, on the same data until each detector has 200 errors."""
+    """Symbol error rates ± standard error, on the same data: 200 errors each, or 100,000 vectors."""
     runs = detectors()
     for size, snr_db in [
         ((64, 32), 16),
@@ -32,7 +32,7 @@ def rates():
         ((8, 8), 22),
     ]:
         generator, counts = torch.Generator().manual_seed(1), torch.zeros(3, 0)
-        while counts.sum(1).min() < 200 and counts.shape[1] < 200_000:
+        while counts.sum(1).min() < 200 and counts.shape[1] < 100_000:
             sent = transmit(Rayleigh(*size), QAM16, snr_db, 10_000, generator)
             found = (run(sent.H, sent.y, QAM16, sent.noise_variance) for run in runs.values())
             counts = torch.cat(

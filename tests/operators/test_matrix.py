@@ -64,3 +64,10 @@ def test_channel_solves_with_a_variance_for_each_entry(shape):
     torch.testing.assert_close(r + step, expected[..., 0])
     torch.testing.assert_close(alpha, covariance.diagonal(0, 1, 2).real / t)
     torch.testing.assert_close(complement, 1 - alpha)
+
+
+def test_a_zero_matrix_in_a_batch_is_refused():
+    with pytest.raises(uvamp.InputError, match="all zero"):
+        uvamp.VAMP(None, SPARSE, 0.1)(
+            torch.ones(2, 3), torch.stack([torch.eye(3), torch.zeros(3, 3)])
+        )

@@ -102,7 +102,7 @@ def test_singular_channels_give_finite_llrs_and_silent_senders_zero(size, noise)
 def test_batches_broadcast_in_chunks_as_in_a_loop(monkeypatch):
     H, y, _, _ = problem((6, 4), count=6)
     H, y, noise = H[:2, None], y.reshape(2, 3, 6), torch.linspace(0.1, 0.6, 6).reshape(2, 3)
-    monkeypatch.setitem(detection._CHUNK_ENTRIES, "cpu", 4 * 6 * 16)
+    monkeypatch.setitem(detection._CHUNK_ENTRIES, "cpu", 4 * 4 * 16)
     result = detect(H.numpy(), y.numpy(), QAM16, noise.numpy())
     for i, j in np.ndindex(2, 3):
         torch.testing.assert_close(
@@ -138,7 +138,7 @@ def test_gradients_reach_the_channel():
     [
         ({"y": torch.ones(5, 8)}, "batch shape"),
         ({"y": torch.ones(8)}, "batch shape"),
-        ({"y": torch.ones(3, 8, 1)}, "entries per signal"),
+        ({"y": torch.ones(3, 8, 1)}, "holds columns"),
         ({"y": torch.full((3, 8), torch.nan)}, "y holds nan"),
         ({"H": torch.full((3, 8, 6), torch.inf)}, "holds inf"),
         ({"noise_variance": -1}, "noise_variance"),

@@ -111,6 +111,7 @@ class Detector(Network):
         return other
 
     def operator_for(self, given: Any) -> Channel:
+        given = self.operator if given is None else given
         if given is None:
             raise InputError(
                 "A detector has no channel of its own: call net(y, H, noise_variance)."

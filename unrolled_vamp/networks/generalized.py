@@ -1,7 +1,7 @@
 """Generalized VAMP, classical or learned."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -90,6 +90,13 @@ class GeneralizedVAMP(Network):
         assert isinstance(likelihood, Likelihood)
         return likelihood
 
+    def for_operator(self, operator: Any, noise_variance: float | None = None) -> Self:
+        fixed = super().for_operator(operator, noise_variance)
+        for module in fixed.modules():
+            if isinstance(module, Likelihood):
+                module.noise_variance = fixed.noise_variance or 0.0
+        return fixed
+
     def measure(
         self, y: TensorLike, operator: Any = None, noise_variance: TensorLike | None = None
     ) -> Measurement:
@@ -103,7 +110,7 @@ class GeneralizedVAMP(Network):
             raise InputError(
                 "A x is complex, but y is real. Pass both converters' outputs, as real + 1j * imag."
             )
-        # A converter's output has a scale of its own, so y sets neither the power nor a noise floor.
+        # A converter's output has a scale of its own, so y sets no power and no noise floor.
         power = measurement.power
         if (moments := self.denoiser.moments()) is not None:
             mean, variance = (to_precision(moment.detach(), power) for moment in moments)

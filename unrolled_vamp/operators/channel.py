@@ -26,7 +26,7 @@ class NormalEquations(NamedTuple):
 
 
 class Factorization(NamedTuple):
-    """(AᴴA + diag(``ratio``))⁻¹ = Wᴴ W for ``ratio`` = σ²/t and W = ``whitener``; each entry's α."""
+    """(AᴴA + diag(``ratio``))⁻¹ = Wᴴ W for ``ratio`` = σ²/t and W = ``whitener``, with each α."""
 
     whitener: Tensor
     ratio: Tensor
@@ -81,7 +81,7 @@ class Channel(Matrix):
     def correct(
         self, value: Tensor, prepared: NormalEquations, factorization: Factorization
     ) -> Correction:
-        """The rest of :meth:`solve` in two products, for entries whose 1 − α is far above rounding."""
+        """The rest of :meth:`solve` in two products, where 1 − α is far above rounding."""
         whitener, ratio, divergence = factorization
         combined = torch.addcmul(prepared.matched, ratio, value)
         estimate = adjoint_times(whitener, times(whitener, combined))

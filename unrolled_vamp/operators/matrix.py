@@ -107,6 +107,8 @@ class Matrix(Operator):
         scaled = basis.mH @ wide
         # Row norms keep the small singular values, which the eigenvalues lose to rounding.
         squares = to_precision(abs2(scaled.detach()).sum(-1), y)
+        if is_concrete(squares) and not squares.any(-1).all():
+            raise InputError("A matrix is all zero, so its y says nothing about x. Leave it out.")
         change = None
         if may_be_differentiated(wide):
             gram = scaled @ scaled.mH

@@ -79,6 +79,7 @@ class BitCrossEntropy(Loss):
     """
 
     kind = "bit-cross-entropy"
+    error_name = "bit cross-entropy"
 
     def __call__(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
         if not isinstance(data, ChannelData | None):

@@ -67,7 +67,10 @@ def detect(
     (True, torch.Size([100, 4, 4]))
     """
     channel = Channel(H)
-    y = channel.check_measurements(check_finite("y", y))
+    y = check_finite("y", y)
+    if channel.rows > 1 and y.shape[-2:] == (channel.rows, 1):
+        raise InputError(f"y holds columns, of shape {tuple(y.shape)}. Pass y[..., 0].")
+    y = channel.check_measurements(y)
     if not isinstance(H, Tensor):
         channel = channel.to(y.device)
     if channel.device != y.device:
@@ -79,7 +82,7 @@ def detect(
         method = "exact" if few else "vamp"
     net = _detector(constellation, method, depth, model).to(y.device)
     width = check_enumerable(constellation, channel.columns) if method == "exact" else 0
-    size = max(channel.rows, channel.columns) * max(channel.columns, constellation.order, width)
+    size = channel.columns * max(channel.rows, channel.columns, constellation.order, width)
 
     def soft(matrices: Tensor, received: Tensor, noise: Tensor) -> Tensor:
         if method == "exact":
@@ -100,7 +103,7 @@ def detect(
 
 
 def _channels(channel: Channel, batch: torch.Size, chunk: int) -> Iterator[Tensor]:
-    """The matrices of each chunk of the flattened batch. Shared ones are copied a chunk at a time."""
+    """The matrices of each chunk of the flat batch. Shared ones are copied a chunk at a time."""
     matrices = channel.entries.reshape(-1, channel.rows, channel.columns)
     if len(matrices) == math.prod(batch):
         return iter(matrices.split(chunk))

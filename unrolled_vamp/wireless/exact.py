@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.tensors import abs2, matmul, to_precision
+from unrolled_vamp.core.tensors import matmul
 from unrolled_vamp.operators.base import Measurement
-from unrolled_vamp.operators.channel import Channel
 from unrolled_vamp.priors.constellations import Constellation, binary, bit_llrs
 
 MAX_BITS = 20
@@ -26,11 +25,12 @@ def check_enumerable(constellation: Constellation, senders: int) -> int:
 def exact_llr(measurement: Measurement, constellation: Constellation) -> Tensor:
     """Each bit's true log P(0 | y) / P(1 | y), shaped (*batch, N, bits_per_symbol)."""
     channel, y = measurement.operator, measurement.y
-    assert isinstance(channel, Channel)
     shape = (channel.columns, constellation.bits_per_symbol)
     count = check_enumerable(constellation, channel.columns)
     bits = binary(torch.arange(count, device=y.device), shape[0] * shape[1]).unflatten(-1, shape)
     candidates = constellation.values.like(y)[constellation.indices(bits)]
-    received = matmul(candidates, to_precision(channel.entries, y).mT)
-    scores = abs2(y.unsqueeze(-2) - received).sum(-1) / -measurement.noise_variance
+    # ‖y − H x‖² − ‖y‖² = Re xᴴ (HᴴH x − 2 Hᴴy), whose cost does not grow with the receivers.
+    gram, matched = measurement.prepared
+    pull = matmul(candidates, gram.mT) - 2 * matched.unsqueeze(-2)
+    scores = (candidates.conj() * pull).real.sum(-1) / -measurement.noise_variance
     return bit_llrs(scores.movedim(-1, 0) * (1.0 if y.is_complex() else 0.5)).unflatten(-1, shape)
