@@ -10,13 +10,16 @@ from .core.messages import Groups as Groups
 from .core.messages import Message as Message
 from .core.registry import register as register
 from .core.values import Tunable as Tunable
+from .denoisers.convolutional import ConvDenoiser as ConvDenoiser
 from .denoisers.probed import ModuleDenoiser as ModuleDenoiser
 from .denoisers.probed import ProbedDenoiser as ProbedDenoiser
 from .denoisers.shrinkers import Exponential as Exponential
 from .denoisers.shrinkers import PiecewiseLinear as PiecewiseLinear
 from .denoisers.shrinkers import SoftThreshold as SoftThreshold
 from .denoisers.shrinkers import Spline as Spline
+from .denoisers.transformed import TransformedPrior as TransformedPrior
 from .denoisers.unet import UNetDenoiser as UNetDenoiser
+from .denoisers.vector_mixture import VectorMixture as VectorMixture
 from .denoisers.wavelet import WaveletShrinkage as WaveletShrinkage
 from .io.checkpoint import load as load
 from .io.checkpoint import save as save
@@ -50,6 +53,7 @@ from .networks.lasso import LassoVAMP as LassoVAMP
 from .networks.trace import Trace as Trace
 from .networks.uncorrected import UncorrectedAMP as UncorrectedAMP
 from .networks.vamp import VAMP as VAMP
+from .networks.warm import WarmVAMP as WarmVAMP
 from .operators import patterns as patterns
 from .operators.base import Operator as Operator
 from .operators.bases import DCTBasis as DCTBasis
@@ -74,6 +78,7 @@ from .operators.mask import Mask as Mask
 from .operators.matrix import Matrix as Matrix
 from .operators.matrix_free import MatrixFree as MatrixFree
 from .operators.multiple import MultipleVectors as MultipleVectors
+from .operators.real_dense import RealDense as RealDense
 from .operators.scrambled import ScrambledDCT as ScrambledDCT
 from .operators.scrambled import ScrambledHadamard as ScrambledHadamard
 from .operators.sparse import Sparse as Sparse
@@ -98,6 +103,7 @@ from .theory.evaluation import Evaluation as Evaluation
 from .theory.evaluation import evaluate as evaluate
 from .theory.evolution import state_evolution as state_evolution
 from .theory.prediction import Prediction as Prediction
+from .training.automatic import train_automatically as train_automatically
 from .training.fitting import fit as fit
 from .wireless.detection import Detection as Detection
 from .wireless.detection import detect as detect
