@@ -94,7 +94,8 @@ def test_variance_bounds_hold_and_are_flagged():
 
 
 def test_fixed_mode_is_differentiable_in_y(make):
-    assert torch.autograd.gradcheck(make(A), Y[0].clone().requires_grad_(), fast_mode=True)
+    y = Y[0].clone().requires_grad_()
+    assert torch.autograd.gradcheck(make(A), y, fast_mode=True, check_forward_ad=True)
 
 
 def test_every_learned_weight_gets_a_gradient(make):

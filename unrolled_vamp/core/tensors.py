@@ -80,15 +80,20 @@ def is_concrete(tensor: Tensor) -> bool:
     )
 
 
+def may_be_differentiated(tensor: Tensor) -> bool:
+    """Whether a derivative in this tensor can be asked for, in reverse or in forward mode."""
+    if tensor.requires_grad or not is_concrete(tensor):
+        return True
+    return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+
+
 def spare(temporary: Tensor, *operands: Tensor) -> Tensor | None:
     """A temporary that is no longer needed, as the ``out=`` of an operation on it, where allowed.
 
     Memory that is still in cache makes an elementwise pass several times faster than fresh memory.
     ``operands`` are the operation's other inputs, unless the temporary was computed from them.
     """
-    if any(tensor.requires_grad for tensor in (temporary, *operands)):
-        return None
-    return temporary if is_concrete(temporary) else None
+    return None if any(map(may_be_differentiated, (temporary, *operands))) else temporary
 
 
 def seeded(seed: int | torch.Generator | None, purpose: str = "") -> torch.Generator | None:

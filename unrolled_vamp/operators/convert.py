@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unrolled_vamp.core.tensors import as_tensor
+from unrolled_vamp.core.tensors import as_tensor, may_be_differentiated
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.dense import Dense
 from unrolled_vamp.operators.ensembles import Ensemble
-from unrolled_vamp.operators.matrix import Matrix, may_be_differentiated
+from unrolled_vamp.operators.matrix import Matrix
 from unrolled_vamp.operators.matrix_free import MatrixFree
 from unrolled_vamp.operators.plain import PlainMatrix
 from unrolled_vamp.operators.sparse import Sparse
