@@ -104,7 +104,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--count", type=int, default=200, help="signals per problem")
-    parser.add_argument("--seed", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=8)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     for part in options.parts:

@@ -47,6 +47,16 @@ def test_accuracy(name, wanted_db):
     assert decibels(error.mean()) < wanted_db and result.reliable.all()
 
 
+def test_it_tries_harder_than_vamp_that_knows_the_prior():
+    A, x, y = PROBLEMS["rank 150"].draw(200, seed=20)
+    densest = np.argsort((x != 0).sum(1))[-6:]
+    x, y = x[densest], y[densest]
+    matched = uvamp.VAMP(A, uvamp.BernoulliGaussian(0.1), 2e-5, depth=100)
+    assert (
+        nmse(matched(y), x).max() > 0.1 and nmse(uvamp.reconstruct(A, y).estimate, x).max() < 1e-3
+    )
+
+
 def test_small_problems_fail_rarely_and_are_flagged():
     result, error = solve("N = 64", 400)
     assert (error > 0.1).mean() < 0.02

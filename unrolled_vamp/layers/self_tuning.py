@@ -1,6 +1,5 @@
 """A VAMP iteration that also tunes the noise and the prior, for each signal on its own."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -54,6 +53,8 @@ class SelfTuningLayer(VAMPLayer):
 
     first_noise_share: float = 0.01
     """The first σ², as a share of y's power."""
+    density_ceiling: float = 1.0
+    """The most non-zeros that a sparse prior may expect, as a share of the rank."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -73,7 +74,7 @@ class SelfTuningLayer(VAMPLayer):
         operator = measurement.operator
         if not isinstance(operator, SpectralOperator):
             raise InputError("Self-tuning needs one fixed matrix with known singular values.")
-        limits = _limits(operator, measurement.power)
+        limits = _limits(operator, measurement.power, self.density_ceiling)
         is_first = not isinstance(state, TunedState)
         if is_first:
             state = self._start(state, measurement, operator, limits)
@@ -145,8 +146,8 @@ def _mean_square(measurement: Measurement) -> Tensor:
     return power.flatten(-len(operator.input_shape)) * (operator.energy(power) / operator.rows)
 
 
-def _limits(operator: SpectralOperator, power: Tensor) -> Limits:
+def _limits(operator: SpectralOperator, power: Tensor, ceiling: float) -> Limits:
     # More non-zeros than the rank cannot be recovered, and a fit that drifts there never returns.
     least = 1 / max(operator.columns, 4)
-    rank = math.prod(operator.singular_values.shape)
-    return Limits(power, least, max(least, min(1 - least, rank / operator.columns)))
+    (rank,) = operator.singular_values.shape
+    return Limits(power, least, max(least, min(1 - least, ceiling * rank / operator.columns)))

@@ -26,6 +26,7 @@ from unrolled_vamp.recovery.design import Design
 from unrolled_vamp.recovery.verdict import RELIABLE_NMSE
 
 TOLERANCE = 1e-5
+_CLEAR_NMSE = 1e-3
 _UNEVEN_WEIGHTS = 9.0
 # On a well-mixed matrix, a run that never settles is at the edge of recovery, and too sure.
 _UNSETTLED = 2.5
@@ -35,13 +36,14 @@ Step = Callable[[Any, Measurement], TunedState]
 
 
 class Attempt(NamedTuple):
-    """One way to run. ``density`` is the first guess of the non-zeros per unit of rank."""
+    """One way to run. ``density`` and ``ceiling`` are the first and most non-zeros per rank."""
 
     prior: str
     damping: float
     iterations: int
     density: float = 0.25
     noise_share: float = 0.01
+    ceiling: float = 1.0
 
     def layer(self, design: Design) -> SelfTuningLayer:
         operator = design.operator
@@ -51,21 +53,24 @@ class Attempt(NamedTuple):
             weights = [1 - 2 * density, density, density / 2, density / 2]
             prior = GaussianMixture(weights, [0, 0, 0.7, -0.7], [0, 0.02, 0.5, 0.5])
         layer = SelfTuningLayer(prior, damping=Tunable(self.damping))
-        layer.first_noise_share = self.noise_share
+        layer.first_noise_share, layer.density_ceiling = self.noise_share, self.ceiling
         return layer.to(operator.device)
 
 
+# Expecting too few non-zeros keeps the iteration moving, and often out of a false fixed point.
+GREEDY = Attempt("sparse", 0.5, 250, 0.2, 1e-4, ceiling=0.2)
 LINEAR = Attempt("gaussian", 1.0, 30)
 
 
 def plan(design: Design, prior: str) -> dict[Attempt, Step]:
     """The attempts in order, with their layers. A signal goes on only while it is unreliable."""
     family = "mixture" if prior == "mixture" else "sparse"
-    attempts = [Attempt(family, 0.5, 150), Attempt(family, 0.25, 300, 0.4, 1e-4)]
-    if not design.is_coherent:
-        attempts.insert(0, Attempt(family, 0.85, 60))
-        if prior == "auto":
-            attempts.append(Attempt("mixture", 0.6, 100))
+    attempts = [] if design.is_coherent else [Attempt(family, 0.85, 60)]
+    attempts += [Attempt(family, 0.5, 150), Attempt(family, 0.25, 300, 0.4, 1e-4)]
+    if prior == "auto" and not design.is_coherent:
+        attempts.append(Attempt("mixture", 0.6, 100))
+    if design.operator.singular_values.shape[0] < design.operator.columns:
+        attempts.append(GREEDY)
     return {attempt: attempt.layer(design) for attempt in (*attempts, LINEAR)}
 
 
@@ -100,7 +105,7 @@ def take(tree: Rows, rows: Tensor) -> Rows:
     if isinstance(tree, Tensor):
         return tree[rows]  # type: ignore[return-value]
     if isinstance(tree, tuple):
-        return type(tree)(*(take(field, rows) for field in tree))  # type: ignore[return-value]
+        return type(tree)(*(take(field, rows) for field in tree))
     return tree
 
 
@@ -110,7 +115,7 @@ def join(trees: list[Rows]) -> Rows:
     if isinstance(first, Tensor):
         return torch.cat(trees)  # type: ignore[return-value,arg-type]
     if isinstance(first, tuple):
-        return type(first)(*(join(list(fields)) for fields in zip(*trees, strict=True)))
+        return type(first)(*(join(list(fields)) for fields in zip(*trees, strict=True)))  # type: ignore[return-value]
     return first
 
 
@@ -128,6 +133,8 @@ def solve(
         iterations = best.iterations.index_add(0, rows, outcome.iterations)
         if attempt is LINEAR:  # blind to sparsity, so only for estimates far worse than zero
             better = best.error[rows] >= 2 * (outcome.energy + outcome.error)
+        elif attempt is GREEDY:  # its prior is wrong, so only a clear success counts
+            better = outcome.converged & (outcome.error <= _CLEAR_NMSE * outcome.energy)
         else:
             better = outcome.is_good | (outcome.error < best.error[rows])
         for field, new in zip(best, outcome, strict=True):
