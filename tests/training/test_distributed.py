@@ -26,7 +26,14 @@ class RecordedData(PriorData):
 
 def train(**options):
     data = RecordedData(prior=PRIOR, noise_variance=1e-3)
-    return fit(network(depth=2), data, STAGES, progress=False, **options)
+    # The last layer's damping has no effect on the loss, which DDP must put up with.
+    return fit(
+        network(depth=2, learn=["denoiser", "noise", "damping"]),
+        data,
+        STAGES,
+        progress=False,
+        **options,
+    )
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")

@@ -171,7 +171,8 @@ def report(run: "Run", path: Path, check: str) -> None:
         "untrained": run.untrained_nmse_db,
         "trained": run.nmse_db,
     }
-    error_name = (run.network.recipe or {})["result"]["error_name"]
+    recipe = run.network.recipe or {}
+    error_name = recipe["result"]["error_name"]
     print_table(columns, f"Validation {error_name} (dB)")
     if run.skipped:
         warn(
@@ -179,7 +180,7 @@ def report(run: "Run", path: Path, check: str) -> None:
         )
     if error_name == "NMSE" and not run.nmse_db[-1] < 0:
         warn("This model does no better than a guess of zero. Check the matrix, data and noise.")
-    elif run.nmse_db == run.untrained_nmse_db:
+    elif recipe["stages"] and run.nmse_db == run.untrained_nmse_db:
         print("No training step improved on the starting model, so that is the one saved.")
     print(f"Saved {path}")
     print(f"Check it with: unrolled-vamp {check}")

@@ -40,7 +40,8 @@ class Changes(Section):
                 data["kind"] = "signals"
             data |= {"signals": self.signals} | ({"layout": self.layout} if self.layout else {})
         if self.measurements:
-            data.pop("noise_variance", None)
+            for of_simulation in ("noise_variance", "spread"):
+                data.pop(of_simulation, None)
             data |= {"kind": "pairs", "measurements": self.measurements}
         if self.steps is not None:
             stages = tree.get("stages", {})

@@ -77,8 +77,7 @@ class Hardware:
         # Otherwise the matrix is broadcast at every step. Torch 2.13 renamed the switch.
         known = inspect.signature(DistributedDataParallel).parameters
         switch = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
-        # The last layer's outgoing message, and whatever only shapes it, goes unused.
-        options: dict[str, Any] = {switch: False, "find_unused_parameters": True}
+        options: dict[str, Any] = {switch: False}
         return {"strategy": DDPStrategy(**options)}
 
 

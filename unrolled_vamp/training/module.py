@@ -40,7 +40,7 @@ class NetworkModule(LightningModule):
 
     ``stage`` gives the loss, the learning rates and the length of their decay, which without it
     is the Trainer's. Gradients are clipped, and a step whose gradient is not finite is skipped and
-    counted in ``skipped``. With ``compile``, the training steps run compiled layers. Override `loss`
+    counted in ``skipped``. With ``compile``, training steps run compiled layers. Override `loss`
     for a loss of your own.
     """
 
@@ -76,6 +76,9 @@ class NetworkModule(LightningModule):
                 f"The {self.stage.loss.kind} loss depends on none of the parameters being trained. "
                 "Check the network's learn and the stage's only."
             )
+        if self.trainer.world_size > 1:  # DDP waits for a gradient of every weight, used or not.
+            weights = (weight for weight in self.parameters() if weight.requires_grad)
+            loss = loss + 0 * sum(weight.real.sum() for weight in weights)
         if self.logger is not None:
             self.log("loss", loss, prog_bar=True, batch_size=len(batch[0]))
         return loss

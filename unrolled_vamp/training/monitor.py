@@ -1,6 +1,6 @@
 """What a run shows while it trains: a progress bar, and curves for TensorBoard."""
 
-import contextlib
+import io
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,10 +18,10 @@ from unrolled_vamp.networks.base import Network
 from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.theory.evolution import state_evolution
 from unrolled_vamp.training.data import Batch, Data
+from unrolled_vamp.training.events import EventFile
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-    from torch.utils.tensorboard import SummaryWriter
 
 
 @torch.no_grad()
@@ -62,13 +62,12 @@ def draw_shrinkers(network: Network, batch: Batch) -> "Figure | None":
     return figure
 
 
-class Monitor(contextlib.ExitStack):
+class Monitor:
     """Shows a run that stands at ``step`` of ``steps``. Without ``logs`` it writes nothing."""
 
     def __init__(self, logs: Path | None, show_bar: bool, step: int, steps: int) -> None:
-        super().__init__()
         self.logs, self.first_step = logs, step
-        self.writers: dict[str, SummaryWriter] = {}
+        self.files: dict[str, EventFile] = {}
         self.bar = progress.Progress(
             progress.TextColumn("{task.description}"),
             progress.BarColumn(),
@@ -83,26 +82,25 @@ class Monitor(contextlib.ExitStack):
 
     def __enter__(self) -> Self:
         if not self.bar.disable and self.bar.console.is_terminal:
-            self.enter_context(self.bar)
-        return super().__enter__()
+            self.bar.start()
+        return self
 
-    def _writer(self, name: str) -> "SummaryWriter":
+    def __exit__(self, *_: object) -> None:
+        if self.bar.live.is_started:
+            self.bar.stop()
+
+    def _events(self, name: str) -> EventFile:
         # Equal tags in two folders share a chart: that puts the prediction beside the measurement.
-        if name not in self.writers:
-            from torch.utils.tensorboard import SummaryWriter
-
+        if name not in self.files:
             assert self.logs is not None
-            resumed = self.first_step + 1 if self.first_step else None
-            self.writers[name] = self.enter_context(
-                SummaryWriter(self.logs / name, purge_step=resumed)
-            )
-        return self.writers[name]
+            self.files[name] = EventFile(self.logs / name, self.first_step)
+        return self.files[name]
 
     def stepped(self, step: int, loss: torch.Tensor) -> None:
         """Count an optimizer step."""
         self.bar.update(self.task, completed=step)
         if self.logs is not None and step % 10 == 0:
-            self._writer("measured").add_scalar("training/loss", loss, step)
+            self._events("measured").scalars({"training/loss": loss.item()}, step)
 
     def validated(
         self, step: int, errors_db: Sequence[float], best_db: float, network: Network, data: Data
@@ -117,17 +115,12 @@ class Monitor(contextlib.ExitStack):
             return
         curves = {"measured": errors_db, "state-evolution": predicted_nmse_db(network, data) or []}
         for name, curve in curves.items():
-            for number, value in enumerate(curve, start=network.depth - len(curve) + 1):
-                if math.isfinite(value):
-                    self._writer(name).add_scalar(f"nmse_db/layer_{number:02}", value, step)
-        for writer in self.writers.values():
-            writer.flush()
+            layers = enumerate(curve, start=network.depth - len(curve) + 1)
+            if points := {f"nmse_db/layer_{k:02}": db for k, db in layers if math.isfinite(db)}:
+                self._events(name).scalars(points, step)
 
     def show_shrinkers(self, step: int, network: Network, batch: Batch) -> None:
         """Add a picture of the learned shrinkers."""
         if self.logs is not None and (figure := draw_shrinkers(network, batch)) is not None:
-            from matplotlib.backends.backend_agg import FigureCanvasAgg
-
-            pixels, (width, height) = FigureCanvasAgg(figure).print_to_buffer()
-            image = torch.frombuffer(bytearray(pixels), dtype=torch.uint8).view(height, width, 4)
-            self._writer("measured").add_image("shrinkers", image[..., :3], step, dataformats="HWC")
+            figure.savefig(png := io.BytesIO(), format="png")
+            self._events("measured").image("shrinkers", png.getvalue(), step)

@@ -12,6 +12,7 @@ from unrolled_vamp.io.checkpoint import load
 from unrolled_vamp.io.shipped import shipped_folder
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.training.changes import Changes
+from unrolled_vamp.training.covariances import with_fitted_prior
 from unrolled_vamp.training.data import MODEL, Data, derive_seed
 from unrolled_vamp.training.fitting import FitOptions, Run, fit
 from unrolled_vamp.training.sections import Section, build
@@ -53,7 +54,7 @@ class Recipe(Section):
             with torch.random.fork_rng(devices=[]):
                 seed = derive_seed(self.seed if seed is None else seed, MODEL)
                 torch.default_generator.manual_seed(seed)
-                network = build(self.model)
+                network = build(with_fitted_prior(self.model, self.data))
         except InputError as error:
             raise InputError(f"model: {error}") from None
         if not isinstance(network, Network):
