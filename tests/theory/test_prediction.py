@@ -182,6 +182,15 @@ def test_each_sampled_signal_follows_its_own_curve_under_a_block_denoiser(kind):
     assert prediction.signal_mse[-1, 1] > 5 * prediction.signal_mse[-1, 0]
 
 
+def test_signals_that_favour_the_matrixs_modes_are_refused():
+    x = 1 + torch.randn(50, 200, generator=torch.Generator().manual_seed(0))
+    A = uvamp.IIDGaussian(100, 200).sample()
+    prediction = uvamp.state_evolution(uvamp.VAMP(A, uvamp.Gaussian(), 0.0, depth=1), x)
+    assert prediction.nmse.item() == pytest.approx(0.5, abs=0.02)
+    with pytest.raises(uvamp.OutsideTheory, match="favour"):
+        uvamp.state_evolution(uvamp.VAMP(A > 0, uvamp.Gaussian(), 0.0, depth=1), x)
+
+
 def test_unusable_signals_are_named():
     net = uvamp.VAMP(uvamp.IIDGaussian(20, 40), SPARSE, NOISE)
     for signals in (torch.ones(3, 39), torch.zeros(40), "sparse", torch.full((40,), math.nan)):

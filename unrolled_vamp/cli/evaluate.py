@@ -95,6 +95,8 @@ def evaluate(
         print_json(dataclasses.asdict(result) | {"plot": str(plot)})
     else:
         _print_evaluation(result, title)
+        if result.best_linear_db is None and (linear := (net.recipe or {}).get("linear_nmse_db")):
+            print(f"On the model's validation signals it was {linear:.2f} dB.")
         print(f"Wrote {plot}")
 
 

@@ -50,24 +50,31 @@ class Problem(NamedTuple):
         """The noise variance to pass to a network: the true one, unless it assumes its own."""
         return self.noise_variance if net.noise_variance is None else None
 
+    def dense(self) -> tuple[Tensor, Tensor, float]:
+        """A, y and σ², with each complex measurement of a real signal as two real ones."""
+        matrix, y, noise = baselines.dense_matrix(self.operator), self.y, self.noise_variance or 0.0
+        if self.operator.real_signals and y.is_complex():
+            return torch.cat([matrix.real, matrix.imag]), torch.cat([y.real, y.imag], 1), noise / 2
+        return matrix, y, noise
+
 
 def known_support_db(problem: Problem) -> float | None:
     """The error of the estimator that is told the support, if the signals are sparse."""
-    operator, x, y, noise, _ = problem
-    if (x != 0).sum(1).double().mean() > min(operator.rows, operator.columns / 2):
+    x, (matrix, y, noise) = problem.x, problem.dense()
+    if (x != 0).sum(1).double().mean() > min(len(matrix), x.shape[1] / 2):
         return None
-    return nmse_db(baselines.known_support(baselines.dense_matrix(operator), y, noise or 0.0, x), x)
+    return nmse_db(baselines.known_support(matrix, y, noise, x), x)
 
 
 def best_linear_db(problem: Problem, examples: TensorLike | None) -> float | None:
     """The error of the best linear estimator: from the prior, the examples or other folds."""
-    operator, x, y, noise, prior = problem._replace(noise_variance=problem.noise_variance or 0.0)
-    assert noise is not None
-    if prior is not None:
-        mean, variance = (moment.reshape(1) for moment in prior.moments())
+    operator, x = problem.operator, problem.x
+    if problem.prior is not None:
+        mean, variance = (moment.reshape(1) for moment in problem.prior.moments())
         gaussian = GaussianMixture(torch.ones_like(variance), mean, variance)
-        return nmse_db(VAMP(operator, gaussian, noise, depth=1, final_lmmse=True)(y), x)
-    matrix = baselines.dense_matrix(operator)
+        linear = VAMP(operator, gaussian, problem.noise_variance, depth=1, final_lmmse=True)
+        return nmse_db(linear(problem.y), x)
+    matrix, y, noise = problem.dense()
     if examples is not None:
         others = to_precision(check_finite("examples", examples), x).to(x.device)
         operator(others)  # Checks their length.

@@ -21,7 +21,7 @@ from unrolled_vamp.theory.deviations import Concentration, check_probability
 from unrolled_vamp.theory.evolution import is_separable, resolve_problem, state_evolution
 from unrolled_vamp.theory.noise import Noise, noise_power, sample_noise
 from unrolled_vamp.theory.prediction import Loss, apply_loss, squared_loss
-from unrolled_vamp.theory.stand_in import matrix_law
+from unrolled_vamp.theory.stand_in import has_complex_signals, matrix_law
 
 SIZES = (1024, 2048, 4096, 16384, 32768)
 TRIALS = 200
@@ -71,7 +71,7 @@ def simulate(
     trials = check_count("trials", trials, high=_MAX_TRIALS)
     noise, matrix = resolve_problem(net, noise_variance, matrix)
     law, generator = matrix_law(matrix, net.solves), seeded(seed, f"runs at {size}")
-    is_complex = prior.is_complex or net.is_complex or getattr(matrix, "is_complex", False) is True
+    is_complex = prior.is_complex or net.is_complex or has_complex_signals(matrix)
     dtype, device = torch.complex128 if is_complex else torch.float64, next(net.parameters()).device
     # Without its own matrix the network takes any other, whatever gains it has learned.
     net = copy.deepcopy(net, {id(net.operator): None} if net.operator else {})

@@ -22,6 +22,7 @@ from unrolled_vamp.theory.concentration import finite_size_band
 from unrolled_vamp.theory.evolution import state_evolution
 from unrolled_vamp.theory.noise import sample_noise
 from unrolled_vamp.theory.prediction import Prediction
+from unrolled_vamp.theory.stand_in import has_complex_signals
 
 __all__ = ["NORMAL_SCORES", "Evaluation", "decibels", "evaluate", "nmse_db"]
 
@@ -153,7 +154,7 @@ def _problem(
     prior = signals if isinstance(signals, Prior) else None
     if prior is not None:
         count = check_count("count", count, high=_MAX_DRAWN_ENTRIES // operator.columns)
-        dtype = torch.complex64 if operator.is_complex else torch.float32
+        dtype = torch.complex64 if has_complex_signals(operator) else torch.float32
         signals = prior.sample((count, *operator.input_shape), generator, dtype)
     x = check_finite("signals", signals).to(operator.device)
     y = operator(x)

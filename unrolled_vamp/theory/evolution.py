@@ -26,7 +26,14 @@ from unrolled_vamp.theory.generalized import generalized_rows
 from unrolled_vamp.theory.noise import Noise, noise_power
 from unrolled_vamp.theory.prediction import Prediction, Run
 from unrolled_vamp.theory.signals import Correlated, Integrated, Sampled, Signals
-from unrolled_vamp.theory.stand_in import StandIn, amp_shape, condensed, vamp_spectrum
+from unrolled_vamp.theory.stand_in import (
+    StandIn,
+    amp_shape,
+    check_unaligned,
+    condensed,
+    has_complex_signals,
+    vamp_spectrum,
+)
 from unrolled_vamp.theory.steps import LayerLaw, amp_laws, vamp_laws
 
 MAX_CORRELATED_DEPTH = 200
@@ -76,7 +83,7 @@ def state_evolution(
         _check_layers(net)
     noise, matrix = resolve_problem(net, noise_variance, matrix)
     variance, device = noise_power(noise), next(net.parameters()).device
-    is_complex |= net.is_complex or getattr(matrix, "is_complex", False) is True
+    is_complex |= net.is_complex or has_complex_signals(matrix)
     if isinstance(prior, Prior):
         prior = prior if prior.power().device == device else copy.deepcopy(prior).to(device)
         is_complex |= prior.is_complex
@@ -194,6 +201,7 @@ def _sampled(
             f"zero, but it has shape {tuple(x.shape)}."
         )
     x, size = (to_complex(x) if is_complex else x).reshape(-1, *shape), math.prod(shape)
+    check_unaligned(matrix, x)
     draws = max(-(-256 // size), min(16, _SAMPLED_ENTRIES // x.numel()))
     if x.numel() * draws * net.depth > _MAX_KEPT_ERRORS:
         raise InputError(

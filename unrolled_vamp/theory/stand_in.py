@@ -1,5 +1,6 @@
 """A matrix reduced to its spectrum, on which an LMMSE stage acts mode by mode."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,8 +8,10 @@ from torch import Tensor
 
 from unrolled_vamp.core.errors import InputError, OutsideTheory
 from unrolled_vamp.core.messages import Correction, Message, resolution
+from unrolled_vamp.core.tensors import abs2, to_double
 from unrolled_vamp.operators.base import Measurement
 from unrolled_vamp.operators.convert import as_operator
+from unrolled_vamp.operators.dense import Dense
 from unrolled_vamp.operators.diagnosis import haar_mismatch, iid_mismatch, spectrum_mismatch
 from unrolled_vamp.operators.ensembles import Ensemble, IIDGaussian, Spectrum
 from unrolled_vamp.operators.lazy import LazyGaussian, LazyHaar
@@ -92,7 +95,33 @@ def vamp_spectrum(matrix: Any) -> Spectrum:
         raise OutsideTheory(
             f"State evolution needs a matrix with random right singular vectors, but {reason}."
         )
-    return Spectrum.of(operator.singular_values.value, operator.rows, operator.columns)
+    # A complex measurement of a real signal is two real ones.
+    rows = operator.rows * (2 if operator.real_signals and operator.is_complex else 1)
+    return Spectrum.of(operator.singular_values.value, rows, operator.columns)
+
+
+def check_unaligned(matrix: Any, signals: Tensor) -> None:
+    """Refuse signals that favour some of a dense matrix's modes more than chance would."""
+    if not isinstance(matrix, Dense):
+        return
+    columns, x = matrix.columns, to_double(signals).to(matrix.device)
+    # For a random V each mode's share is χ²/N at its most scattered, when all signals are alike.
+    shares = abs2(matrix.analyze(x)).sum(0) / abs2(x).sum() * columns
+    seen = len(shares) / columns
+    gap, chance = (
+        abs(float(shares.sum()) / columns - seen),
+        math.sqrt(2 * seen * (1 - seen) / columns),
+    )
+    if shares.max() > 2 * math.log(len(shares)) + 20 or gap > 5 * chance + 0.01:
+        raise OutsideTheory(
+            "State evolution needs a matrix that is random with respect to the signals, but these "
+            "signals favour some of its singular vectors, as an offset does under a 0/1 matrix."
+        )
+
+
+def has_complex_signals(matrix: Any) -> bool:
+    """Whether an operator or ensemble makes the signals complex. A spectrum does not say."""
+    return getattr(matrix, "is_complex", False) and not getattr(matrix, "real_signals", False)
 
 
 def amp_shape(matrix: Any) -> tuple[float, float]:
@@ -107,6 +136,10 @@ def amp_shape(matrix: Any) -> tuple[float, float]:
         operator = as_operator(matrix, False)
         if operator.batch_shape:
             raise InputError("State evolution takes one matrix or an ensemble, not a batch.")
+        if operator.real_signals and operator.is_complex:
+            raise OutsideTheory(
+                "AMP's state evolution does not cover real signals under a complex A."
+            )
         reason, ratio = iid_mismatch(operator), operator.rows / operator.columns
         mean_square = float(operator.energy(torch.zeros(1, dtype=torch.float64))) / operator.columns
     if reason:

@@ -12,7 +12,7 @@ from unrolled_vamp.networks.base import Network
 from unrolled_vamp.operators.ensembles import Ensemble
 from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.theory.evolution import resolve_problem, state_evolution
-from unrolled_vamp.theory.stand_in import matrix_law
+from unrolled_vamp.theory.stand_in import has_complex_signals, matrix_law
 from unrolled_vamp.training.data import Batch, Data
 from unrolled_vamp.training.fitting import FitOptions, Run, fit
 from unrolled_vamp.training.losses import Loss
@@ -58,7 +58,7 @@ class StateEvolution(Loss):
         if not isinstance(prior, Prior):
             raise InputError("The state-evolution loss needs data of the kind 'distribution'.")
         noise, matrix = resolve_problem(network, noise, matrix)
-        is_complex = getattr(matrix, "is_complex", False)
+        is_complex = has_complex_signals(matrix)
         law = _law(matrix, network.solves)
         return state_evolution(network, prior, noise, law, is_complex=is_complex).nmse
 
