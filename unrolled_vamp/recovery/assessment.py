@@ -12,7 +12,7 @@ from unrolled_vamp.networks.trace import diverged
 from unrolled_vamp.recovery.result import Assessment
 from unrolled_vamp.recovery.verdict import RELIABLE_NMSE, Verdict, decide
 
-_FAILURE_DB = -10.0
+_FAILURE_NMSE = 0.1
 
 
 @torch.no_grad()
@@ -21,7 +21,8 @@ def assess(
 ) -> Assessment:
     """``network(y, operator, noise_variance)``, with a predicted error and a verdict per signal.
 
-    The predicted error is the larger of the last denoiser's α t and what the residual shows. A
+    The predicted error is the larger of the last denoiser's α t and what the residual shows.
+    Where the layers measure no α, the checkpoint's validation error stands in for α t. A
     trained network also distrusts measurements unlike those that its checkpoint describes.
 
     >>> from unrolled_vamp import VAMP, BernoulliGaussian, IIDGaussian
@@ -39,7 +40,15 @@ def assess(
         return field.expand(estimate.shape).flatten(-len(operator.input_shape)).sum(-1)
 
     energy = total(abs2(estimate))
-    error = total(state.divergence.abs() * state.noisy.variance)
+    # What a checkpoint records holds for its own matrix alone.
+    recipe = (network.recipe if operator is network.operator else None) or {}
+    *_, validation_db = recipe.get("result", {}).get("nmse_db") or [None]
+    validated = None if validation_db is None else 10 ** (validation_db / 10)
+    has_claim = hasattr(state, "divergence")
+    if has_claim:
+        error = total(state.divergence.abs() * state.noisy.variance)
+    else:
+        error = energy * (validated or 0.0)
     failed = ~energy.isfinite()
     # Behind a likelihood y is not A x plus noise, so the residual says nothing.
     if not any(hasattr(module, "likelihood") for module in network.modules()):
@@ -51,21 +60,20 @@ def assess(
         error = error * ~is_silent
     predicted = torch.where(error > 0, error / (error + energy), 0.0)
 
-    recipe = network.recipe or {}
     # A model that failed on its own validation data cannot know better here.
-    *_, validation_db = recipe.get("result", {}).get("nmse_db") or [None]
-    if operator is network.operator and validation_db is not None and validation_db > _FAILURE_DB:
-        predicted = predicted.clamp_min(10 ** (validation_db / 10))
+    if validated is not None and validated > _FAILURE_NMSE:
+        predicted = predicted.clamp_min(validated)
     rows = y.reshape(-1, operator.rows)
     strange = torch.zeros_like(failed)
-    if operator is network.operator:
-        for flags in unfamiliar(rows, recipe.get("measurements") or {}).values():
-            strange |= flags.reshape(strange.shape)
+    for flags in unfamiliar(rows, recipe.get("measurements") or {}).values():
+        strange |= flags.reshape(strange.shape)
     finite = rows.isfinite().all(1).reshape(failed.shape)
     verdict = decide(
         (~finite, Verdict.NOT_FINITE),
         (strange, Verdict.UNFAMILIAR),
         (failed, Verdict.DIVERGED),
         (predicted > RELIABLE_NMSE, Verdict.INACCURATE),
+        (finite & (not has_claim and validated is None), Verdict.UNCHECKED),
     )
+    predicted = predicted.where(verdict != int(Verdict.UNCHECKED), torch.nan)
     return Assessment(estimate, predicted.where(finite & ~failed, torch.inf), verdict)

@@ -64,6 +64,11 @@ class Verdict(IntEnum):
         "the model's predicted error is large",
         "Train a model on such signals and such noise, or take more measurements.",
     )
+    UNCHECKED = (
+        10,
+        "this kind of network cannot predict its own error",
+        "Evaluate it on known signals, or compare it with reconstruct(A, y).",
+    )
 
 
 def decide(*cases: tuple[Tensor, Verdict]) -> Tensor:
