@@ -1,3 +1,5 @@
+import functools
+
 import lightning
 import numpy as np
 import pytest
@@ -131,6 +133,20 @@ def test_activation_checkpointing_runs_layers_twice_for_the_same_weights():
         fit(net, DATA, Stage(steps=4), activation_checkpointing=checkpointing)
         results.append(weights(net))
     assert torch.equal(*results) and calls.count(True) == calls.count(False) + 4
+
+
+def test_compiled_layers_share_their_graphs_and_train_alike(monkeypatch):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    eager, compiled = (fit(network(6), DATA, Stage(steps=3), compile=c)[0] for c in (False, True))
+    assert 1 <= len(graphs) <= 3 and weights(eager).any()
+    torch.testing.assert_close(weights(compiled), weights(eager), atol=1e-4, rtol=0)
 
 
 def test_examples_validate_on_a_tail_that_training_never_sees():
