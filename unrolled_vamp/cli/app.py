@@ -1,5 +1,6 @@
 """The ``unrolled-vamp`` program."""
 
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -47,4 +48,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
             app(arguments, prog_name="unrolled-vamp")
     except (InputError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
+        sys.exit(1)
+    except (MemoryError, RuntimeError) as error:
+        # Torch reports a failed allocation as a RuntimeError.
+        if isinstance(error, RuntimeError) and not re.search(
+            "(allocate|out of) memory", str(error)
+        ):
+            raise
+        print("Error: there is not enough memory for a problem of this size.", file=sys.stderr)
         sys.exit(1)
