@@ -27,7 +27,8 @@ from unrolled_vamp.training.losses import Denoising, Reconstruction
 from unrolled_vamp.training.scalar_priors import separable_denoisers
 from unrolled_vamp.training.stages import Stage
 
-_MARGIN_DB = 0.1  # A smaller gain over the linear estimator may be chance.
+_TIE_DB = 0.1
+_DAMPINGS = (0.85, 0.6)  # Undamped, VAMP fails on a few signals in a thousand: too few to see here.
 _SCALAR_DEPTH, _SCALAR_STEPS = 40, 100
 _CNN_DEPTH, _CNN_STEPS, _TRIAL_STEPS = 10, (2000, 900), (250, 50)
 _TRIAL_HANDICAP = 1.4  # Full training usually multiplies a trial's gain in dB by more than this.
@@ -105,14 +106,15 @@ def _choose(
     linear = shown(_exact("linear estimator", examples, gaussian))
     if _is_exact(linear, examples):
         return linear, linear
-    best = linear
+    # A smaller gain may be chance, the more so the fewer signals show it.
+    best, margin = linear, _TIE_DB + 3 / len(examples.held_out.x)
     for candidate in map(shown, _fitted(examples, gaussian, depth, steps)):
-        if candidate.error < best.error - _MARGIN_DB:
+        if candidate.error < best.error - margin:
             best = candidate
     if depth != 1 and _has_local_structure(examples.signals) and not _is_exact(best, examples):
         cnn = shown(_convolutional(examples, gaussian, depth or _CNN_DEPTH, steps, device))
         gain, gain_so_far = linear.error - cnn.error, linear.error - best.error
-        if gain > _MARGIN_DB and _TRIAL_HANDICAP * gain > gain_so_far:
+        if gain > margin and _TRIAL_HANDICAP * gain > gain_so_far:
             best = cnn
     return linear, best
 
@@ -161,12 +163,12 @@ def _separable(
 
     trials = [
         (error, layers, damping)
-        for damping in (1.0, 0.7)
+        for damping in _DAMPINGS
         for layers, error in enumerate(examples.errors(network(depth or _SCALAR_DEPTH, damping)), 1)
         if depth in (None, layers)
     ]
     least = min(trials)[0]
-    error, layers, damping = next(trial for trial in trials if trial[0] <= least + _MARGIN_DB)
+    error, layers, damping = next(trial for trial in trials if trial[0] <= least + _TIE_DB)
     # Signals not yet seen may need more layers than the held-out ones did.
     layers = depth or min(_SCALAR_DEPTH, layers + layers // 2)
     batch = min(64, max(4, 2 * _BATCH_ENTRIES // examples.operator.columns))
