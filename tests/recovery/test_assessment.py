@@ -42,3 +42,9 @@ def test_another_kind_of_signal_at_the_same_level_is_unfamiliar():
     assert not unfamiliar(smooth[400:], statistics)["quiet"].any()
     assert unfamiliar(rough, statistics)["quiet"].all()
     assert "quiet" not in measurement_statistics(torch.randn(600, 30, generator=generator))
+
+
+def test_one_bit_estimates_are_not_vouched_for():
+    A, _, y = draw(uvamp.IIDGaussian(100, 50))
+    net = uvamp.GeneralizedVAMP(A, uvamp.BernoulliGaussian(0.1), uvamp.Sign(), depth=5)
+    assert (uvamp.assess(net, y.sign()).verdict == uvamp.Verdict.UNCHECKED).all()

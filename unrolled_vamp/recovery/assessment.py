@@ -22,8 +22,8 @@ def assess(
     """``network(y, operator, noise_variance)``, with a predicted error and a verdict per signal.
 
     The predicted error is the larger of the last denoiser's α t and what the residual shows.
-    Where the layers measure no α, the checkpoint's validation error stands in for α t. A
-    trained network also distrusts measurements unlike those that its checkpoint describes.
+    Where the layers measure no α, or y is not linear in x, the checkpoint's validation error
+    stands in. A trained network also distrusts measurements unlike those it was trained on.
 
     >>> from unrolled_vamp import VAMP, BernoulliGaussian, IIDGaussian
     >>> net = VAMP(IIDGaussian(250, 500), BernoulliGaussian(0.1), 0.0)
@@ -44,14 +44,16 @@ def assess(
     recipe = (network.recipe if operator is network.operator else None) or {}
     *_, validation_db = recipe.get("result", {}).get("nmse_db") or [None]
     validated = None if validation_db is None else 10 ** (validation_db / 10)
-    has_claim = hasattr(state, "divergence")
+    # Behind a likelihood y is not A x plus noise, so the residual says nothing, and α t alone
+    # misses a wrong scale or a stall.
+    is_linear = not any(hasattr(module, "likelihood") for module in network.modules())
+    has_claim = is_linear and hasattr(state, "divergence")
     if has_claim:
         error = total(state.divergence.abs() * state.noisy.variance)
     else:
         error = energy * (validated or 0.0)
     failed = ~energy.isfinite()
-    # Behind a likelihood y is not A x plus noise, so the residual says nothing.
-    if not any(hasattr(module, "likelihood") for module in network.modules()):
+    if is_linear:
         is_silent = (operator.sum_measurements(abs2(y)) == 0).squeeze(-1)
         failed |= diverged(estimate, measurement) & ~is_silent
         if network.solves:
