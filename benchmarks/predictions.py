@@ -143,6 +143,8 @@ def iterations(matrices=5, count=200):
     print(f"penalty {penalty:.5f}")
     for make in (
         lambda A: uvamp.AMP(A, uvamp.SoftThreshold(1.1402), depth=200),
+        # At this N the undamped iteration oscillates on about one signal in a hundred.
+        lambda A: uvamp.AMP(A, uvamp.SoftThreshold(1.1402), depth=200, damping=0.95),
         lambda A: uvamp.FISTA(A, penalty, depth=1000),
         lambda A: uvamp.ISTA(A, penalty, depth=10_000),
     ):
@@ -152,7 +154,8 @@ def iterations(matrices=5, count=200):
             x, y = measure(net.operator, (count, 500), seed=seed, dtype=torch.float32)
             reached = (k for k, each in enumerate(net.estimates(y), 1) if nmse_db(each, x) <= -35)
             counts.append(next(reached, f"over {net.depth}"))
-        print(type(net).__name__, *counts, sep=", ")
+        damped = " damped" if getattr(net, "damping", 1) < 1 else ""
+        print(type(net).__name__ + damped, *counts, sep=", ")
 
 
 def shrinkers():

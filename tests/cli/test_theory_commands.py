@@ -21,6 +21,7 @@ IID = uvamp.IIDGaussian(250, 500)
 def run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     uvamp.save(uvamp.VAMP(IID, SPARSE, NOISE, depth=3), "vamp.safetensors")
+    uvamp.save(uvamp.Detector(uvamp.QAM(4), depth=1), "detector.safetensors")
 
     def run(command):
         with pytest.raises(SystemExit) as stop:
@@ -111,8 +112,8 @@ def test_concentration_reports_a_slope_for_each_layer(run):
         ("concentration vamp.safetensors --depth 3", "do not apply"),
         ("predict --depth 1 --target-db -90", "give only"),
         ("predict --density 1.5", "density"),
-        ("predict mimo", "error-rate"),
-        ("evaluate mimo", "error-rate"),
+        ("predict detector.safetensors", "error-rate"),
+        ("evaluate detector.safetensors", "error-rate"),
         ("evaluate vamp.safetensors --baseline omp", "fista"),
         ("evaluate vamp.safetensors --measurements y.npy", "needs --signals"),
     ],

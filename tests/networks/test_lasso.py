@@ -9,7 +9,7 @@ import unrolled_vamp as uvamp
 from tests.problems import NOISE, SPARSE, draw, error_db, perturb
 from unrolled_vamp import theory
 from unrolled_vamp.networks.ista import FISTA, ISTA, LISTA
-from unrolled_vamp.networks.lasso import LassoAMP, LassoVAMP, lasso_violation
+from unrolled_vamp.networks.lasso import LassoAMP, LassoVAMP
 from unrolled_vamp.networks.uncorrected import UncorrectedAMP
 
 IID, ILL = uvamp.IIDGaussian(100, 200), uvamp.Haar(100, 200, condition_number=100)
@@ -35,7 +35,7 @@ def test_solvers_agree_with_scikit_learn(solver, ensemble, scale, penalty):
     A, y, penalty = scale * A, scale * y, scale**2 * penalty
     estimate = (solver(A, penalty, 1500) if solver is ISTA else solver(A, penalty))(y)
     assert np.abs(estimate.numpy() - expected).max() < 1e-6
-    assert lasso_violation(A, y, estimate, penalty).max() < 1e-4
+    assert theory.lasso_violation(A, y, estimate, penalty).max() < 1e-4
 
 
 @pytest.mark.parametrize("solver", [LassoAMP, LassoVAMP, FISTA])
@@ -43,8 +43,8 @@ def test_complex_solutions_are_optimal_with_the_matrix_given_per_call(solver):
     A, _, y = draw(uvamp.IIDGaussian(40, 80, is_complex=True), noise_variance=0.01)
     y[0] = 0
     estimate = solver(None, 0.2, depth=400)(y, A)
-    assert lasso_violation(A, y, estimate, 0.2).max() < 1e-5
-    assert lasso_violation(A, y, 0.9 * estimate, 0.2)[1:].min() > 0.1
+    assert theory.lasso_violation(A, y, estimate, 0.2).max() < 1e-5
+    assert theory.lasso_violation(A, y, 0.9 * estimate, 0.2)[1:].min() > 0.1
 
 
 def test_fista_is_beck_and_teboulles():

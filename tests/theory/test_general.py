@@ -79,6 +79,12 @@ def test_symmetric_recursion_follows_its_limit():
     assert torch.allclose(limit.innovations, expected, rtol=0.08)
 
 
+def test_a_function_that_mixes_entries_gets_its_divergence():
+    recursion = theory.SymmetricRecursion(lambda u, w: (u + u.roll(1, -1)).tanh(), depth=4)
+    start = normal(N, seed=0)
+    assert_follows(recursion(LazyGOE(N), start), recursion.state_evolution(start))
+
+
 def test_rectangular_recursion_follows_its_limit():
     e = [lambda p, x, k=k: torch.tanh(p + k * x) for k in range(4)]
     recursion = theory.RectangularRecursion(e, lambda q, w: torch.relu(q) - w, depth=4)
@@ -154,5 +160,7 @@ def test_other_bad_arguments_are_named():
         _ = limit.innovations
     with pytest.raises(uvamp.InputError, match=r"must be \(4, 4\)"):
         constant(torch.ones(3, 4), torch.ones(4))
+    with pytest.raises(uvamp.InputError, match="orthogonal"):
+        theory.OrthogonalRecursion(torch.add, torch.add, 1)(torch.ones(4, 4), torch.ones(4))
     with pytest.raises(uvamp.OutsideTheory, match="damping"):
         theory.vamp_as_orthogonal(uvamp.VAMP(torch.eye(2), SPARSE, 1, damping=0.5), [1, 1], [1, 1])

@@ -82,10 +82,7 @@ def evaluation_figure(result: Evaluation, title: str) -> Figure:
     # A baseline that diverges would squeeze all else into a line.
     lowest, highest = axes.get_ylim()
     if lowest < 0 and highest > _CEILING_DB:
-        shown = np.concatenate(
-            [line.get_ydata() for line in axes.lines] + [result.band_db or [[0]]], None
-        )
-        axes.set_ylim(np.nanmin(shown) - 2, _CEILING_DB)
+        axes.set_ylim(axes.dataLim.ymin - 2, _CEILING_DB)
     for text in axes.legend(fontsize="small").get_texts():
         text.set_parse_math(False)
 

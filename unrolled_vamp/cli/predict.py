@@ -57,7 +57,7 @@ def predict(
         prediction = state_evolution(*problem, likelihood=trained_on(problem.net, "likelihood"))
         weights, means, variances = problem.prior.components()
     non_zero = float(weights[(means != 0) | (variances > 0)].sum())
-    fewest, boundary = None, {}
+    fewest, boundary = None, dict[float, float]()
     if target_db is not None:
         fewest, boundary = _fewest(problem, None if model else classical, target_db)
 

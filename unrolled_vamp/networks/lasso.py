@@ -3,20 +3,18 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from unrolled_vamp.core.checks import check_count, check_positive
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Groups, Message
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import TensorLike, as_tensor
+from unrolled_vamp.core.tensors import TensorLike
 from unrolled_vamp.layers.amp import amp_step
 from unrolled_vamp.layers.proximal import L1Proximal, LassoAMPLayer, LassoAMPState
 from unrolled_vamp.networks.base import Network, zero_signals
 from unrolled_vamp.networks.parts import MAX_DEPTH
 from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.operators.base import Measurement
-from unrolled_vamp.operators.convert import as_operator
 
 
 @register
@@ -24,12 +22,12 @@ class LassoAMP(Network):
     """Solves min ½‖y − A x‖² + λ‖x‖₁, with the ``penalty`` λ, by AMP (Montanari 2012).
 
     The threshold follows θ ← λ + θ ‖x‖₀/M. Like any AMP it needs a matrix with independent,
-    zero-mean entries. It maps y, (*batch, M), to x̂, (*batch, N); :func:`lasso_violation` tells
+    zero-mean entries. It maps y, (*batch, M), to x̂, (*batch, N); ``theory.lasso_violation`` tells
     how far that is from the solution.
 
-    >>> from unrolled_vamp import IIDGaussian
+    >>> from unrolled_vamp import IIDGaussian, theory
     >>> net, y = LassoAMP(IIDGaussian(50, 100), penalty=1.0), torch.ones(50, dtype=torch.float64)
-    >>> bool(lasso_violation(net.operator, y, net(y), penalty=1.0) < 1e-6)
+    >>> bool(theory.lasso_violation(net.operator, y, net(y), penalty=1.0) < 1e-6)
     True
     """
 
@@ -85,18 +83,3 @@ class LassoVAMP(VAMP):
         operator, ones = measurement.operator, torch.ones_like(measurement.noise_variance)
         step = operator.per_signal(ones * operator.columns / operator.energy(measurement.y))
         return measurement._replace(noise_variance=ones, power=step)
-
-
-def lasso_violation(operator: Any, y: TensorLike, estimate: TensorLike, penalty: float) -> Tensor:
-    """How far each estimate is from solving the LASSO, shaped (*batch,): 0 at the solution.
-
-    It is the largest distance of an entry of Aᴴ(y − A x)/λ from the subgradient of |x|.
-
-    >>> lasso_violation(torch.eye(2), [0.5, 3.0], [[0.0, 2.0], [0.0, 1.5]], penalty=1.0).tolist()
-    [0.0, 0.5]
-    """
-    operator, x = as_operator(operator, False), as_tensor(estimate, "estimate")
-    residual = operator.check_measurements(y) - operator(x)
-    pull = operator.adjoint(residual) / check_positive("penalty", penalty)
-    distance = torch.where(x == 0, (pull.abs() - 1).relu(), (pull - x.sgn()).abs())
-    return distance.flatten(-len(operator.input_shape)).amax(-1)

@@ -26,6 +26,7 @@ from .innovations import stopping_depth as stopping_depth
 from .lasso import lasso_penalty as lasso_penalty
 from .lasso import lasso_risk as lasso_risk
 from .lasso import lasso_threshold as lasso_threshold
+from .lasso import lasso_violation as lasso_violation
 from .phase import minimax_threshold as minimax_threshold
 from .phase import phase_transition as phase_transition
 from .prediction import Prediction as Prediction

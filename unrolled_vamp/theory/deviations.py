@@ -76,7 +76,8 @@ class Concentration:
         """(depth,): the N at which a run is within ``tolerance`` with this ``probability``.
 
         It is the quantile of N ε² over the study's runs, divided by tolerance². With
-        ``relative``, the tolerance is a share of the predicted loss.
+        ``relative``, the tolerance is a share of the predicted loss. Tails grow heavier as N
+        falls, so the answer is never below the smallest size that was studied.
         """
         tolerance = check_positive("tolerance", tolerance)
         scaled = self._scaled(self.deviations).flatten(0, 1)
@@ -91,7 +92,7 @@ class Concentration:
                 "Study larger sizes or fewer layers."
             )
         width = tolerance * self.predicted.abs() if relative else tolerance
-        return (scaled.quantile(probability, dim=0) / width**2).ceil().clamp(min=1)
+        return (scaled.quantile(probability, dim=0) / width**2).ceil().clamp(min=min(self.sizes))
 
     def _scaled(self, deviations: Tensor) -> Tensor:
         return torch.tensor(self.sizes)[:, None, None] * deviations.square()

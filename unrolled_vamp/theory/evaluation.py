@@ -177,7 +177,8 @@ def _problem(
 
 def _measure(net: Network, problem: Problem) -> _Measured:
     size = max(1, _CHUNK_ENTRIES // problem.operator.columns)
-    errors, quantiles, failures = [], [], 0
+    errors: list[Tensor] = []
+    quantiles, failures = [], 0
     for x, y in zip(problem.x.split(size), problem.y.split(size), strict=True):
         measurement = net.measure(y, problem.operator, problem.told(net))
         per_layer = []

@@ -5,13 +5,18 @@ fixed point of AMP with a soft threshold a √τ, for the a that these functions
 """
 
 import math
+from typing import Any
 
 import numpy as np
+import torch
 from scipy.optimize import brentq
 from scipy.special import ndtr
+from torch import Tensor
 
 from unrolled_vamp.core.checks import check_number, check_positive
 from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.tensors import TensorLike, as_tensor
+from unrolled_vamp.operators.convert import as_operator
 from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.theory.noise import Noise, noise_power
 
@@ -52,6 +57,21 @@ def lasso_penalty(prior: Prior, ratio: float, noise_variance: Noise, threshold: 
             "penalty matches it. Raise it."
         )
     return penalty
+
+
+def lasso_violation(operator: Any, y: TensorLike, estimate: TensorLike, penalty: float) -> Tensor:
+    """How far each estimate is from solving the LASSO, shaped (*batch,): 0 at the solution.
+
+    It is the largest distance of an entry of Aᴴ(y − A x)/λ from the subgradient of |x|.
+
+    >>> lasso_violation(torch.eye(2), [0.5, 3.0], [[0.0, 2.0], [0.0, 1.5]], penalty=1.0).tolist()
+    [0.0, 0.5]
+    """
+    operator, x = as_operator(operator, False), as_tensor(estimate, "estimate")
+    residual = operator.check_measurements(y) - operator(x)
+    pull = operator.adjoint(residual) / check_positive("penalty", penalty)
+    distance = torch.where(x == 0, (pull.abs() - 1).relu(), (pull - x.sgn()).abs())
+    return distance.flatten(-len(operator.input_shape)).amax(-1)
 
 
 class _Problem:

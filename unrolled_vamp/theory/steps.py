@@ -103,8 +103,7 @@ def vamp_laws(
         errors = signals.errors(denoised.value)
         mse = signals.inner(errors, errors)
         new = Message(signals.errors(new.value), new.variance.double())
-        undamped = layer.damping is None or given
-        message = new if undamped else damp(new, message, layer.damping.value)
+        message = new if layer.damping is None or given else damp(new, message, layer.damping.value)
         if layer.measure_variance:
             error = signals.inner(message.value, message.value)
             measured = matrix.measured_variance(error, noise_variance, assumed_noise)

@@ -29,6 +29,8 @@ def products(matrix: Any, start: Tensor, *, square: bool, symmetric: bool = Fals
 
     A function stands for the product with a symmetric matrix.
     """
+    forward: Function
+    adjoint: Function
     if isinstance(matrix, Operator):
         shape = (*matrix.output_shape, *matrix.input_shape)
         forward, adjoint = matrix.forward, matrix.adjoint

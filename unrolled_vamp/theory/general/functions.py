@@ -8,14 +8,15 @@ from torch import Tensor, nn
 
 from unrolled_vamp.core.checks import check_count
 from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.tensors import seeded
 from unrolled_vamp.networks.parts import MAX_DEPTH
 
 Function = Callable[..., Tensor]
 Functions = Function | Iterable[Function]
 
 
-class Separable(nn.Module):
-    """A function f(u, *side) that acts on each entry of u alone, for each iteration."""
+class UserFunctions(nn.Module):
+    """A function f(u, *side) with one value for each entry of u, for each iteration."""
 
     def __init__(self, name: str, functions: Functions, depth: int) -> None:
         super().__init__()
@@ -31,9 +32,15 @@ class Separable(nn.Module):
         self.learned = nn.ModuleList(f for f in self.functions if isinstance(f, nn.Module))
 
     def forward(self, k: int, u: Tensor, *side: Any) -> tuple[Tensor, Tensor]:
-        """The value and the derivative of function k at each entry."""
+        """The value and the derivative of function k at each entry.
+
+        The derivative is p · Jᵀp for a ±1 probe p. That is exact for a diagonal Jacobian J, and
+        for any other function its mean still estimates the divergence.
+        """
+        bits = torch.randint(2, u.shape[-1:], generator=seeded(k, f"probe of {self.name}"))
+        probe = (2 * bits - 1).to(u).expand_as(u)
         value, pull_back = torch.func.vjp(lambda u: self.value(k, u, *side), u)[:2]
-        (slope,) = pull_back(torch.ones_like(value))  # the Jacobian is diagonal
+        slope = probe * pull_back(probe)[0]
         if not (value.isfinite().all() and slope.isfinite().all()):
             raise InputError(
                 f"{self.name} or its derivative is not finite at iteration {k}, where its largest "

@@ -10,7 +10,7 @@ from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.tensors import seeded
 from unrolled_vamp.theory.gaussian_process import GaussianProcess, Mean
 from unrolled_vamp.theory.general import arguments
-from unrolled_vamp.theory.general.functions import Function, Functions, Separable
+from unrolled_vamp.theory.general.functions import Function, Functions, UserFunctions
 from unrolled_vamp.theory.general.limit import GaussianLimit, GaussianLimits, Iterates
 
 Scale = Callable[[Tensor], Tensor | float]
@@ -68,7 +68,7 @@ class OrthogonalRecursion(nn.Module):
             if callable(pair) or len(pair) != 2 or not all(map(callable, pair)):
                 raise InputError(f"{name} must be two functions: one for p and one for q.")
         self.depth = depth
-        self.f_p, self.f_q = Separable("f_p", f_p, depth), Separable("f_q", f_q, depth)
+        self.f_p, self.f_q = UserFunctions("f_p", f_p, depth), UserFunctions("f_q", f_q, depth)
         self.scales, self.precisions, self.first = scales, precisions, first
 
     def forward(
@@ -77,6 +77,9 @@ class OrthogonalRecursion(nn.Module):
         """The iterates p and q, each (depth, *batch, N), from ``start`` and its ``precision``."""
         start = arguments.vector(start)
         rotations = arguments.products(matrix, start, square=True)[:2]
+        first = rotations[self.first == "q"](start)
+        if not torch.allclose(first.norm(dim=-1), start.norm(dim=-1), rtol=1e-3):
+            raise InputError("The matrix must be orthogonal, but it changes the length of start.")
         return self._iterate(rotations, arguments.signal_mean, start, (side_p, side_q), precision)
 
     def state_evolution(

@@ -10,7 +10,7 @@ from unrolled_vamp.core.checks import check_count
 from unrolled_vamp.core.tensors import seeded
 from unrolled_vamp.theory.gaussian_process import GaussianProcess
 from unrolled_vamp.theory.general import arguments
-from unrolled_vamp.theory.general.functions import Functions, Separable
+from unrolled_vamp.theory.general.functions import Functions, UserFunctions
 from unrolled_vamp.theory.general.limit import GaussianLimit, GaussianLimits, Iterates
 
 
@@ -35,7 +35,7 @@ class RectangularRecursion(nn.Module):
     def __init__(self, e: Functions, g: Functions, depth: int) -> None:
         super().__init__()
         self.depth = depth
-        self.e, self.g = Separable("e", e, depth), Separable("g", g, depth)
+        self.e, self.g = UserFunctions("e", e, depth), UserFunctions("g", g, depth)
 
     def forward(self, matrix: Any, start: Any, side_p: Any = None, side_q: Any = None) -> Iterates:
         """The iterates p¹ … p^depth and q⁰ … q^(depth−1), from p⁰ = ``start``."""

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from unrolled_vamp.core.tensors import seeded
 from unrolled_vamp.theory.gaussian_process import GaussianProcess
 from unrolled_vamp.theory.general import arguments
-from unrolled_vamp.theory.general.functions import Functions, Separable
+from unrolled_vamp.theory.general.functions import Functions, UserFunctions
 from unrolled_vamp.theory.general.limit import GaussianLimit
 
 
@@ -34,7 +34,7 @@ class SymmetricRecursion(nn.Module):
     def __init__(self, f: Functions, depth: int) -> None:
         super().__init__()
         self.depth = depth
-        self.f = Separable("f", f, depth)
+        self.f = UserFunctions("f", f, depth)
 
     def forward(self, matrix: Any, start: Any, side: Any = None) -> Tensor:
         """The iterates u¹ … u^depth, (depth, *batch, N), from u⁰ = ``start``.
