@@ -94,3 +94,10 @@ def test_the_onsager_term_stands_in_for_fresh_matrices():
     estimates = torch.stack([*theory.fresh_matrix_estimates(net, x, 2**12, 1e-3)])
     predicted = uvamp.state_evolution(net, SPARSE, 1e-3, IID).mse
     assert torch.allclose((estimates - x).square().mean((1, 2)), predicted, rtol=0.15)
+
+
+@pytest.mark.parametrize("solver", [uvamp.LassoAMP, uvamp.LassoVAMP])
+def test_a_solver_that_stops_short_says_so(solver):
+    net = solver(uvamp.IIDGaussian(50, 100), penalty=0.01, depth=3)
+    with pytest.warns(UserWarning, match="2 of 2 signals have not reached"):
+        net(torch.ones(2, 50))

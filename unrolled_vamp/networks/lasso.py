@@ -1,24 +1,56 @@
 """AMP and VAMP whose fixed point is the LASSO's solution for a given penalty."""
 
+import warnings
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from unrolled_vamp.core.checks import check_count, check_positive
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Groups, Message
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import TensorLike
+from unrolled_vamp.core.tensors import TensorLike, is_concrete
 from unrolled_vamp.layers.amp import amp_step
 from unrolled_vamp.layers.proximal import L1Proximal, LassoAMPLayer, LassoAMPState
 from unrolled_vamp.networks.base import Network, zero_signals
 from unrolled_vamp.networks.parts import MAX_DEPTH
 from unrolled_vamp.networks.vamp import VAMP
-from unrolled_vamp.operators.base import Measurement
+from unrolled_vamp.operators.base import Measurement, Operator
+
+_TOLERATED_VIOLATION = 0.01
+
+
+def violation(operator: Operator, y: Tensor, x: Tensor, penalty: float) -> Tensor:
+    """The largest distance of an entry of Aᴴ(y − A x)/λ from the subgradient of |x|."""
+    pull = operator.adjoint(y - operator(x)) / penalty
+    distance = torch.where(x == 0, (pull.abs() - 1).relu(), (pull - x.sgn()).abs())
+    return distance.flatten(-len(operator.input_shape)).amax(-1)
+
+
+class _Solver(Network):
+    """A network that promises the LASSO's solution, and so warns when it has not got there."""
+
+    penalty: float
+
+    def forward(
+        self, y: TensorLike, operator: Any = None, *arguments: Any, **options: Any
+    ) -> Tensor:
+        operator = self.operator_for(operator)
+        x = super().forward(y, operator, *arguments, **options)
+        if x.is_cpu and is_concrete(x):
+            distance = violation(operator, operator.check_measurements(y), x, self.penalty)
+            if unsolved := int((~(distance <= _TOLERATED_VIOLATION)).sum()):
+                warnings.warn(
+                    f"{unsolved} of {distance.numel()} signals have not reached the LASSO's "
+                    f"solution in {self.depth} layers. Raise depth or the penalty.",
+                    stacklevel=4,
+                )
+        return x
 
 
 @register
-class LassoAMP(Network):
+class LassoAMP(_Solver):
     """Solves min ½‖y − A x‖² + λ‖x‖₁, with the ``penalty`` λ, by AMP (Montanari 2012).
 
     The threshold follows θ ← λ + θ ‖x‖₀/M. Like any AMP it needs a matrix with independent,
@@ -54,7 +86,7 @@ class LassoAMP(Network):
 
 
 @register
-class LassoVAMP(VAMP):
+class LassoVAMP(_Solver, VAMP):
     """Solves min ½‖y − A x‖² + λ‖x‖₁, with the ``penalty`` λ, by VAMP, for any matrix.
 
     The LMMSE stage takes σ² = 1 and the denoiser thresholds at λ t₁: it is ADMM that sets its own

@@ -8,7 +8,6 @@ import math
 from typing import Any
 
 import numpy as np
-import torch
 from scipy.optimize import brentq
 from scipy.special import ndtr
 from torch import Tensor
@@ -16,6 +15,7 @@ from torch import Tensor
 from unrolled_vamp.core.checks import check_number, check_positive
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.tensors import TensorLike, as_tensor
+from unrolled_vamp.networks.lasso import violation
 from unrolled_vamp.operators.convert import as_operator
 from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.theory.noise import Noise, noise_power
@@ -68,10 +68,9 @@ def lasso_violation(operator: Any, y: TensorLike, estimate: TensorLike, penalty:
     [0.0, 0.5]
     """
     operator, x = as_operator(operator, False), as_tensor(estimate, "estimate")
-    residual = operator.check_measurements(y) - operator(x)
-    pull = operator.adjoint(residual) / check_positive("penalty", penalty)
-    distance = torch.where(x == 0, (pull.abs() - 1).relu(), (pull - x.sgn()).abs())
-    return distance.flatten(-len(operator.input_shape)).amax(-1)
+    return violation(
+        operator, operator.check_measurements(y), x, check_positive("penalty", penalty)
+    )
 
 
 class _Problem:
