@@ -74,6 +74,11 @@ def describe(thing: Any, store: Callable[[Tensor], Any] = _inline) -> Any:
         return [describe(item, store) for item in thing]
     name = type(thing).__name__
     if _TYPES.get(name) is not type(thing):
+        if _is_built_in(type(thing)):
+            raise InputError(
+                f"A {name} cannot be saved. If it is the operator, build the network with None "
+                "and give it to each call."
+            )
         raise InputError(
             f"{name} is not a registered type, so it cannot be saved. Define it as a class of your "
             "own and decorate that with @unrolled_vamp.register."
