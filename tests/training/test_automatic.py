@@ -56,6 +56,16 @@ def test_complex_matrix_with_real_or_complex_signals(rng, phases):
     assert gain > 20
 
 
+def test_columns_of_very_unequal_length_do_no_harm(rng, tmp_path):
+    A, x = rng.normal(size=(56, 96)) * np.logspace(-1, 1, 96), sparse(rng, 40, 96)
+    net = train_automatically(A, x[:40], 0.0, steps=1, progress=False, folder=tmp_path).network
+    y, x = torch.tensor(x[40:] @ A.T), torch.tensor(x[40:])
+    torch.testing.assert_close(net.operator(x), y)
+    torch.testing.assert_close(net.operator.adjoint(y), y @ torch.tensor(A))
+    assert nmse_db(uvamp.load(tmp_path)(y).detach(), x) < -60
+    assert uvamp.assess(net, y).reliable.float().mean() > 0.9
+
+
 def test_a_few_cosines_are_found_in_their_basis(rng):
     x = scipy.fft.idct(sparse(rng, 40, 96), norm="ortho")
     choice, gain = outcome(rng, x, 56, 1e-4)

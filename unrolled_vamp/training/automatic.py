@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple, Unpack
 
 import torch
+from lightning.pytorch.utilities import rank_zero_only
 from rich.console import Console
 from torch import Tensor
 
@@ -80,7 +81,8 @@ def train_automatically(
     if folder is not None and alone:  # Refuse now, and not after the trials.
         holds_a_run(Path(folder).expanduser(), options.get("resume", False))
     examples = Examples(matrix, signals, noise_variance, measurements, seed)
-    say = Console(stderr=True, quiet=not options.get("progress", True), highlight=False).print
+    speaks = options.get("progress", True) and rank_zero_only.rank == 0
+    say = Console(stderr=True, quiet=not speaks, highlight=False).print
     say(f"Trying models on {len(examples.held_out.x)} held-out signals (NMSE):")
     linear, best = _choose(examples, depth, steps, options.get("device"), say)
     say(f"Chosen: {best.name}.")
@@ -155,10 +157,13 @@ def _separable(
     name: str, examples: Examples, denoiser: Denoiser, depth: int | None, steps: int | None
 ) -> _Candidate:
     """VAMP with the damping and the fewest layers that do about as well as any."""
+    operator = examples.operator if getattr(denoiser, "basis", None) else examples.balanced()
 
     def network(layers: int, damping: float) -> Network:
-        operator, noise = examples.operator, examples.noise_variance
-        vamp = VAMP(operator, denoiser, noise, layers, learn=True, damping=damping)
+        learn = ("denoiser", "noise")
+        vamp = VAMP(
+            operator, denoiser, examples.noise_variance, layers, learn=learn, damping=damping
+        )
         return examples.in_precision(vamp)
 
     trials = [
@@ -196,7 +201,8 @@ def _convolutional(
     trial, x = network(), examples.signals
     # The CNN first learns plain denoising, around the noise level that the layers start at.
     snr = round(10 * float((abs2(x - x.mean()).mean() / trial.variance).log10()))
-    batch = min(32, max(4, _BATCH_ENTRIES // x.shape[1]))
+    batch = min(32, max(2, _BATCH_ENTRIES // x.shape[1]))
+    share = min(1.0, _BATCH_ENTRIES / (batch * x.shape[1]))  # Fewer steps, where each sees more.
 
     def stages(denoising: int, unrolled: int) -> list[Stage]:
         return [
@@ -204,7 +210,7 @@ def _convolutional(
                 steps=denoising,
                 batch_size=2 * batch,
                 learning_rate=8e-3,
-                only="denoiser",
+                only=["denoiser"],
                 loss=Denoising(snr_db=(snr - 9, snr + 13)),
                 validate_every=500,
             ),
@@ -219,5 +225,5 @@ def _convolutional(
 
     short = stages(*(min(count, steps or count) for count in _TRIAL_STEPS))
     run = fit(trial, examples.data, short, seed=examples.seed, device=device, progress=False)
-    full = stages(*(steps or count for count in _CNN_STEPS))
+    full = stages(*(steps or round(share * count) for count in _CNN_STEPS))
     return _Candidate("CNN", run.nmse_db[-1], network(), full)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import torch
 from pydantic import NonNegativeFloat
@@ -13,6 +14,7 @@ from unrolled_vamp.core.tensors import TensorLike, abs2, to_complex, to_double
 from unrolled_vamp.layers.warm import MeasuredMixture, rotated_matrix
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.networks.vamp import VAMP
+from unrolled_vamp.operators.balanced import Balanced
 from unrolled_vamp.operators.dense import Dense
 from unrolled_vamp.operators.real_dense import RealDense
 from unrolled_vamp.priors.mixtures import Gaussian
@@ -22,6 +24,7 @@ from unrolled_vamp.training.sources import PairData, SignalData, simulate
 
 MAX_LENGTH = 8192
 _VALIDATION_ENTRIES = 2**18
+_COLUMN_SPREAD = 0.25  # The squared norms of a Gaussian matrix's columns spread by √(2/M).
 
 
 class RescaledSignals(SignalData):
@@ -74,7 +77,7 @@ class Examples:
         self.needs_double = size < 1e-4 * float(x.abs().mean()) or not all(
             1e-9 < unit < 1e9 for unit in (size, size * gain)
         )
-        split = {
+        split: dict[str, Any] = {
             "validation_fraction": fraction,
             "validation_size": min(2000, _VALIDATION_ENTRIES // x.shape[1]),
         }
@@ -109,6 +112,12 @@ class Examples:
         if y.is_complex():
             raise InputError("The measurements are complex, but the matrix and signals are real.")
         return y
+
+    def balanced(self) -> Dense | Balanced:
+        """The operator for a prior on the entries, to which unequal columns matter."""
+        squares = abs2(self.matrix).sum(0)
+        is_even = squares.std(correction=0) < _COLUMN_SPREAD * squares.mean()
+        return self.operator if is_even else Balanced.of(self.operator)
 
     def in_precision(self, network: Network) -> Network:
         """The network, converted to float64 if these signals need it."""
