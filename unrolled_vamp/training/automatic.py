@@ -81,7 +81,7 @@ def train_automatically(
     if folder is not None and alone:  # Refuse now, and not after the trials.
         holds_a_run(Path(folder).expanduser(), options.get("resume", False))
     examples = Examples(matrix, signals, noise_variance, measurements, seed)
-    speaks = options.get("progress", True) and rank_zero_only.rank == 0
+    speaks = options.get("progress", True) and getattr(rank_zero_only, "rank", 0) == 0
     say = Console(stderr=True, quiet=not speaks, highlight=False).print
     say(f"Trying models on {len(examples.held_out.x)} held-out signals (NMSE):")
     linear, best = _choose(examples, depth, steps, options.get("device"), say)
