@@ -22,7 +22,7 @@ def detectors():
 
 
 def rates():
-    """Symbol error rates ± standard error, on the same data: 200 errors each, or 100,000 vectors."""
+    """Symbol error rates ± standard error, until each has 200 errors or for 100,000 vectors."""
     runs = detectors()
     for size, snr_db in [
         ((64, 32), 16),
@@ -31,7 +31,7 @@ def rates():
         ((32, 32), 20),
         ((8, 8), 22),
     ]:
-        generator, counts = torch.Generator().manual_seed(1), torch.zeros(3, 0)
+        generator, counts = torch.Generator().manual_seed(101), torch.zeros(3, 0)
         while counts.sum(1).min() < 200 and counts.shape[1] < 100_000:
             sent = transmit(Rayleigh(*size), QAM16, snr_db, 10_000, generator)
             found = (run(sent.H, sent.y, QAM16, sent.noise_variance) for run in runs.values())
@@ -77,7 +77,7 @@ def calibration():
         ((4, 4), 16, 26, 50_000),
         ((4, 4), 4, 12, 50_000),
     ]:
-        sent = transmit(Rayleigh(*size), QAM(order), snr_db, count, seed=2)
+        sent = transmit(Rayleigh(*size), QAM(order), snr_db, count, seed=102)
         for model in (None, "mimo"):
             found = detect(sent.H, sent.y, QAM(order), sent.noise_variance, model=model)
             implied, wrong = (-found.llr.abs()).sigmoid(), found.bits != sent.bits

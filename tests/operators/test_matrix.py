@@ -29,8 +29,12 @@ def test_derivatives_in_an_orthogonal_matrix_equal_finite_differences(is_complex
         random(2, len(A), dtype=A.dtype),
         uvamp.VAMP(None, uvamp.BernoulliGaussian(0.4), 0.1, 2),
     )
-    assert torch.autograd.gradcheck(lambda A: net(y, A), A, check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradcheck(lambda A: net(y, A), A, fast_mode=True)
     assert torch.autograd.gradgradcheck(lambda A: net(y, A), A, fast_mode=True)
+    direction = random(*A.shape, dtype=A.dtype, seed=1)
+    _, forward = torch.func.jvp(lambda A: net(y, A), (A.detach(),), (direction,))
+    ahead, behind = (net(y, A.detach() + step * direction) for step in (1e-6, -1e-6))
+    torch.testing.assert_close(forward, (ahead - behind) / 2e-6, atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize("shape", [(60, 100), (120, 100)])

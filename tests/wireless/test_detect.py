@@ -10,7 +10,7 @@ from tests.problems import perturb
 from tests.reference import wireless as reference
 from unrolled_vamp import PSK, QAM, Rayleigh, detect, error_rate, transmit
 from unrolled_vamp.cli.app import main
-from unrolled_vamp.training import BitCrossEntropy, ChannelData, Stage, fit
+from unrolled_vamp.training import ChannelData, Stage, SymbolError, fit
 from unrolled_vamp.wireless import detection
 
 QAM16 = QAM(16)
@@ -169,16 +169,16 @@ def test_a_learned_detector_starts_classical_and_survives_saving(tmp_path):
 
 
 def test_training_lowers_the_cross_entropy():
-    net = uvamp.Detector(QAM16, depth=2, learn=True, hidden=4)
+    net = uvamp.Detector(QAM16, depth=4, learn=True, hidden=4)
     systems = [{"receivers": 4, "senders": 4, "snr_db": (8, 12), "qam": q} for q in (4, 16)]
-    stage = Stage(steps=25, batch_size=1024, learning_rate=0.03, loss=BitCrossEntropy())
+    stage = Stage(steps=25, batch_size=1024, learning_rate=0.03, loss=SymbolError())
     run = fit(net, ChannelData(systems=systems, validation_size=8000), [stage], progress=False)
     assert run.nmse_db[-1] < run.untrained_nmse_db[-1]
 
 
 def test_the_shipped_detector_beats_the_classical_one():
     trained, classical = (
-        error_rate(Rayleigh(8, 8), QAM16, 20, detector, errors=10**6, max_vectors=4096)
+        error_rate(Rayleigh(32, 32), QAM16, 18, detector, errors=10**6, max_vectors=1024)
         for detector in (functools.partial(detect, model="mimo"), detect)
     )
     assert trained.symbol < 0.9 * classical.symbol

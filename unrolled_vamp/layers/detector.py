@@ -40,7 +40,7 @@ def misfit(estimate: Tensor, measurement: Measurement) -> Tensor:
 
 
 class Adviser(nn.Module):
-    """A small perceptron that adjusts each symbol's temperature, damping and variance.
+    """A small perceptron that adjusts each symbol's damping and variance.
 
     It reads only ratios, so one set of weights serves any size, SNR and constellation. Its
     output starts at zero, which leaves the classical layer as it is.
@@ -49,14 +49,14 @@ class Adviser(nn.Module):
     def __init__(self, hidden: int) -> None:
         super().__init__()
         self.hidden = nn.Linear(9, hidden)
-        self.output = nn.Linear(hidden, 3)
+        self.output = nn.Linear(hidden, 2)
         nn.init.zeros_(self.output.weight)
         nn.init.zeros_(self.output.bias)
 
     def forward(
         self, state: DetectorState, noisy: Message, measurement: Measurement, points: Constellation
     ) -> Tensor:
-        """The logs of three factors, shaped (3, *batch, N)."""
+        """The logs of two factors, shaped (2, *batch, N)."""
         t, operator = noisy.variance, measurement.operator
         blur = torch.log(t / points.spacing**2).clamp(-8, 4) / 2 + 1
         surprise = torch.log1p(abs2(noisy.value - state.estimate) / t).clamp(max=5)
@@ -101,7 +101,6 @@ class DetectorLayer(nn.Module):
         super().__init__()
         self.denoiser = constellation
         self.heat, self.role = heat, role
-        self.temperature = Tunable(1.0)
         self.damping_odds = Tunable(1.0)
         self.adviser = Adviser(hidden) if hidden else None
 
@@ -117,12 +116,12 @@ class DetectorLayer(nn.Module):
         role = self.role if channel.rows >= 2 * channel.columns > 32 else "always"
         odds = self.damping_odds.like(y) * (_DAMPING[role] / (1 - _DAMPING[role]))
         load = min(channel.columns / channel.rows, 1)
-        told = noisy.variance * (self.temperature.like(y) * (1 + self.heat * load))
+        # Not learned: gradients miss the rare failures that heat prevents, and would cool it.
+        tempered = noisy._replace(variance=noisy.variance * (1 + self.heat * load))
         doubt: Tensor | float = 1.0
         if self.adviser is not None:
-            warmer, bolder, doubt = self.adviser(state, noisy, measurement, self.denoiser).exp()
-            told, odds = told * warmer, odds * bolder
-        tempered = noisy._replace(variance=told)
+            bolder, doubt = self.adviser(state, noisy, measurement, self.denoiser).exp()
+            odds = odds * bolder
         mean, variance = self.denoiser.posterior(tempered)
 
         weight = odds / (1 + odds)

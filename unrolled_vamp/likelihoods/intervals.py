@@ -60,7 +60,7 @@ class Sign(IntervalLikelihood):
 
     Without noise the signs say nothing of x's size, which then comes from the prior.
 
-    >>> Sign().sample([0.3, -2.0])
+    >>> Sign().sample(torch.tensor([0.3, -2.0]))
     tensor([ 1., -1.])
     """
 
@@ -102,7 +102,7 @@ class Quantizer(IntervalLikelihood):
 
     Measurements are the levels. For a converter's integer codes, pass ``quantizer.levels[codes]``.
 
-    >>> Quantizer(bits=2, step=1.0).sample([-7.0, -0.2, 0.9, 1.1])
+    >>> Quantizer(bits=2, step=1.0).sample(torch.tensor([-7.0, -0.2, 0.9, 1.1]))
     tensor([-1.5000, -0.5000,  0.5000,  1.5000])
     """
 
@@ -170,7 +170,7 @@ class Clipping(IntervalLikelihood):
 
     ``low`` is −``high`` unless given.
 
-    >>> Clipping(1.0).sample([-3.0, 0.5, 2.0])
+    >>> Clipping(1.0).sample(torch.tensor([-3.0, 0.5, 2.0]))
     tensor([-1.0000,  0.5000,  1.0000])
     """
 

@@ -1,6 +1,7 @@
 """The network that detects symbols."""
 
 import copy
+import math
 from typing import Any, Self, TypeVar
 
 import torch
@@ -12,7 +13,6 @@ from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Message
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.tensors import TensorLike, to_complex, to_precision
-from unrolled_vamp.core.values import Tunable
 from unrolled_vamp.layers.detector import DetectorLayer, DetectorState, Role, misfit
 from unrolled_vamp.networks.base import Network, zero_signals
 from unrolled_vamp.operators.base import Measurement
@@ -21,34 +21,35 @@ from unrolled_vamp.priors.constellations import Constellation, log_add
 
 MAX_DEPTH = 1000
 
+# Fitted for calibrated LLRs on systems from 4×4 to 128×64, at error rates from 1e-2 to 1e-4.
+_FAILURE_ODDS = 0.4
+_FAILURE_EXCESS = 1 / 32
+_FALLBACK_SHARE = 1 / 3
+
 Module = TypeVar("Module", bound=nn.Module)
 
 
-class Hedge(nn.Module):
-    """Mixes LMMSE's bit probabilities into the last layer's, as far as that layer fits y badly.
+def hedge(llr: Tensor, fallback: Tensor, log_odds: Tensor) -> Tensor:
+    """Mix the ``fallback``'s bit probabilities into those of ``llr``, by the odds of a failure."""
+    weight = logsigmoid(log_odds).unsqueeze(-1) + math.log(_FALLBACK_SHARE)
+    rest = torch.log1p(-weight.exp())
+    # log P(1) = log P(0) − LLR, which is exact where P(1) rounds to 1.
+    own, other = (-log_add(-ratio, ratio.new_zeros(())) for ratio in (llr, fallback))
+    zero = log_add(rest + own, weight + other)
+    return zero - log_add(rest + (own - llr), weight + (other - fallback))
 
-    When message passing fails on a small system, it is sure of wrong symbols. Its residual then
-    tends to exceed the noise, and LMMSE's probabilities, though vague, are still true. The weight
-    is ``share`` times the probability that the residual has ``spread`` times the noise's variance.
+
+def failure_log_odds(estimate: Tensor, measurement: Measurement, spacing: float) -> Tensor:
+    """How far the residual speaks for wrong symbols rather than for noise alone: (*batch, 1).
+
+    When message passing fails on a small system, it is sure of wrong symbols. They add to the
+    residual's variance in proportion to the squared distance between received neighbours.
     """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.failure_odds = Tunable(0.2)
-        self.excess = Tunable(0.8)
-        self.share_odds = Tunable(1 / 3)
-
-    def forward(self, llr: Tensor, fallback: Tensor, fit: Tensor, freedom: float) -> Tensor:
-        """Mix LLRs (*batch, N, bits), given the misfit of ``freedom`` complex measurements."""
-        excess = self.excess.like(llr)
-        evidence = freedom * (fit.unsqueeze(-1) * (excess / (1 + excess)) - excess.log1p())
-        weight = logsigmoid(self.failure_odds.like(llr).log() + evidence)
-        weight = weight + logsigmoid(self.share_odds.like(llr).log())
-        rest = torch.log1p(-weight.exp())
-        # log P(1) = log P(0) − LLR, which is exact where P(1) rounds to 1.
-        own, other = (-log_add(-ratio, ratio.new_zeros(())) for ratio in (llr, fallback))
-        zero = log_add(rest + own, weight + other)
-        return zero - log_add(rest + (own - llr), weight + (other - fallback))
+    half = 1.0 if measurement.y.is_complex() else 0.5
+    gain = measurement.prepared.gram.diagonal(dim1=-2, dim2=-1).real.mean(-1, keepdim=True)
+    excess = _FAILURE_EXCESS * half * spacing**2 * gain / measurement.noise_variance
+    evidence = misfit(estimate, measurement) * (excess / (1 + excess)) - excess.log1p()
+    return math.log(_FAILURE_ODDS) + half * measurement.operator.rows * evidence
 
 
 @register
@@ -57,12 +58,13 @@ class Detector(Network):
 
     ``net(y, H, noise_variance)`` is the symbols' posterior mean and ``net.llr`` gives the bits'
     log-likelihood ratios; both are differentiable. The layers (:class:`DetectorLayer`) cool from
-    a high temperature to 1. One layer alone is the LMMSE detector.
+    a high temperature to 1. One layer alone is the LMMSE detector, whose vague but true
+    probabilities are mixed into the LLRs as far as the last layer fits y badly.
 
     Args:
         constellation: the symbols' alphabet.
         depth: the number of layers.
-        learn: whether the temperatures, the dampings and the :class:`Hedge` are trained.
+        learn: whether the layers' dampings and advisers are trained.
         hidden: the width of each layer's learned :class:`Adviser`; 0 for none.
         reuse: let a large, tall system factorize in three layers only.
 
@@ -88,12 +90,11 @@ class Detector(Network):
             role: Role = "renew" if number in (depth // 3, 5 * depth // 6) else "keep"
             heat = (depth - number) / max(depth - 1, 1)
             self.stack([DetectorLayer(constellation, heat, role if reuse else "always", hidden)])
-        self.hedge = Hedge()
         self._adopt(constellation)
         self.requires_grad_(self.learn)
 
     def _adopt(self, constellation: Constellation) -> None:
-        own = copy.deepcopy(check_constellation(constellation)).to(self.hedge.excess.theta.device)
+        own = copy.deepcopy(check_constellation(constellation)).to(next(self.parameters()).device)
         self.is_complex = own.is_complex
         for layer in self.layers:
             layer.denoiser = own
@@ -149,9 +150,8 @@ class Detector(Network):
         llr = self.constellation.llr(last.noisy)
         if last is first:
             return llr
-        freedom = measurement.operator.rows / (1 if measurement.y.is_complex() else 2)
-        fit = misfit(last.estimate, measurement)
-        return self.hedge(llr, self.constellation.llr(first.linear), fit, freedom)
+        failure = failure_log_odds(last.estimate, measurement, self.constellation.spacing)
+        return hedge(llr, self.constellation.llr(first.linear), failure)
 
 
 def _shallow(module: Module) -> Module:

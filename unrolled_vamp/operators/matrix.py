@@ -16,6 +16,7 @@ from unrolled_vamp.core.tensors import (
     as_tensor,
     is_concrete,
     matmul,
+    may_be_differentiated,
     to_double,
     to_precision,
 )
@@ -144,10 +145,3 @@ class Matrix(Operator):
             (unseen + unexplained.sum(-1, keepdim=True)) / self.columns,
             explained.sum(-1, keepdim=True) / self.columns,
         )
-
-
-def may_be_differentiated(matrix: Tensor) -> bool:
-    """Whether a derivative in this matrix can be asked for, in reverse or in forward mode."""
-    if matrix.requires_grad or not is_concrete(matrix):
-        return True
-    return torch.autograd.forward_ad.unpack_dual(matrix).tangent is not None

@@ -11,11 +11,10 @@ from unrolled_vamp.training.recipe import Recipe, read_recipe
 from unrolled_vamp.training.scalar_priors import fit_prior
 from unrolled_vamp.training.sources import PairData, PriorData, SignalData
 from unrolled_vamp.training.stages import Stage
-from unrolled_vamp.training.wireless import BitCrossEntropy, ChannelData, LikelihoodData
+from unrolled_vamp.training.wireless import ChannelData, LikelihoodData, SymbolError
 
 __all__ = [
     "Batch",
-    "BitCrossEntropy",
     "ChannelData",
     "Data",
     "DataModule",
@@ -35,6 +34,7 @@ __all__ = [
     "SignalData",
     "Stage",
     "StateEvolution",
+    "SymbolError",
     "fit",
     "fit_prior",
     "fit_state_evolution",

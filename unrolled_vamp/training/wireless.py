@@ -8,11 +8,12 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.networks.detector import Detector
 from unrolled_vamp.operators.fading import Rayleigh
-from unrolled_vamp.priors.constellations import QAM, Constellation
+from unrolled_vamp.priors.constellations import QAM
 from unrolled_vamp.training.data import Batch, Data
 from unrolled_vamp.training.losses import Loss
 from unrolled_vamp.training.sections import Built, Section
@@ -48,7 +49,7 @@ class System(Section):
 class ChannelData(Data):
     """Random bits through random channels. Each step takes one of the ``systems``.
 
-    A batch's x holds bits, so train with the loss :class:`BitCrossEntropy`. Its size counts
+    A batch's x holds bits, so train with the loss :class:`SymbolError`. Its size counts
     symbols, not vectors, so that every system takes a like share of the time.
 
     >>> data = ChannelData(systems=[{"receivers": 8, "senders": 4, "snr_db": (10, 20)}])
@@ -72,30 +73,34 @@ class ChannelData(Data):
         ]
 
 
-class BitCrossEntropy(Loss):
-    """The cross-entropy of a detector's LLRs, which only calibrated ones minimize.
+class SymbolError(Loss):
+    """A detector's squared error at every layer, with weights that grow as the depth squared.
 
-    It is divided by the square root of LMMSE's, so that a low SNR does not drown a high one.
+    The last layer alone would not do: its gradient is blind to the early step at which a detection
+    goes wrong. The error is divided by the square root of LMMSE's, so that a low SNR does not drown
+    a high one. The best model is the one whose LLRs have the least cross-entropy, scaled likewise.
     """
 
-    kind = "bit-cross-entropy"
+    kind = "symbol-error"
     error_name = "bit cross-entropy"
 
     def __call__(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
-        if not isinstance(data, ChannelData | None):
-            raise InputError(f"The {self.kind} loss needs data of the kind {ChannelData.kind}.")
-        detector = _detector(network)
-        points = _sent(detector, batch.x)
-        assert batch.noise_variance is not None
-        signs = 2 * batch.x - 1
-        learned, linear = (
-            softplus(signs * net.llr(batch.y, batch.operator, batch.noise_variance)).mean()
-            for net in (detector.with_constellation(points), Detector(points, 1).to(signs.device))
-        )
-        return learned / (linear + 1e-4).sqrt()
+        detector = _for_batch(network, batch, data)
+        points = detector.constellation
+        x = points.modulate(batch.x)
+        estimates = detector.estimates(batch.y, batch.operator, batch.noise_variance)
+        errors = torch.stack([abs2(each - x).mean() for each in estimates]) / points.spacing**2
+        weights = torch.arange(len(errors), device=errors.device).square()
+        return (errors * weights).sum() / weights.sum().clamp_min(1) / (errors[0] + 1e-4).sqrt()
 
     def errors(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
-        return (self(network, batch, data) + 1e-6).reshape(1)
+        detector, signs = _for_batch(network, batch, data), 2 * batch.x - 1
+        assert batch.noise_variance is not None
+        learned, linear = (
+            softplus(signs * net.llr(batch.y, batch.operator, batch.noise_variance)).mean()
+            for net in (detector, Detector(detector.constellation, 1).to(signs.device))
+        )
+        return (learned / (linear + 1e-4).sqrt() + 1e-6).reshape(1)
 
 
 class LikelihoodData(PriorData):
@@ -124,6 +129,11 @@ def _detector(network: Network) -> Detector:
     return network
 
 
-def _sent(detector: Detector, bits: Tensor) -> Constellation:
-    own = detector.constellation
-    return own if own.bits_per_symbol == bits.shape[-1] else QAM(2 ** bits.shape[-1])
+def _for_batch(network: Network, batch: Batch, data: Data | None) -> Detector:
+    """The network, set to the symbols that this batch's bits were sent with."""
+    if not isinstance(data, ChannelData | None):
+        raise InputError(f"The {SymbolError.kind} loss needs data of the kind {ChannelData.kind}.")
+    detector, order = _detector(network), 2 ** batch.x.shape[-1]
+    if detector.constellation.order == order:
+        return detector
+    return detector.with_constellation(QAM(order))

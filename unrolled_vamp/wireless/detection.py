@@ -20,7 +20,7 @@ from unrolled_vamp.wireless.exact import check_enumerable, exact_llr
 
 METHODS = ("auto", "vamp", "lmmse", "exact")
 _EXACT_UP_TO_BITS = 8  # so few vectors are tried about as fast as the layers run
-_CHUNK_ENTRIES = {"cpu": 2**20, "other": 2**25}
+_CHUNK_ENTRIES = {"cpu": 2**21, "other": 2**25}
 
 Model = Detector | str | os.PathLike[str]
 
