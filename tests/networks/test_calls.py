@@ -181,3 +181,10 @@ def test_activation_checkpointing_gives_the_same_gradient(make):
 def test_bad_arguments_name_the_cause(call, message):
     with pytest.raises(uvamp.InputError, match=message):
         call()
+
+
+def test_the_networks_own_matrix_given_again_keeps_its_form():
+    matrix = A * torch.logspace(0, 1, 40)
+    net = uvamp.VAMP(uvamp.Balanced.of(uvamp.Dense(matrix)), SPARSE, NOISE, depth=4)
+    assert net.operator_for(matrix) is net.operator
+    assert isinstance(net.operator_for(A), uvamp.Dense)

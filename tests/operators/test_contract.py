@@ -33,8 +33,8 @@ OPERATORS = {
     "wavelet basis": lambda: uvamp.WaveletBasis((8, 12), "db2", 2),
     "in a basis": lambda: uvamp.InBasis(uvamp.ScrambledDCT((4, 5), 0.5), uvamp.DCTBasis((4, 5))),
 }
-# These have no solve, an approximate one or one variance per entry, and tests of their own.
-TESTED_ELSEWHERE = {"PlainMatrix", "Channel", "Sparse"}
+# These have no solve, or one for another model of x's error, and tests of their own.
+TESTED_ELSEWHERE = {"PlainMatrix", "Channel", "Sparse", "Balanced", "RealDense"}
 
 
 @pytest.fixture(params=OPERATORS)

@@ -164,15 +164,20 @@ class Network(nn.Module):
                 raise InputError("This network has no matrix of its own: call net(y, operator).")
             return own
         operator = as_operator(given, self.solves)
-        if own is None or not any(weight.any() for weight in self.matrix_weights()):
+        if own is None:
             return operator
-        if not _same_map(own, operator):
+        is_fitted = any(weight.any() for weight in self.matrix_weights())
+        # The network's own form of a matrix, such as a balanced one, is more than its array says.
+        is_richer = operator is not given and type(operator) is not type(own)
+        if (is_fitted or is_richer) and _same_map(own, operator):
+            return own
+        if is_fitted:
             raise InputError(
                 "This network's weights were fitted to its own matrix, and this is another matrix "
                 "(or one that needs a gradient). Train a network for it, or one with A=None, which "
                 "serves any matrix."
             )
-        return own
+        return operator
 
     def for_operator(self, operator: Any, noise_variance: float | None = None) -> Self:
         """A copy that has this operator, and this noise variance if given, as its own."""
