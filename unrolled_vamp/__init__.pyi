@@ -55,6 +55,7 @@ from .networks.uncorrected import UncorrectedAMP as UncorrectedAMP
 from .networks.vamp import VAMP as VAMP
 from .networks.warm import WarmVAMP as WarmVAMP
 from .operators import patterns as patterns
+from .operators.balanced import Balanced as Balanced
 from .operators.base import Operator as Operator
 from .operators.bases import DCTBasis as DCTBasis
 from .operators.bases import InBasis as InBasis

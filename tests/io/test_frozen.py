@@ -1,0 +1,18 @@
+import shutil
+
+import pytest
+import torch
+
+import unrolled_vamp as uvamp
+from tests.problems import NOISE, SPARSE, draw
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_frozen_equals_eager_and_refuses_other_inputs():
+    A, _, y = draw(uvamp.IIDGaussian(20, 40), 2)
+    net = uvamp.VAMP(A, SPARSE, NOISE, depth=2)
+    frozen = uvamp.freeze(net, y)
+    torch.testing.assert_close(frozen(y.T.contiguous().T), net(y))
+    for other in (y[:1], y.float()):
+        with pytest.raises(uvamp.InputError, match="frozen for"):
+            frozen(other)

@@ -1,0 +1,45 @@
+"""A network compiled ahead of time for one input shape: the path of least latency."""
+
+import copy
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.tensors import TensorLike, as_tensor
+from unrolled_vamp.networks.base import Network
+
+
+def freeze(net: Network, example: TensorLike) -> Callable[[TensorLike], Tensor]:
+    """``net`` as one native function of y, for the shape, dtype and device of ``example``.
+
+    No Python runs between the layers, which is most of the time for a single signal. The weights
+    are copied in, and there is no gradient. It needs a C++ compiler and takes about a minute.
+
+    >>> fast = freeze(net, y)  # doctest: +SKIP
+    >>> x_hat = fast(y)  # doctest: +SKIP
+    """
+    from torch._dynamo.exc import BackendCompilerFailed
+    from torch._inductor import aoti_compile_and_package, aoti_load_package
+
+    example = net.operator_for(None).check_measurements(example).contiguous()
+    program = torch.export.export(copy.deepcopy(net).eval().requires_grad_(False), (example,))
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            path = aoti_compile_and_package(program, package_path=str(Path(folder, "net.pt2")))
+        except BackendCompilerFailed as error:
+            raise InputError(f"Compiling failed: {str(error).splitlines()[0]}") from error
+        native = aoti_load_package(path)
+    wanted = (tuple(example.shape), example.dtype, example.device)
+
+    def frozen(y: TensorLike) -> Tensor:
+        y = as_tensor(y, "y")
+        # The native code checks nothing, and would read past a smaller input.
+        if (given := (tuple(y.shape), y.dtype, y.device)) != wanted:
+            raise InputError(f"The network was frozen for y of {wanted}, not {given}.")
+        return native(y.detach().contiguous())
+
+    return frozen
