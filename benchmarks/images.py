@@ -28,10 +28,6 @@ def blocks(percent, shape):
     return Blockwise(read_array(DATA / f"block-matrix-{percent}.mat"), 33, shape)
 
 
-def symmetric(mask):
-    return mask.triu() | mask.triu().flip(0, 1).roll((1, 1), (0, 1))
-
-
 def fourier(shape):
     return MaskedFourier(patterns.variable_density_mask(shape, 0.24), real=True)
 
@@ -51,7 +47,9 @@ PUBLISHED = [
     ("variable-density Fourier, 24%", fourier, 0.01),
     (
         "the same with a symmetric mask",
-        lambda s: MaskedFourier(symmetric(patterns.variable_density_mask(s, 0.24)), real=True),
+        lambda s: MaskedFourier(
+            patterns.symmetric(patterns.variable_density_mask(s, 0.24)), real=True
+        ),
         0.01,
     ),
     ("Gaussian blur, width 1.6", lambda s: Convolution(patterns.gaussian_kernel(1.6), s), 0.01),
@@ -144,28 +142,35 @@ def against_hqs(net, stacks, rows):
     hook.remove()
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="image")
-    parser.add_argument("--pictures", default=DATA / "set11")
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument(
-        "--tables",
-        nargs="+",
-        default=["published", "others"],
-        choices=["published", "others", "hqs"],
-    )
-    options = parser.parse_args()
+def parser(description):
     torch.backends.cudnn.allow_tf32 = False  # The same figures as on a CPU.
-    net = uvamp.load(options.model, options.device)
-    pictures = [
-        torch.from_numpy(read_picture(p, grey=True)) for p in list_pictures(options.pictures)
+    options = argparse.ArgumentParser(description=description)
+    options.add_argument("--model", default="image")
+    options.add_argument("--pictures", default=DATA / "set11")
+    options.add_argument("--device", default="cpu")
+    return options
+
+
+def read_stacks(options):
+    """The pictures, as one tensor for each size, smallest first."""
+    paths = list_pictures(options.pictures)
+    pictures = [torch.from_numpy(read_picture(path, grey=True)) for path in paths]
+    return [
+        torch.stack([picture for picture in pictures if picture.shape == shape]).to(options.device)
+        for shape in sorted({picture.shape for picture in pictures})
     ]
-    stacks = [
-        torch.stack([p for p in pictures if p.shape == shape]).to(options.device)
-        for shape in sorted({p.shape for p in pictures})
-    ]
-    for table in options.tables:
-        run = against_hqs if table == "hqs" else quality
-        run(net, stacks, OTHERS if table == "others" else PUBLISHED)
+
+
+if __name__ == "__main__":
+    tables = {
+        "published": (quality, PUBLISHED),
+        "others": (quality, OTHERS),
+        "hqs": (against_hqs, PUBLISHED),
+    }
+    arguments = parser(__doc__)
+    arguments.add_argument("--tables", nargs="+", default=["published", "others"], choices=tables)
+    options = arguments.parse_args()
+    net, stacks = uvamp.load(options.model, options.device), read_stacks(options)
+    for run, rows in map(tables.get, options.tables):
+        run(net, stacks, rows)
         print()

@@ -88,7 +88,9 @@ def test_deepinvs_denoiser_is_told_the_deviation():
 
 
 def test_our_network_trains_in_deepinvs_trainer_and_runs_in_its_test():
-    model = Reconstructor(uvamp.ImageNetwork(None, uvamp.WaveletShrinkage(), depth=2, learn=True))
+    model = Reconstructor(
+        uvamp.ImageNetwork(None, uvamp.WaveletShrinkage(threshold=0.5), depth=2, learn=True)
+    )
     physics = dinv.physics.Inpainting((1, *SHAPE), 0.5, noise_model=noise())
     loader = torch.utils.data.DataLoader(dinv.datasets.TensorDataset(x=pictures()), batch_size=2)
     common = {
@@ -98,7 +100,7 @@ def test_our_network_trains_in_deepinvs_trainer_and_runs_in_its_test():
         "show_progress_bar": False,
     }
     before = dinv.test(model, loader, **common)
-    optimizer = torch.optim.Adam(model.parameters(), 0.03)
+    optimizer = torch.optim.Adam(model.parameters(), 0.1)
     dinv.Trainer(
         model, optimizer=optimizer, train_dataloader=loader, epochs=8, save_path=None, **common
     ).train()

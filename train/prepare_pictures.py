@@ -12,7 +12,8 @@ from unrolled_vamp.io.pictures import write_picture
 
 # The training pictures are CC0 or in the public domain.
 PICTURES = {
-    "training": "astronaut brick camera cell chelsea coffee grass gravel hubble_deep_field retina rocket",
+    "training": "astronaut brick camera cell chelsea coffee grass gravel "
+    "hubble_deep_field retina rocket",
     "validation": "coins immunohistochemistry stereo_motorcycle text",
 }
 

@@ -3,7 +3,7 @@
 import enum
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -54,7 +54,7 @@ def train_pictures(
     net = load(model, usable_device(device)).requires_grad_()
     if not isinstance(net, ImageNetwork):
         raise InputError(f"{model} is not a network for pictures. Leave --model out.")
-    chosen = {"operators": {str(family): 1.0 for family in operator}} if operator else {}
+    chosen: dict[str, Any] = {"operators": {str(f): 1.0 for f in operator}} if operator else {}
     data = PictureData(folder=folder, size=size, validation_size=batch_size, **chosen)
     stage = Stage(
         steps=steps,

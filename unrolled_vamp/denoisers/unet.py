@@ -1,6 +1,7 @@
 """A small convolutional denoiser for pictures."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -62,6 +63,9 @@ class UNetDenoiser(ProbedDenoiser):
     1.0
     """
 
+    low_precision: bool = False
+    """Whether to convolve in bfloat16: faster on a GPU or a CPU with AMX, and less exact."""
+
     def __init__(self, widths: Sequence[int] = (48, 64, 64), blocks: Sequence[int] = (2, 1, 1)):
         # A smaller probe step drowns in the 10-bit products that GPUs use for convolutions.
         super().__init__(step=0.2)
@@ -78,9 +82,11 @@ class UNetDenoiser(ProbedDenoiser):
         r, variance, groups = message
         if groups.axes < 2:
             raise InputError(
-                "UNetDenoiser needs pictures, but this operator's signals are vectors. For a matrix "
-                "on flattened pictures, use Blockwise(matrix, block=shape, shape=shape)."
+                "UNetDenoiser needs pictures, but the operator's signals are vectors. For a "
+                "matrix on flattened pictures, use Blockwise(matrix, block=shape, shape=shape)."
             )
+        if r.numel() == 0:  # pixel_unshuffle leaves an empty batch as it is.
+            return r
         if r.is_complex():
             parts = torch.stack([r.real, r.imag])
             return torch.complex(*(parts - self._noise(parts, (variance / 2).sqrt())))
@@ -93,7 +99,7 @@ class UNetDenoiser(ProbedDenoiser):
         multiple = 2 ** len(self.widths)
         planes = functional.pad(planes, (0, -width % multiple, 0, -height % multiple))
         planes = functional.pixel_unshuffle(planes, 2).contiguous(memory_format=torch.channels_last)
-        features = self.head(planes)
-        noise = functional.pixel_shuffle(self.tail(self.body(features)), 2)
+        with torch.autocast(r.device.type, torch.bfloat16) if self.low_precision else nullcontext():
+            noise = functional.pixel_shuffle(self.tail(self.body(self.head(planes))), 2)
         limit = _LARGEST_CHANGE * deviation
         return noise[:, 0, :height, :width].reshape(r.shape).to(r.dtype).clamp(-limit, limit)

@@ -52,7 +52,7 @@ def read_picture(path: str | Path, grey: bool = False) -> NDArray[np.float32]:
 def _values(picture: Image.Image) -> NDArray[np.floating]:
     if picture.width * picture.height > MAX_PIXELS:
         raise ValueError(
-            f"it has {picture.height}×{picture.width} pixels and the limit is {MAX_PIXELS:,}. Crop it."
+            f"it is {picture.height}×{picture.width}; the limit is {MAX_PIXELS:,} pixels."
         )
     if picture.format != "MPO" and getattr(
         picture, "is_animated", False
@@ -83,7 +83,7 @@ def check_picture_path(path: str | Path, overwrite: bool = False) -> Path:
 
 
 def write_picture(path: str | Path, picture: ArrayLike, overwrite: bool = False) -> None:
-    """Write (H, W) or (3, H, W) values with 8 bits, clipped to [0, 1]; complex ones by magnitude."""
+    """Write (H, W) or (3, H, W) values in 8 bits, cut to [0, 1]; complex ones by magnitude."""
     values = np.asarray(picture)
     values = np.abs(values) if np.iscomplexobj(values) else values
     suffix = check_picture_path(path, overwrite).suffix.lower()

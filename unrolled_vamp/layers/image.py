@@ -8,6 +8,8 @@ from torch import Tensor
 from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.messages import Bounds, Groups
 from unrolled_vamp.core.values import Tunable
+from unrolled_vamp.denoisers.turned import Turned
+from unrolled_vamp.denoisers.unet import UNetDenoiser
 from unrolled_vamp.layers.lmmse import LMMSEStage
 from unrolled_vamp.layers.scheduled import ScheduledState, ScheduledStep
 from unrolled_vamp.layers.vamp import VAMPLayer
@@ -19,11 +21,13 @@ DIVERGENCE_BOUNDS = (1e-4, 0.9)
 class ImageLayer(VAMPLayer):
     """An undamped :class:`VAMPLayer`, with two other steps on the same denoiser.
 
-    ``grouped`` is damped, for operators with a variance for each block: their blocks share one small
+    ``grouped`` is damped, for operators with a variance for each block: their blocks share one
     matrix, so their errors are not independent. ``scheduled`` is for operators that do not mix.
     """
 
     def __init__(self, denoiser: Denoiser, index: int, depth: int) -> None:
+        if index and isinstance(denoiser, UNetDenoiser):
+            denoiser = Turned(denoiser, index)
         bounds = Bounds(divergence=DIVERGENCE_BOUNDS)
         final = LMMSEStage() if index == depth - 1 else None
         super().__init__(denoiser, None, None, bounds, True, final)

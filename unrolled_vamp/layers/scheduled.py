@@ -12,6 +12,7 @@ from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.denoisers.probed import ProbedDenoiser
 from unrolled_vamp.operators.base import Measurement, Operator
 from unrolled_vamp.operators.conjugate_gradients import ridge_regression
+from unrolled_vamp.operators.iterative import lmmse_step
 from unrolled_vamp.operators.profile import (
     TRAITS,
     Profile,
@@ -63,14 +64,13 @@ def smooth_start(measurement: Measurement, profile: Profile, zeros: Tensor) -> S
     picture = picture + _smoothest(operator, centred, ridge, zeros)
 
     shown = weak_energy(operator, y - operator.product(picture), zeros)
-    # This is shown / weak_modes, but it falls to zero where A has almost no weak modes.
-    shown = shown * profile.weak_modes / (profile.weak_modes**2 + (2e-3 * operator.rows) ** 2)
+    shown = torch.where(profile.weak_modes > 2e-3 * operator.rows, shown / profile.weak_modes, 0.0)
     noise = measurement.noise_variance.maximum(shown).maximum(1e-6 * gain * variance)
     slopes = abs2(picture - picture.roll(1, -1)) + abs2(picture - picture.roll(1, -2))
     traits = [
         profile.traits.expand(*variance.shape[:-1], -1),
-        (noise / (gain * variance)).clamp(1e-5, 1).log() / 3 + 2,
-        (signal_mean(operator, slopes) / variance).clamp(3e-3, 1).log() + 2.5,
+        (noise / (gain * variance)).clamp(1e-5, 1.0).log() / 3 + 2,
+        (signal_mean(operator, slopes) / variance).clamp(3e-3, 1.0).log() + 2.5,
     ]
     scene = Scene(variance, noise, noise / gain, torch.cat(traits, -1))
     noisy = Message(picture, operator.per_signal(variance), operator.groups)
@@ -78,6 +78,8 @@ def smooth_start(measurement: Measurement, profile: Profile, zeros: Tensor) -> S
 
 
 def _smoothest(operator: Operator, y: Tensor, ridge: Tensor, like: Tensor) -> Tensor:
+    if y.numel() == 0:  # The FFT refuses an empty batch.
+        return like
     amplitudes = picture_spectrum(like)
 
     def picture(spectrum: Tensor) -> Tensor:
@@ -94,10 +96,18 @@ def _smoothest(operator: Operator, y: Tensor, ridge: Tensor, like: Tensor) -> Te
     return picture(spectrum)
 
 
+def denoise(denoiser: Denoiser, message: Message) -> Tensor:
+    """g(r, t) alone, without the second pass that a probed divergence takes."""
+    if isinstance(denoiser, ProbedDenoiser):
+        return denoiser.denoise(message)
+    return denoiser(message).value
+
+
 class ScheduledStep(nn.Module):
     """A damped VAMP iteration whose variances and Onsager gains are set, not measured.
 
-        r₁ ← r₁ + d (r₂ + g (LMMSE(r₂, t₂) − r₂) − r₁);    x₁ = denoise(r₁, t₁);    r₂ = x₁ + h (x₁ − r₁)
+        r₁ ← r₁ + d (r₂ + g (LMMSE(r₂, t₂) − r₂) − r₁)
+        x₁ = denoise(r₁, t₁);    r₂ = x₁ + h (x₁ − r₁)
 
     g = 1/(1 − α₂) and h = α₁/(1 − α₁) are held to α < ½. Each half then at most reflects its input,
     as in Douglas-Rachford splitting, and cannot amplify an error as the textbook step does. t₁
@@ -123,16 +133,15 @@ class ScheduledStep(nn.Module):
             math.exp(self.log_share) * share * scene.variance + noise_share * scene.noise_level
         )
 
-        def lmmse_step(value: Tensor, assumed: Tensor) -> Tensor:
+        def step(value: Tensor, assumed: Tensor) -> Tensor:
             message = Message(value, operator.per_signal(assumed), operator.groups)
-            return operator.solve(message, measurement.prepared, scene.noise_variance).step
+            return lmmse_step(operator, message, measurement.prepared, scene.noise_variance)
 
-        value = state.passed_on + (1 + gain) * lmmse_step(state.passed_on, 2 * trust * variance)
+        value = state.passed_on + (1 + gain) * step(state.passed_on, 2 * trust * variance)
         value = state.noisy.value + damping * (value - state.noisy.value)
         noisy = Message(value, operator.per_signal(variance), operator.groups)
-        probed = isinstance(denoiser, ProbedDenoiser)  # Its divergence would double the cost.
-        estimate = denoiser.denoise(noisy) if probed else denoiser(noisy).value
+        estimate = denoise(denoiser, noisy)
         passed_on = estimate + reflection * (estimate - value)
         if is_last:
-            estimate = estimate + lmmse_step(estimate, 0.5 * last_trust * variance)
+            estimate = estimate + step(estimate, 0.5 * last_trust * variance)
         return ScheduledState(estimate, noisy, passed_on, scene)

@@ -1,8 +1,7 @@
 """One network for pictures under any operator."""
 
-import copy
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
@@ -13,13 +12,16 @@ from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Message
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import TensorLike, as_tensor, is_concrete
+from unrolled_vamp.core.tensors import TensorLike, abs2, as_tensor, is_concrete
+from unrolled_vamp.denoisers.unet import UNetDenoiser
 from unrolled_vamp.layers.image import DIVERGENCE_BOUNDS, ImageLayer
-from unrolled_vamp.layers.scheduled import smooth_start
+from unrolled_vamp.layers.scheduled import ScheduledState, smooth_start
 from unrolled_vamp.networks.base import zero_signals
+from unrolled_vamp.networks.trace import Trace
 from unrolled_vamp.networks.vamp import VAMP
-from unrolled_vamp.operators.base import Measurement
+from unrolled_vamp.operators.base import Measurement, Operator
 from unrolled_vamp.operators.fourier import MaskedFourier
+from unrolled_vamp.operators.iterative import lmmse_step
 from unrolled_vamp.operators.profile import Profile
 from unrolled_vamp.operators.transforms import dct, inverse_dct
 
@@ -76,9 +78,14 @@ class ImageNetwork(VAMP):
 
     def for_operator(self, operator: Any, noise_variance: float | None = None) -> Self:
         """A copy with this operator as its own: probed once, and ready for export."""
-        fixed = type(self)(operator, self.denoiser, noise_variance, self.depth)
-        fixed.layers = copy.deepcopy(self.layers).to(fixed.operator_for(None).device)
-        return fixed.train(self.training)
+        fixed = super().for_operator(operator, noise_variance)
+        fixed.profile = Profile(fixed.operator_for(None))
+        return fixed
+
+    def _owns(self, operator: Operator) -> bool:
+        if self.operator is not None and torch.compiler.is_exporting():
+            return operator.groups is self.operator.groups  # Export hands out proxies of modules.
+        return operator is self.operator
 
     def colour(
         self, y: TensorLike, operator: Any = None, noise_variance: float | None = None
@@ -105,7 +112,7 @@ class ImageNetwork(VAMP):
         measurement = super().measure(y, operator, noise_variance)
         given, y = measurement.operator, measurement.y
         if (
-            given is not self.operator
+            not self._owns(given)
             and isinstance(given, MaskedFourier)
             and not given.real
             and is_concrete(y)
@@ -115,7 +122,7 @@ class ImageNetwork(VAMP):
         return measurement
 
     def start(self, measurement: Measurement, message: Message | None = None) -> Any:
-        own = self.profile if measurement.operator is self.operator else None
+        own = self.profile if self._owns(measurement.operator) else None
         profile = Profile(measurement.operator) if own is None else own
         if profile.mixes:
             return super().start(measurement, message)
@@ -128,3 +135,49 @@ class ImageNetwork(VAMP):
                 stacklevel=2,
             )
         return smooth_start(measurement, profile, zero_signals(measurement))
+
+    def states(self, measurement: Measurement, start: Message | None = None) -> Iterator[Any]:
+        """Each layer's state. With a U-Net, the last estimate is the mean of the last third."""
+        averaged = self.depth // 3 if isinstance(self.denoiser, UNetDenoiser) else 0
+        last: list[Tensor] = []
+        for index, state in enumerate(super().states(measurement, start)):
+            if index == 0:
+                first = state
+            if index >= self.depth - averaged:
+                last.append(state.estimate)
+            if len(last) == averaged > 1:
+                state = state._replace(estimate=_consensus(last, state, measurement))
+            if (
+                index == self.depth - 1
+                and is_concrete(state.estimate)
+                and _ran_away(first, state).any()
+            ):
+                warnings.warn(
+                    "VAMP diverged on a picture: the trace says which. Check the operator, and "
+                    "that the denoiser is trained.",
+                    stacklevel=2,
+                )
+            yield state
+
+    def trace(self, *arguments: Any, **keywords: Any) -> Trace:
+        # Without noise the last step fits y exactly, so the misfit alone would hide a failure.
+        trace = super().trace(*arguments, **keywords)
+        ran_away = torch.stack([_ran_away(trace.states[0], state) for state in trace.states])
+        return trace._replace(diverged=trace.diverged | ran_away)
+
+
+def _ran_away(first: Any, state: Any) -> Tensor:
+    """Whether the denoiser's input is far noisier than in the first layer, which knew nothing."""
+    before, now = (
+        each.noisy.variance.flatten(-each.noisy.groups.axes).mean(-1) for each in (first, state)
+    )
+    return (now > 10 * before) & (not isinstance(state, ScheduledState))
+
+
+def _consensus(estimates: list[Tensor], state: Any, measurement: Measurement) -> Tensor:
+    """Their mean, after an LMMSE step as large as their disagreement: without noise, it fits y."""
+    operator, mean = measurement.operator, torch.stack(estimates).mean(0)
+    source = state.scene if isinstance(state, ScheduledState) else measurement
+    spread = operator.groups.mean(abs2(estimates[-1] - mean)) + 1e-8 * measurement.power
+    message = Message(mean, spread.detach(), operator.groups)
+    return mean + lmmse_step(operator, message, measurement.prepared, source.noise_variance)

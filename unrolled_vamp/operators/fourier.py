@@ -12,6 +12,7 @@ from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.tensors import TensorLike, abs2, to_complex, to_double
 from unrolled_vamp.core.values import FixedArray
 from unrolled_vamp.operators.base import Operator
+from unrolled_vamp.operators.patterns import mirror
 from unrolled_vamp.operators.shapes import Shape, check_mask, check_shape
 
 
@@ -63,7 +64,7 @@ class MaskedFourier(FourierDiagonal):
 
     def __init__(self, mask: TensorLike, real: bool = False) -> None:
         values = check_mask(mask)
-        super().__init__(values, values + _mirror(values, values.ndim) if real else values)
+        super().__init__(values, values + mirror(values, values.ndim) if real else values)
         self.real = self.real_signals = bool(real)
         self.is_complex = True
         self._measured = int(values.count_nonzero())
@@ -92,15 +93,10 @@ class MaskedFourier(FourierDiagonal):
     def shows_real_signals(self, y: Tensor, noise_variance: Tensor) -> bool:
         """Whether, in every signal, y(−k) is the conjugate of y(k) to within noise or 1%."""
         axes, mask = len(self.input_shape), self.mask.like(y)
-        paired = mask * _mirror(mask, axes)
-        imaginary = self.sum_measurements(paired * abs2(y - _mirror(y, axes).conj())) / 4
+        paired = mask * mirror(mask, axes)
+        imaginary = self.sum_measurements(paired * abs2(y - mirror(y, axes).conj())) / 4
         allowed = paired.sum() * noise_variance + 1e-4 * self.sum_measurements(paired * abs2(y))
         return bool(paired.sum() >= 16 and (imaginary <= allowed).all())
-
-
-def _mirror(spectrum: Tensor, axes: int) -> Tensor:
-    last = tuple(range(-axes, 0))
-    return spectrum.flip(last).roll((1,) * axes, last)
 
 
 @register

@@ -1,7 +1,7 @@
 """The LMMSE solve of an operator that offers only its products."""
 
 import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ class IterativeOperator(Operator):
     """Solves by conjugate gradients, and finds the divergence by solving for fixed ±1 probes.
 
     It takes a variance for each of its ``groups``, whatever they are. A solve ends when its
-    gradient has fallen by ``tolerance``, or after ``iterations``. Subclasses define the two products
+    gradient has fallen by ``tolerance``, or after ``iterations``. Subclasses define both products
     and then call :meth:`calibrate`.
     """
 
@@ -67,38 +67,50 @@ class IterativeOperator(Operator):
         return Workspace(y, {})
 
     def solve(self, message: Message, prepared: Workspace, noise_variance: Tensor) -> Correction:
-        # In units of each entry's deviation, the prior is white and the probed map symmetric.
-        r, variance = message.value, message.variance
-        typical = variance.flatten(-len(self.input_shape)).mean(-1, keepdim=True)
-        scale = (variance / self.per_signal(typical)).sqrt()
-        halved = self.real_signals and prepared.y.is_complex()  # Each part bears half the noise.
-        ridge = noise_variance / typical / (2 if halved else 1)
-        residual = prepared.y - self.product(r)
-        batch = residual.shape[: -len(self.output_shape)]
+        step = self.step(message, prepared, noise_variance)
+        probes = self._probes(step.shape[: -len(self.input_shape)], step.dtype)
+        # Scaled to each entry's deviation, the probed map is symmetric, which steadies its trace.
+        scale = message.variance.sqrt()
+        seen = self._fit("probes", self.product(scale * probes), message, prepared, noise_variance)
+        complement = self.groups.mean((probes * seen).real.mean(0) / scale).clamp(1e-4, 1 - 1e-6)
+        return Correction(step, 1 - complement, complement)
 
-        def fit(name: str, target: Tensor) -> Tensor:
-            # A solve that starts at its answer takes no steps, and so would have no gradient.
-            cold = target.requires_grad or ridge.requires_grad
-            previous = None if cold else prepared.solutions.get(name)
-            solution, left = ridge_regression(
-                lambda z: self.product(scale * z),
-                lambda misfit: scale * self.adjoint_product(misfit),
-                target,
-                ridge.expand(*target.shape[: -len(self.output_shape)], 1),
-                self.iterations,
-                self.tolerance,
-                None if previous is None else scale * previous,
+    def step(self, message: Message, prepared: Workspace, noise_variance: Tensor) -> Tensor:
+        """The step of :meth:`solve` without its divergence, which costs more than the step does."""
+        residual = prepared.y - self.product(message.value)
+        return self._fit("step", residual, message, prepared, noise_variance)
+
+    def _fit(
+        self, name: str, target: Tensor, message: Message, workspace: Workspace, noise: Tensor
+    ) -> Tensor:
+        typical = message.variance.flatten(-len(self.input_shape)).mean(-1, keepdim=True)
+        scale = (message.variance / self.per_signal(typical)).sqrt()
+        halved = self.real_signals and target.is_complex()  # Each part bears half the noise.
+        ridge = noise / typical / (2 if halved else 1)
+        # A solve that starts at its answer takes no steps, and so would have no gradient.
+        cold = target.requires_grad or ridge.requires_grad
+        previous = None if cold else workspace.solutions.get(name)
+        solution, left = ridge_regression(
+            lambda z: self.product(scale * z),
+            lambda misfit: scale * self.adjoint_product(misfit),
+            target,
+            ridge.expand(*target.shape[: -len(self.output_shape)], 1),
+            self.iterations,
+            self.tolerance,
+            None if previous is None else scale * previous,
+        )
+        workspace.solutions[name] = (solution / scale).detach()
+        if is_concrete(left) and (left > max(0.01, self.tolerance)).any():
+            warnings.warn(
+                f"Conjugate gradients did not converge in {self.iterations} iterations. Give the "
+                "operator more iterations, or the network a larger noise variance.",
+                stacklevel=2,
             )
-            prepared.solutions[name] = (solution / scale).detach()
-            if is_concrete(left) and (left > max(0.01, self.tolerance)).any():
-                warnings.warn(
-                    f"Conjugate gradients did not converge in {self.iterations} iterations. Give "
-                    "the operator more iterations, or the network a larger noise variance.",
-                    stacklevel=2,
-                )
-            return solution
+        return scale * solution
 
-        probes = self._probes(batch, r.dtype)
-        seen = probes.real * fit("probes", self.product(scale * probes)).real
-        complement = self.groups.mean(seen.mean(0)).clamp(1e-4, 1 - 1e-6)
-        return Correction(scale * fit("step", residual), 1 - complement, complement)
+
+def lmmse_step(operator: Operator, message: Message, prepared: Any, noise: Tensor) -> Tensor:
+    """``operator.solve(...).step`` for any operator, at the least cost."""
+    if isinstance(operator, IterativeOperator):
+        return operator.step(message, prepared, noise)
+    return operator.solve(message, prepared, noise).step

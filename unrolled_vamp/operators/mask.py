@@ -38,4 +38,8 @@ class Mask(SpectralOperator):
     def synthesize(self, coefficients: Tensor) -> Tensor:
         return coefficients.unflatten(-1, self.input_shape)
 
-    rotate, unrotate = analyze, synthesize
+    def rotate(self, y: Tensor) -> Tensor:
+        return self.analyze(y)
+
+    def unrotate(self, coefficients: Tensor) -> Tensor:
+        return self.synthesize(coefficients)

@@ -68,7 +68,8 @@ class MatrixFree(IterativeOperator):
         ``shape`` is the signal's, where the operator knows only its length.
         """
         if isinstance(operator, Operator):
-            options = {"groups": operator.groups, "device": operator.device} | options
+            options.setdefault("groups", operator.groups)
+            options.setdefault("device", operator.device)
             return cls(operator, operator.adjoint_product, operator.input_shape, **options)
         rows, columns = operator.shape
         signal = check_shape("shape", shape or getattr(operator, "dims", columns))
@@ -147,9 +148,9 @@ def _check_pair(forward: Map, adjoint: Map, x: Tensor) -> tuple[Tensor, Tensor]:
         wrong = ~((left - right).abs() <= 0.01 * (terms.norm(dim=1) + 0.1 * left.abs()))
         if wrong.any():
             raise InputError(
-                f"adjoint is not the adjoint of forward: for a random x, ⟨A x, y⟩ = "
-                f"{left[wrong][0]:.6g} but ⟨x, Aᴴ y⟩ = {right[wrong][0]:.6g}. Look for an inverse in "
-                'place of the transpose, an FFT without norm="ortho", or an unflipped kernel.'
+                f"adjoint is not the adjoint of forward: for some x, ⟨A x, y⟩ = "
+                f"{left[wrong][0]:.6g} but ⟨x, Aᴴ y⟩ = {right[wrong][0]:.6g}. Look for an inverse "
+                'in place of the transpose, an FFT without norm="ortho", or an unflipped kernel.'
             )
     return y, back
 

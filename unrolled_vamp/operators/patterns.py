@@ -23,7 +23,7 @@ def frequency_radius(shape: tuple[int, ...], device: torch.device | None = None)
 
 
 def _draw(weights: Tensor, ratio: float, seed: Seed, first: Tensor | None = None) -> Tensor:
-    """Keep the share ``ratio``: where ``first`` is negative, then by chance in proportion to weight."""
+    """Keep the share ``ratio``: where ``first`` is negative, then at random by weight."""
     count = max(1, round(check_positive("ratio", ratio, high=1) * weights.numel()))
     keys = torch.rand(weights.shape, generator=seeded(seed, "mask")) / weights
     keys = (keys if first is None else torch.where(first < 0, first, keys)).flatten()
@@ -66,6 +66,22 @@ def cartesian_mask(shape: Shape, ratio: float, seed: Seed = 0, decay: float = 1.
     shape = check_shape("shape", shape)
     rows = variable_density_mask(shape[0], ratio, seed, decay)
     return rows.reshape(-1, *(1,) * (len(shape) - 1)).expand(shape).clone()
+
+
+def mirror(spectrum: Tensor, axes: int) -> Tensor:
+    """The value at −k in place of that at k, over the last ``axes`` axes in FFT order."""
+    last = tuple(range(-axes, 0))
+    return spectrum.flip(last).roll((1,) * axes, last)
+
+
+def symmetric(mask: Tensor) -> Tensor:
+    """One half of a mask in FFT order, and its mirror image.
+
+    >>> symmetric(torch.tensor([1, 1, 0, 1, 0]))
+    tensor([1, 1, 0, 0, 1])
+    """
+    index = torch.arange(mask.numel()).reshape(mask.shape)
+    return torch.where(index <= mirror(index, mask.ndim), mask, mirror(mask, mask.ndim))
 
 
 def gaussian_kernel(width: float) -> Tensor:

@@ -1,17 +1,21 @@
 """How an operator treats pictures, found by probing it, whatever its class."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.messages import Correction, Message
+from unrolled_vamp.core.messages import Message
 from unrolled_vamp.core.tensors import abs2, seeded, to_complex
 from unrolled_vamp.operators.base import Operator
+from unrolled_vamp.operators.groups import Blocks
+from unrolled_vamp.operators.iterative import lmmse_step
 from unrolled_vamp.operators.patterns import frequency_radius
 
 TRAITS = 4
+_LEAST_PER_BLOCK = 20  # Fewer measurements cannot tell a block's variance.
 _WEAK = 0.02  # A mode is weak if its s² is below this share of the mean.
 
 
@@ -29,15 +33,17 @@ def signal_mean(operator: Operator, field: Tensor) -> Tensor:
 
 def weak_energy(operator: Operator, y: Tensor, zeros: Tensor) -> Tensor:
     """The energy of y in the directions that A hardly reaches, where little but noise can be."""
-    step = _project(operator, y, zeros, _WEAK).step
+    step = lmmse_step(operator, *_ridge_problem(operator, y, zeros, _WEAK))
     return operator.sum_measurements(abs2(y - operator.product(step)))
 
 
-def _project(operator: Operator, y: Tensor, zeros: Tensor, ridge: float) -> Correction:
+def _ridge_problem(
+    operator: Operator, y: Tensor, zeros: Tensor, ridge: float
+) -> tuple[Message, Any, Tensor]:
     ones = torch.ones_like(signal_mean(operator, zeros.real))
     message = Message(zeros, operator.per_signal(ones), operator.groups)
     noise = ones * operator.energy(y) * (ridge / operator.columns)
-    return operator.solve(message, operator.prepare(y), noise)
+    return message, operator.prepare(y), noise
 
 
 class Profile(nn.Module):
@@ -64,7 +70,7 @@ class Profile(nn.Module):
         if len(operator.input_shape) < 2:
             raise InputError(
                 f"A network for pictures needs signals shaped (H, W), not {operator.input_shape}. "
-                "For a matrix on flattened pictures, use Blockwise(matrix, block=shape, shape=shape)."
+                "For a matrix on flattened pictures, use Blockwise(matrix, shape, shape)."
             )
         generator = seeded(0, "profile")
         white = torch.randn(operator.input_shape, generator=generator, dtype=torch.float32)
@@ -89,6 +95,15 @@ class Profile(nn.Module):
         self.register_buffer("weak_modes", weak_modes, persistent=False)
 
 
+def _pass_on(operator: Operator, error: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """What VAMP's linear half leaves of an error, its gain on it (ideally 1), and its 1 − α."""
+    problem = _ridge_problem(operator, operator.product(error), torch.zeros_like(error), 0.1)
+    step, _, complement = operator.solve(*problem)
+    step = step / complement
+    along = signal_mean(operator, (error.conj() * step).real)
+    return step - error, along / signal_mean(operator, abs2(error)), complement
+
+
 def _probe(operator: Operator, picture: Tensor) -> tuple[bool, Tensor]:
     def mean(field: Tensor) -> Tensor:
         return signal_mean(operator, field)
@@ -96,9 +111,7 @@ def _probe(operator: Operator, picture: Tensor) -> tuple[bool, Tensor]:
     rows, columns = (torch.arange(length, device=picture.device) for length in picture.shape[-2:])
     half, stripes = (2 * rows >= len(rows))[:, None], columns % 10 >= 5
     error = (picture + 1) * torch.where(half | stripes, 0.1, 1.0)
-    step, _, complement = _project(operator, operator.product(error), torch.zeros_like(error), 0.1)
-    noise = step / complement - error
-    gain = 1 + mean((error.conj() * noise).real) / mean(abs2(error))
+    noise, gain, complement = _pass_on(operator, error)
     noise = noise / (operator.groups.mean(abs2(noise)) + 1e-12).sqrt()
     power = mean(abs2(noise)) + 1e-12
     neighbours = [mean((noise.conj() * noise.roll(1, axis)).real) / power for axis in (-2, -1)]
@@ -109,11 +122,15 @@ def _probe(operator: Operator, picture: Tensor) -> tuple[bool, Tensor]:
             for part in (half, stripes)
         )
     )
-    mixes = ((gain - 1).abs() < 0.5) & (correlation < 0.2) & (evenness > 0.6)
+    is_noise = ((gain - 1).abs() < 0.5) & (correlation < 0.2) & (evenness > 0.6)
+    if isinstance(operator.groups, Blocks):
+        is_noise &= operator.rows >= _LEAST_PER_BLOCK * math.prod(operator.groups.grid)
+    # One mode that is seen too well, as the mean is by patterns of 0 and 1, makes VAMP diverge.
+    mixes = bool(is_noise.all() and (_pass_on(operator, torch.ones_like(error))[1] < 1.6).all())
     traits = [
         mean(complement).clamp_min(0.02).log() - math.log(0.25),
         gain.clamp(0.5, 30).log() - 0.5,
         2 * correlation,
         evenness.clamp_max(1.2) - 0.5,
     ]
-    return bool(mixes.all()), torch.cat(traits, -1)
+    return mixes, torch.cat(traits, -1)

@@ -55,7 +55,7 @@ def wavelet_filters(name: str) -> tuple[list[float], list[float]]:
 
 
 def circular_filter(x: Tensor, taps: list[float], axis: int, spacing: int = 1) -> Tensor:
-    """Correlate one axis with ``taps`` placed ``spacing`` apart. Negating it gives the transpose."""
+    """Correlate one axis with ``taps`` set ``spacing`` apart; ``-spacing`` is the transpose."""
     centre = (len(taps) - 1) // 2
     result = torch.zeros_like(x)
     for index, tap in enumerate(taps):

@@ -1,7 +1,9 @@
 """Training on a folder of pictures: the data, and losses that count in PSNR."""
 
+import contextlib
 import functools
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -12,8 +14,9 @@ from torch import Tensor
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Groups, Message
 from unrolled_vamp.core.tensors import abs2
-from unrolled_vamp.denoisers.probed import ProbedDenoiser
+from unrolled_vamp.denoisers.unet import UNetDenoiser
 from unrolled_vamp.io.pictures import list_pictures, read_picture
+from unrolled_vamp.layers.scheduled import denoise
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.training.collages import Collages, cut_tiles
 from unrolled_vamp.training.data import Batch, Data
@@ -21,6 +24,7 @@ from unrolled_vamp.training.losses import Loss
 from unrolled_vamp.training.picture_problems import Problems
 
 Family = Literal["scrambled", "blocks", "fourier", "blur", "pixels"]
+_MIX: dict[Family, float] = {"scrambled": 2, "blocks": 3, "fourier": 2, "blur": 1.5, "pixels": 1.5}
 _MOST_TILES = 4096  # 1 GB
 _FLOOR = 3e-5  # An error of 45 dB, beyond which flat patches would dominate a loss in dB.
 
@@ -44,13 +48,7 @@ class PictureData(Data):
     validation_folder: Path | None = None
     size: int = Field(default=132, ge=16, le=512)
     collaged: float = Field(default=0.0, ge=0, le=1)
-    operators: dict[Family, PositiveFloat] = {
-        "scrambled": 2,
-        "blocks": 3,
-        "fourier": 2,
-        "blur": 1.5,
-        "pixels": 1.5,
-    }
+    operators: dict[Family, PositiveFloat] = Field(default=_MIX)
     validation_size: int = Field(default=8, ge=1, le=1024)
 
     @functools.cached_property
@@ -114,7 +112,25 @@ def _log_error(estimate: Tensor, x: Tensor, floor: Tensor | float = _FLOOR) -> T
     return (abs2(estimate - x).mean((-2, -1)) + floor).log().mean()
 
 
-class PictureReconstruction(Loss):
+class PictureLoss(Loss):
+    """With ``bfloat16``, a U-Net convolves in 16 bits while the loss is computed."""
+
+    bfloat16: bool = False
+
+    @contextlib.contextmanager
+    def _precision(self, network: Network) -> Iterator[None]:
+        denoiser = network.denoiser
+        if not isinstance(denoiser, UNetDenoiser):
+            yield
+            return
+        before, denoiser.low_precision = denoiser.low_precision, self.bfloat16
+        try:
+            yield
+        finally:
+            denoiser.low_precision = before
+
+
+class PictureReconstruction(PictureLoss):
     """The mean over patches of the log of their squared error: minus their mean PSNR.
 
     Attributes:
@@ -126,7 +142,8 @@ class PictureReconstruction(Loss):
 
     def _losses(self, network: Network, batch: Batch) -> Tensor:
         estimates = network.estimates(batch.y, batch.operator, batch.noise_variance)
-        return torch.stack([_log_error(estimate, batch.x) for estimate in estimates])
+        with self._precision(network):
+            return torch.stack([_log_error(estimate, batch.x) for estimate in estimates])
 
     def __call__(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
         losses = self._losses(network, batch)
@@ -136,7 +153,7 @@ class PictureReconstruction(Loss):
         return self._losses(network, batch).exp() / abs2(batch.x).mean()
 
 
-class PictureDenoising(Loss):
+class PictureDenoising(PictureLoss):
     """Trains the denoiser alone, on noise whose level may differ from block to block.
 
     Attributes:
@@ -157,10 +174,8 @@ class PictureDenoising(Loss):
         uneven = torch.rand_like(level) < 0.35
         deviation = level * torch.where(uneven, blocks[:, : x.shape[1], : x.shape[2]], 1.0)
         noisy = Message(x + deviation * torch.randn_like(x), deviation.square(), Groups(2))
-        denoiser = network.denoiser
-        with torch.autocast("cuda", torch.bfloat16, enabled=x.is_cuda):
-            probed = isinstance(denoiser, ProbedDenoiser)
-            estimate = denoiser.denoise(noisy) if probed else denoiser(noisy).value
+        with self._precision(network):
+            estimate = denoise(network.denoiser, noisy)
         return _log_error(estimate, x, 2e-3 * level.flatten())
 
     def errors(self, network: Network, batch: Batch, data: Data | None) -> Tensor:

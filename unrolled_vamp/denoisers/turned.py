@@ -1,0 +1,41 @@
+"""A picture denoiser that sees its input mirrored or turned."""
+
+from torch import Tensor
+
+from unrolled_vamp.core.denoiser import Denoiser
+from unrolled_vamp.core.messages import Message
+from unrolled_vamp.denoisers.probed import ProbedDenoiser
+
+# The axes to flip, and whether to transpose. Neighbours in the list differ as much as they can.
+_SYMMETRIES = [
+    ((), False),
+    ((-2, -1), True),
+    ((-1,), False),
+    ((-2,), True),
+    ((-2, -1), False),
+    ((), True),
+    ((-2,), False),
+    ((-1,), True),
+]
+
+
+class Turned(ProbedDenoiser):
+    """T⁻¹ g(T r), for the ``index``-th of the square's eight symmetries T. It shares g's weights.
+
+    A CNN errs differently in each orientation, so layers that take turns can average that away.
+    """
+
+    def __init__(self, denoiser: ProbedDenoiser, index: int) -> None:
+        Denoiser.__init__(self)  # Without a probe of its own to store.
+        self.upright, self.step = denoiser, denoiser.step
+        self.flips, self.transposes = _SYMMETRIES[index % len(_SYMMETRIES)]
+
+    def probe(self, message: Message) -> Tensor:
+        return self.upright.probe(message)
+
+    def denoise(self, message: Message) -> Tensor:
+        fields = (field.flip(self.flips) if self.flips else field for field in message[:2])
+        value, variance = (field.mT if self.transposes else field for field in fields)
+        estimate = self.upright.denoise(Message(value, variance, message.groups))
+        estimate = estimate.mT if self.transposes else estimate
+        return estimate.flip(self.flips) if self.flips else estimate
