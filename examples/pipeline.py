@@ -1,7 +1,7 @@
 """Train a reconstructor as one layer of a classifier that sees only compressed measurements.
 
-Each sparse signal's class is the quarter of it that holds the most energy. The network starts from a
-wrong prior, and only the classification loss corrects it.
+Each sparse signal's class is the quarter of it that holds the most energy. The network starts from
+a wrong prior, and only the classification loss corrects it.
 """
 
 import sys

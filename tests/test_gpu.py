@@ -1,4 +1,4 @@
-"""What must hold on a CUDA device. All of it skips without one."""
+"""What must hold on a CUDA device. Without one, a device that holds no values stands in."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ import unrolled_vamp as uvamp
 from tests.problems import NOISE, SPARSE, draw, error_db
 from unrolled_vamp.cli.app import main
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 A = uvamp.IIDGaussian(100, 200).sample()
 NETWORKS = {
@@ -23,6 +23,14 @@ NETWORKS = {
 }
 
 
+@pytest.mark.parametrize("name", NETWORKS)
+def test_a_forward_pass_reads_no_value_and_stays_on_its_device(name):
+    net = NETWORKS[name]().to("meta")
+    estimate = net(torch.empty(3, *net.operator.output_shape, device="meta"))
+    assert estimate.is_meta and estimate.shape == (3, *net.operator.input_shape)
+
+
+@needs_cuda
 @pytest.mark.parametrize("name", NETWORKS)
 @torch.no_grad()
 def test_a_cuda_graph_replays_what_the_cpu_computes(name):
@@ -41,6 +49,7 @@ def test_a_cuda_graph_replays_what_the_cpu_computes(name):
     assert error_db(estimate.cpu().flatten(1), expected.flatten(1)).median() < -60
 
 
+@needs_cuda
 @pytest.mark.parametrize(
     "command",
     [

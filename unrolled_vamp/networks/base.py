@@ -226,7 +226,7 @@ def zero_signals(measurement: Measurement) -> Tensor:
 
 def _full_precision(y: Tensor) -> contextlib.AbstractContextManager[Any]:
     # The Onsager step subtracts nearly equal numbers, which 16 bits cannot tell apart.
-    if torch.is_autocast_enabled(y.device.type):
+    if not y.is_meta and torch.is_autocast_enabled(y.device.type):
         return torch.autocast(y.device.type, enabled=False)
     return contextlib.nullcontext()
 
