@@ -1,9 +1,11 @@
 """The network for pictures against its state evolution, and with matrix-free solves.
 
 UNROLLED_VAMP_DATA=DIR python benchmarks/image_theory.py [--device cuda]
+
+Both use the first three 256×256 pictures.
 """
 
-from images import PUBLISHED, parser, problems, psnr, read_stacks
+from images import ONE_OF_EACH, parser, problems, psnr, read_stacks
 
 import unrolled_vamp as uvamp
 
@@ -23,7 +25,7 @@ def against_state_evolution(net, x):
 
 def against_exact_solves(net, x):
     print("\n| operator | exact | matrix-free |\n| --- | --- | --- |")
-    for name, make, deviation in PUBLISHED:
+    for name, make, deviation in ONE_OF_EACH:
         ((_, y, exact),) = problems([x], make, deviation)
         y = exact.check_measurements(y)
         pair = exact, uvamp.MatrixFree.wrap(exact)
@@ -33,6 +35,6 @@ def against_exact_solves(net, x):
 
 if __name__ == "__main__":
     options = parser(__doc__).parse_args()
-    net, x = uvamp.load(options.model, options.device), read_stacks(options)[0]
+    net, x = uvamp.load(options.model, options.device), read_stacks(options)[0][:3]
     against_state_evolution(net, x)
     against_exact_solves(net, x)

@@ -7,12 +7,14 @@ DIR holds set11/ and ISTA-Net's block-matrix-10.mat and block-matrix-25.mat.
 
 import argparse
 import functools
+import itertools
 import os
 from pathlib import Path
 
 import torch
 
 import unrolled_vamp as uvamp
+from unrolled_vamp.denoisers.turned import Turned
 from unrolled_vamp.io.arrays import read_array
 from unrolled_vamp.io.pictures import list_pictures, read_picture
 from unrolled_vamp.operators import patterns
@@ -55,6 +57,7 @@ PUBLISHED = [
     ("Gaussian blur, width 1.6", lambda s: Convolution(patterns.gaussian_kernel(1.6), s), 0.01),
     ("30% of the pixels", lambda s: Mask(patterns.random_mask(s, 0.3)), 0.01),
 ]
+ONE_OF_EACH = [PUBLISHED[index] for index in (1, 3, 5, 6, 7)]
 OTHERS = [
     ("scrambled DCT, 1%", lambda s: ScrambledDCT(s, 0.01), 0.001),
     ("scrambled DCT, 90%", lambda s: ScrambledDCT(s, 0.9), 0.1),
@@ -103,42 +106,45 @@ def quality(net, stacks, rows):
         print(f"| {name} | {deviation} | {before.mean():.2f} | {after.mean():.2f} | {gain:.1f} |")
 
 
-def hqs(net, y, operator, noise, calls, first, last, weight):
+def hqs(net, problem, noise, calls, schedule):
     """Half-quadratic splitting with a falling noise level, as in DPIR (Zhang et al. 2021)."""
+    (x, y, operator), (first, last, weight) = problem, schedule
     measurement = net.measure(y, operator, noise)
-    x = operator.adjoint(y)
-    for level in torch.logspace(0, 1, calls, base=last / first) * first:
-        message = uvamp.Message(x, torch.full_like(measurement.power, level**2), operator.groups)
-        step = operator.solve(
-            message, measurement.prepared, weight * measurement.noise_variance
-        ).step
-        x = net.denoiser.denoise(message._replace(value=x + step))
-    return (
-        x
-        + operator.solve(
-            message._replace(value=x), measurement.prepared, measurement.noise_variance
-        ).step
-    )
+
+    def fit(estimate, level, weight):
+        variance = torch.full_like(measurement.power, level**2)
+        message = uvamp.Message(estimate, variance, operator.groups)
+        noise = weight * measurement.noise_variance
+        step = operator.solve(message, measurement.prepared, noise).step
+        return message._replace(value=estimate + step)
+
+    estimate = operator.adjoint(y)
+    for index, level in enumerate(first * torch.logspace(0, 1, calls, base=last / first)):
+        estimate = Turned(net.denoiser, index).denoise(fit(estimate, level, weight))
+    return float(psnr(fit(estimate, last, 1).value, x).mean())
 
 
 def against_hqs(net, stacks, rows):
-    print("| operator | HQS, 8 calls | 24 calls | 48 calls | network | its calls to reach each |")
+    print("| operator | HQS, 8 calls | 32 calls | network | its calls | to reach each |")
     print("| --- | --- | --- | --- | --- | --- |")
     calls = []
     hook = net.denoiser.head.register_forward_hook(lambda *_: calls.append(1))
     for name, make, deviation in rows:
-        ((x, y, operator),) = problems(stacks[:1], make, deviation)
-        # HQS gets the best of 18 schedules on these very pictures, which favours it.
-        settings = [(a, b, w) for a in (0.2, 0.5, 1) for b in (0.01, 0.02, 0.04) for w in (0.25, 1)]
-        finals = [
-            max(psnr(hqs(net, y, operator, deviation**2, n, *s), x).mean() for s in settings)
-            for n in (8, 24, 48)
-        ]
+        # HQS gets the best of these schedules for each operator, found on two crops.
+        (crops,) = problems([stacks[0][:2, 64:192, 64:192]], make, deviation)
+        weights = (0.25, 1) if deviation else (1,)
+        schedules = list(itertools.product((0.2, 0.6), (0.01, 0.02, 0.04), weights))
+        (problem,) = problems(stacks[:1], make, deviation)
+        finals = []
+        for count in (8, 32):
+            best = max(schedules, key=functools.partial(hqs, net, crops, deviation**2, count))
+            finals.append(hqs(net, problem, deviation**2, count, best))
         calls.clear()
+        x, y, operator = problem
         curve = [(len(calls), psnr(e, x).mean()) for e in net.estimates(y, operator, deviation**2)]
         needed = [next((str(n) for n, score in curve if score >= f), "never") for f in finals]
         scores = " | ".join(f"{score:.2f}" for score in (*finals, curve[-1][1]))
-        print(f"| {name} | {scores} | {', '.join(needed)} |")
+        print(f"| {name} | {scores} | {len(calls)} | {', '.join(needed)} |", flush=True)
     hook.remove()
 
 
@@ -165,7 +171,7 @@ if __name__ == "__main__":
     tables = {
         "published": (quality, PUBLISHED),
         "others": (quality, OTHERS),
-        "hqs": (against_hqs, PUBLISHED),
+        "hqs": (against_hqs, ONE_OF_EACH),
     }
     arguments = parser(__doc__)
     arguments.add_argument("--tables", nargs="+", default=["published", "others"], choices=tables)

@@ -4,6 +4,7 @@ import pywt
 import torch
 
 import unrolled_vamp as uvamp
+from unrolled_vamp.denoisers.turned import Turned
 
 
 def noisy(*shape, dtype=torch.float64, axes=2):
@@ -55,3 +56,20 @@ def test_unet_gives_each_complex_part_half_the_variance(unet):
 def test_unet_refuses_vectors(unet):
     with pytest.raises(uvamp.InputError, match="Blockwise"):
         unet(noisy(3, 64, axes=1))
+
+
+def test_strips_give_the_same_result(unet, monkeypatch):
+    message = noisy(150, 9)
+    whole = unet.denoise(message)
+    monkeypatch.setattr("unrolled_vamp.denoisers.unet._STRIP_ENTRIES", 1)
+    torch.testing.assert_close(unet.denoise(message), whole)
+
+
+@pytest.mark.parametrize("index", range(8))
+def test_a_turned_denoiser_turns_back(index):
+    class Weigh(uvamp.ProbedDenoiser):
+        def denoise(self, message):
+            return message.value * message.variance
+
+    message = noisy(5, 7)._replace(variance=torch.rand(5, 7, dtype=torch.float64))
+    torch.testing.assert_close(Turned(Weigh(), index)(message), Weigh()(message))

@@ -108,7 +108,7 @@ def test_under_a_scrambled_operator_it_is_plain_vamp():
     torch.testing.assert_close(wavelets()(y, operator, 1e-4), plain(y))
 
 
-@pytest.mark.parametrize("name", ["scrambled", "blur", "pixels"])
+@pytest.mark.parametrize("name", ["scrambled", "blocks", "blur", "pixels"])
 def test_matrix_free_does_as_well_as_exact(name):
     exact, x = OPERATORS[name], picture()
     y = exact.check_measurements(measure(exact, x))

@@ -14,6 +14,7 @@ from unrolled_vamp.core.registry import register
 from unrolled_vamp.denoisers.probed import ProbedDenoiser
 
 _LARGEST_CHANGE = 10  # noise deviations
+_STRIP_ENTRIES = 2**21  # Larger temporaries are fresh memory each time, which is slow to touch.
 
 
 class _Residual(nn.Module):
@@ -23,7 +24,23 @@ class _Residual(nn.Module):
         self.second = nn.Conv2d(width, width, 3, padding=1, bias=False)
 
     def forward(self, features: Tensor) -> Tensor:
-        return features + self.second(self.first(features).relu_())
+        return self.second(self.first(features).relu_()).add_(features)
+
+
+class _Blocks(nn.Sequential):
+    """Residual blocks. A CPU takes a large picture in overlapping strips, to the same result."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        channels, height, width = features.shape[1:]
+        rows, overlap = max(_STRIP_ENTRIES // (channels * width), 32), 2 * len(self)
+        if not features.is_cpu or height <= 2 * rows:
+            return super().forward(features)
+        strips = []
+        for top in range(0, height, rows):
+            above = min(top, overlap)
+            strip = super().forward(features[..., top - above : top + rows + overlap, :])
+            strips.append(strip[..., above : above + rows, :])
+        return torch.cat(strips, -2)
 
 
 class _Level(nn.Module):
@@ -31,7 +48,7 @@ class _Level(nn.Module):
 
     def __init__(self, widths: Sequence[int], blocks: Sequence[int]) -> None:
         super().__init__()
-        self.before = nn.Sequential(*(_Residual(widths[0]) for _ in range(blocks[0])))
+        self.before = _Blocks(*(_Residual(widths[0]) for _ in range(blocks[0])))
         self.coarser = self.after = None
         if len(widths) > 1:
             self.coarser = nn.Sequential(
@@ -39,13 +56,13 @@ class _Level(nn.Module):
                 _Level(widths[1:], blocks[1:]),
                 nn.ConvTranspose2d(widths[1], widths[0], 2, stride=2, bias=False),
             )
-            self.after = nn.Sequential(*(_Residual(widths[0]) for _ in range(blocks[0])))
+            self.after = _Blocks(*(_Residual(widths[0]) for _ in range(blocks[0])))
 
     def forward(self, features: Tensor) -> Tensor:
         features = self.before(features)
         if self.coarser is None or self.after is None:
             return features
-        return self.after(features + self.coarser(features))
+        return self.after(self.coarser(features).add_(features))
 
 
 @register

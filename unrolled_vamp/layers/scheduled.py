@@ -80,18 +80,19 @@ def smooth_start(measurement: Measurement, profile: Profile, zeros: Tensor) -> S
 def _smoothest(operator: Operator, y: Tensor, ridge: Tensor, like: Tensor) -> Tensor:
     if y.numel() == 0:  # The FFT refuses an empty batch.
         return like
-    amplitudes = picture_spectrum(like)
+    amplitudes = picture_spectrum(like).unsqueeze(-1)
 
+    # Spectra are kept as real pairs, which ONNX can express.
     def picture(spectrum: Tensor) -> Tensor:
-        values = torch.fft.ifft2(amplitudes * spectrum, norm="ortho")
+        values = torch.fft.ifft2(torch.view_as_complex(amplitudes * spectrum), norm="ortho")
         return values if like.is_complex() else values.real
 
+    def transpose(misfit: Tensor) -> Tensor:
+        spectrum = torch.fft.fft2(operator.adjoint_product(misfit), norm="ortho")
+        return amplitudes * torch.view_as_real(spectrum)
+
     spectrum, _ = ridge_regression(
-        lambda spectrum: operator.product(picture(spectrum)),
-        lambda misfit: amplitudes * torch.fft.fft2(operator.adjoint_product(misfit), norm="ortho"),
-        y,
-        ridge,
-        _START_ITERATIONS,
+        lambda spectrum: operator.product(picture(spectrum)), transpose, y, ridge, _START_ITERATIONS
     )
     return picture(spectrum)
 

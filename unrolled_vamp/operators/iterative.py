@@ -8,13 +8,13 @@ from torch import Tensor
 
 from unrolled_vamp.core.checks import check_count, check_positive
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.messages import Correction, Message
+from unrolled_vamp.core.messages import Correction, Groups, Message
 from unrolled_vamp.core.tensors import abs2, is_concrete, real_dtype, seeded
-from unrolled_vamp.operators.base import Operator
+from unrolled_vamp.operators.base import Measurement, Operator
 from unrolled_vamp.operators.conjugate_gradients import ridge_regression
 
-# Small signals get several probes, so that the divergence is good to a percent or two.
-_PROBED_ENTRIES, _MOST_PROBES = 8192, 16
+# Small signals and groups get several probes, so that the divergence is good to a few percent.
+_PROBED_ENTRIES, _MOST_PROBES, _TYPICAL_GROUP = 8192, 16, 1024
 
 
 class Workspace(NamedTuple):
@@ -40,11 +40,15 @@ class IterativeOperator(Operator):
         output_shape: tuple[int, ...],
         iterations: int,
         tolerance: float,
+        groups: Groups | None = None,
     ) -> None:
         super().__init__(input_shape, output_shape)
         self.iterations = check_count("iterations", iterations, high=10**6)
         self.tolerance = check_positive("tolerance", tolerance, high=0.1)
-        count = min(_MOST_PROBES, -(-_PROBED_ENTRIES // self.columns))
+        self.groups = groups or self.groups
+        self.is_grouped = type(self.groups) is not Groups
+        size = min(self.columns, _TYPICAL_GROUP) if self.is_grouped else self.columns
+        count = min(_MOST_PROBES, -(-_PROBED_ENTRIES // size))
         bits = torch.randint(2, (count, *input_shape), generator=seeded(0, "probes"))
         self.register_buffer("probes", (2 * bits - 1).to(torch.int8))
 
@@ -62,6 +66,19 @@ class IterativeOperator(Operator):
 
     def energy(self, like: Tensor) -> Tensor:
         return self._energy.to(like.device, real_dtype(like))
+
+    def error_variance(self, message: Message, measurement: Measurement) -> Tensor:
+        """For groups, the energy of each in Aᴴ(y − A r), against what a unit error would leave."""
+        if not self.is_grouped:
+            return super().error_variance(message, measurement)
+        mean = self.groups.mean
+        probes = self._probes(self.batch_shape, message.value.dtype)
+        echoes = self.adjoint_product(self.product(probes))
+        per_error = mean(abs2(echoes).mean(0))
+        per_noise = mean((probes * echoes).real.mean(0))
+        shown = mean(abs2(self.adjoint_product(measurement.y - self.product(message.value))))
+        excess = shown - per_noise * self.per_signal(measurement.noise_variance)
+        return torch.maximum(excess, 0.05 * shown) / torch.where(per_error > 0, per_error, 1)
 
     def prepare(self, y: Tensor) -> Workspace:
         return Workspace(y, {})

@@ -52,12 +52,11 @@ class MatrixFree(IterativeOperator):
         shape = check_shape("shape", shape)
         x = torch.randn(batch or 2, *shape, generator=seeded(0, "adjoint"), dtype=dtype)
         y, back = _check_pair(forward, adjoint, x.to(device))
-        super().__init__(shape, tuple(y.shape[1:]), iterations, tolerance)
+        super().__init__(shape, tuple(y.shape[1:]), iterations, tolerance, groups)
         self.forward_map, self.adjoint_map, self.dtype = forward, adjoint, dtype
         self.is_complex = y.is_complex()
         self.real_signals = y.is_complex() and not back.is_complex()
         self.batch_shape = () if batch is None else (batch,)
-        self.groups = groups or self.groups
         self.probes = self.probes.to(device)
         self.calibrate()
 
