@@ -128,7 +128,7 @@ def against_hqs(net, stacks, rows):
     print("| operator | HQS, 8 calls | 32 calls | network | its calls | to reach each |")
     print("| --- | --- | --- | --- | --- | --- |")
     calls = []
-    hook = net.denoiser.head.register_forward_hook(lambda *_: calls.append(1))
+    hook = net.denoiser.head.register_forward_hook(lambda _, __, output: calls.append(len(output)))
     for name, make, deviation in rows:
         # HQS gets the best of these schedules for each operator, found on two crops.
         (crops,) = problems([stacks[0][:2, 64:192, 64:192]], make, deviation)
@@ -141,10 +141,13 @@ def against_hqs(net, stacks, rows):
             finals.append(hqs(net, problem, deviation**2, count, best))
         calls.clear()
         x, y, operator = problem
-        curve = [(len(calls), psnr(e, x).mean()) for e in net.estimates(y, operator, deviation**2)]
+        curve = [
+            (sum(calls) // len(x), psnr(e, x).mean())
+            for e in net.estimates(y, operator, deviation**2)
+        ]
         needed = [next((str(n) for n, score in curve if score >= f), "never") for f in finals]
         scores = " | ".join(f"{score:.2f}" for score in (*finals, curve[-1][1]))
-        print(f"| {name} | {scores} | {len(calls)} | {', '.join(needed)} |", flush=True)
+        print(f"| {name} | {scores} | {curve[-1][0]} | {', '.join(needed)} |", flush=True)
     hook.remove()
 
 

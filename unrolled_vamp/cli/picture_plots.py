@@ -22,8 +22,8 @@ def side_by_side(x: Tensor, estimates: Mapping[str, Tensor]) -> Figure:
     width = min(max(x.shape[-1] / 120, 2.2), 6)
     figure = Figure(figsize=(width * len(panels), width * aspect + 0.35), layout="constrained")
     for axes, (title, picture) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
-        pixels = _shown(picture)
-        axes.imshow(pixels.movedim(0, -1) if pixels.ndim == 3 else pixels, "gray", vmin=0, vmax=1)
+        pixels = _shown(picture.movedim(0, -1) if picture.ndim == 3 else picture)
+        axes.imshow(pixels.numpy(), "gray", vmin=0, vmax=1)
         axes.set_title(title, fontsize=10, parse_math=False)
         axes.set_axis_off()
     return figure

@@ -88,7 +88,7 @@ class UNetDenoiser(ProbedDenoiser):
         super().__init__(step=0.2)
         if not 1 <= len(widths) == len(blocks) <= 6:
             raise InputError("widths and blocks need one entry for each of 1 to 6 levels.")
-        self.widths = [check_count("Each of widths", width, high=512) for width in widths]
+        self.widths = [check_count("Each of widths", width, high=256) for width in widths]
         self.blocks = [check_count("Each of blocks", count, high=8) for count in blocks]
         self.head = nn.Conv2d(8, widths[0], 3, padding=1, bias=False)
         self.body = _Level(widths, blocks)
@@ -116,7 +116,12 @@ class UNetDenoiser(ProbedDenoiser):
         multiple = 2 ** len(self.widths)
         planes = functional.pad(planes, (0, -width % multiple, 0, -height % multiple))
         planes = functional.pixel_unshuffle(planes, 2).contiguous(memory_format=torch.channels_last)
+        chunks: Sequence[Tensor] = [planes]
+        if r.is_cpu and not torch.compiler.is_compiling():
+            entries = self.widths[0] * planes.shape[-2] * planes.shape[-1]
+            chunks = planes.split(max(1, 2 * _STRIP_ENTRIES // entries))
         with torch.autocast(r.device.type, torch.bfloat16) if self.low_precision else nullcontext():
-            noise = functional.pixel_shuffle(self.tail(self.body(self.head(planes))), 2)
+            noise = torch.cat([self.tail(self.body(self.head(chunk))) for chunk in chunks])
+        noise = functional.pixel_shuffle(noise, 2)
         limit = _LARGEST_CHANGE * deviation
         return noise[:, 0, :height, :width].reshape(r.shape).to(r.dtype).clamp(-limit, limit)
