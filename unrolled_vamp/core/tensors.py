@@ -80,6 +80,11 @@ def is_concrete(tensor: Tensor) -> bool:
     )
 
 
+def is_at_hand(tensor: Tensor) -> bool:
+    """Whether a forward pass may look at the values: they are concrete, and no GPU must wait."""
+    return tensor.is_cpu and is_concrete(tensor)
+
+
 def may_be_differentiated(tensor: Tensor) -> bool:
     """Whether a derivative in this tensor can be asked for, in reverse or in forward mode."""
     if tensor.requires_grad or not is_concrete(tensor):

@@ -17,7 +17,7 @@ from unrolled_vamp.core.tensors import (
     TensorLike,
     abs2,
     as_tensor,
-    is_concrete,
+    is_at_hand,
     real_dtype,
     to_complex,
     to_precision,
@@ -200,7 +200,7 @@ class Network(nn.Module):
         noise = as_tensor(value, "noise_variance")
         # Reading a value on a GPU would stall it; there a negative variance counts as zero.
         if noise.is_complex() or (
-            noise.is_cpu and is_concrete(noise) and not (noise.isfinite() & (noise >= 0)).all()
+            is_at_hand(noise) and not (noise.isfinite() & (noise >= 0)).all()
         ):
             raise InputError("noise_variance must be real, finite and at least 0.")
         batch = energy.shape[:-1]

@@ -10,7 +10,7 @@ from unrolled_vamp.core.checks import check_count, check_positive
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Groups, Message
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import TensorLike, is_concrete
+from unrolled_vamp.core.tensors import TensorLike, is_at_hand
 from unrolled_vamp.layers.amp import amp_step
 from unrolled_vamp.layers.proximal import L1Proximal, LassoAMPLayer, LassoAMPState
 from unrolled_vamp.networks.base import Network, zero_signals
@@ -38,7 +38,7 @@ class _Solver(Network):
     ) -> Tensor:
         operator = self.operator_for(operator)
         x = super().forward(y, operator, *arguments, **options)
-        if x.is_cpu and is_concrete(x):
+        if is_at_hand(x):
             distance = violation(operator, operator.check_measurements(y), x, self.penalty)
             if unsolved := int((~(distance <= _TOLERATED_VIOLATION)).sum()):
                 warnings.warn(

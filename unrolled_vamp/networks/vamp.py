@@ -12,7 +12,7 @@ from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Bounds, Message
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import as_tensor, is_concrete, to_precision
+from unrolled_vamp.core.tensors import as_tensor, is_at_hand, to_precision
 from unrolled_vamp.core.values import Tunable
 from unrolled_vamp.denoisers.probed import as_denoiser
 from unrolled_vamp.layers.lmmse import LearnedFactors, LMMSEStage, SpectralGains
@@ -154,7 +154,7 @@ def _check_start(message: Message, zeros: Message) -> Message:
         variance = variance.reshape(zeros.variance.shape)
     if value.is_complex() and not zeros.value.is_complex():
         raise InputError("start is complex, but A and y are real. Pass a complex y.")
-    if variance.is_cpu and is_concrete(variance) and not (variance > 0).all():
+    if is_at_hand(variance) and not (variance > 0).all():
         raise InputError("start's variance must be above 0.")
     try:
         return Message(
