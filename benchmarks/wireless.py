@@ -31,7 +31,7 @@ def rates():
         ((32, 32), 20),
         ((8, 8), 22),
     ]:
-        generator, counts = torch.Generator().manual_seed(101), torch.zeros(3, 0)
+        generator, counts = torch.Generator().manual_seed(301), torch.zeros(3, 0)
         while counts.sum(1).min() < 200 and counts.shape[1] < 100_000:
             sent = transmit(Rayleigh(*size), QAM16, snr_db, 10_000, generator)
             found = (run(sent.H, sent.y, QAM16, sent.noise_variance) for run in runs.values())
@@ -72,12 +72,13 @@ def calibration():
         ((64, 32), 16, 12, 4000),
         ((64, 32), 16, 14, 10_000),
         ((64, 32, 0.5), 16, 15, 10_000),
+        ((32, 16, 0.5), 16, 16, 10_000),
         ((32, 32), 16, 19, 10_000),
         ((8, 8), 16, 22, 40_000),
         ((4, 4), 16, 26, 50_000),
         ((4, 4), 4, 12, 50_000),
     ]:
-        sent = transmit(Rayleigh(*size), QAM(order), snr_db, count, seed=102)
+        sent = transmit(Rayleigh(*size), QAM(order), snr_db, count, seed=302)
         for model in (None, "mimo"):
             found = detect(sent.H, sent.y, QAM(order), sent.noise_variance, model=model)
             implied, wrong = (-found.llr.abs()).sigmoid(), found.bits != sent.bits

@@ -5,6 +5,7 @@ model:
   depth: 10
   hidden: 16
   learn: true
+  reuse: true  # Large, tall systems keep the fast classical layers: training gains nothing there.
 
 # The ranges of SNR reach well past the waterfall, so that rare failures count too.
 data:
@@ -27,8 +28,8 @@ data:
     - {receivers: 32, senders: 32, qam: 16, snr_db: [21, 28], correlation: 0.5}
     - {receivers: 32, senders: 32, qam: 64, snr_db: [25, 32]}
     - {receivers: 48, senders: 32, qam: 64, snr_db: [20, 24]}
-    - {receivers: 64, senders: 32, qam: 16, snr_db: [10, 16]}
-    - {receivers: 64, senders: 32, qam: 16, snr_db: [13, 19], correlation: 0.5}
+    - {receivers: 32, senders: 16, qam: 16, snr_db: [10, 16]}
+    - {receivers: 48, senders: 32, qam: 16, snr_db: [15, 21], correlation: 0.5}
 
 stages:
   - {steps: 1500, batch_size: 2048, learning_rate: 0.005, loss: symbol-error, validate_every: 500}

@@ -158,7 +158,7 @@ def test_bad_arguments(change, words):
 
 
 def test_a_learned_detector_starts_classical_and_survives_saving(tmp_path):
-    arguments = problem((8, 6), PSK(8))
+    arguments = problem((8, 6), PSK(8), snr_db=5)
     net = uvamp.Detector(QAM16, learn=True, hidden=4)
     torch.testing.assert_close(detect(*arguments, model=net).llr, detect(*arguments).llr)
     uvamp.save(perturb(net), tmp_path / "net.safetensors")

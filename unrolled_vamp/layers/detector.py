@@ -114,12 +114,15 @@ class DetectorLayer(nn.Module):
         noisy = extrinsic(linear, old)
 
         role = self.role if channel.rows >= 2 * channel.columns > 32 else "always"
-        odds = self.damping_odds.like(y) * (_DAMPING[role] / (1 - _DAMPING[role]))
+        odds = y.real.new_full((), _DAMPING[role] / (1 - _DAMPING[role]))
         load = min(channel.columns / channel.rows, 1)
         # Not learned: gradients miss the rare failures that heat prevents, and would cool it.
         tempered = noisy._replace(variance=noisy.variance * (1 + self.heat * load))
         doubt: Tensor | float = 1.0
-        if self.adviser is not None:
+        # Learned steps gain nothing between factorizations, and can be unstable there.
+        if role == "always":
+            odds = odds * self.damping_odds.like(y)
+        if role == "always" and self.adviser is not None:
             bolder, doubt = self.adviser(state, noisy, measurement, self.denoiser).exp()
             odds = odds * bolder
         mean, variance = self.denoiser.posterior(tempered)

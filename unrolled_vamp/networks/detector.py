@@ -65,8 +65,9 @@ class Detector(Network):
         constellation: the symbols' alphabet.
         depth: the number of layers.
         learn: whether the layers' dampings and advisers are trained.
-        hidden: the width of each layer's learned :class:`Adviser`; 0 for none.
-        reuse: let a large, tall system factorize in three layers only.
+        hidden: the width of a learned :class:`Adviser` in all but the last three layers, or 0.
+        reuse: let a large, tall system run the classical layers and factorize in three of them
+            only. By default it does unless the network learns.
 
     >>> from unrolled_vamp import PSK
     >>> Detector(PSK(2))([0.9, -1.2], torch.eye(2), noise_variance=0.1)
@@ -80,16 +81,19 @@ class Detector(Network):
         *,
         learn: bool = False,
         hidden: int = 0,
-        reuse: bool = True,
+        reuse: bool | None = None,
     ) -> None:
         super().__init__(None)
         depth = check_count("depth", depth, high=MAX_DEPTH)
         self.hidden = check_count("hidden", hidden, low=0, high=1024)
-        self.learn, self.reuse = bool(learn), bool(reuse)
+        self.learn = bool(learn)
+        self.reuse = reuse = not self.learn if reuse is None else bool(reuse)
         for number in range(1, depth + 1):
             role: Role = "renew" if number in (depth // 3, 5 * depth // 6) else "keep"
             heat = (depth - number) / max(depth - 1, 1)
-            self.stack([DetectorLayer(constellation, heat, role if reuse else "always", hidden)])
+            # The last layers go unadvised, so that the variances behind the LLRs are true ones.
+            width = hidden if number <= depth - 3 else 0
+            self.stack([DetectorLayer(constellation, heat, role if reuse else "always", width)])
         self._adopt(constellation)
         self.requires_grad_(self.learn)
 
