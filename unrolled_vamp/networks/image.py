@@ -12,7 +12,7 @@ from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Message
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import TensorLike, abs2, as_tensor, is_concrete
+from unrolled_vamp.core.tensors import TensorLike, abs2, as_tensor, is_at_hand, is_concrete
 from unrolled_vamp.denoisers.unet import UNetDenoiser
 from unrolled_vamp.layers.image import DIVERGENCE_BOUNDS, ImageLayer
 from unrolled_vamp.layers.scheduled import ScheduledState, smooth_start
@@ -149,7 +149,7 @@ class ImageNetwork(VAMP):
                 state = state._replace(estimate=_consensus(last, state, measurement))
             if (
                 index == self.depth - 1
-                and is_concrete(state.estimate)
+                and is_at_hand(state.estimate)
                 and _ran_away(first, state).any()
             ):
                 warnings.warn(
