@@ -188,3 +188,10 @@ def test_the_networks_own_matrix_given_again_keeps_its_form():
     net = uvamp.VAMP(uvamp.Balanced.of(uvamp.Dense(matrix)), SPARSE, NOISE, depth=4)
     assert net.operator_for(matrix) is net.operator
     assert isinstance(net.operator_for(A), uvamp.Dense)
+
+
+def test_a_compiled_network_takes_a_new_noise_variance():
+    net = uvamp.VAMP(A, SPARSE, depth=1)
+    compiled = torch.compile(net, fullgraph=True, backend="eager")
+    for noise in (1e-2, 1e-3, 1e-4):
+        assert torch.equal(compiled(Y, None, noise), net(Y, None, noise))

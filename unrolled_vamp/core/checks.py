@@ -19,7 +19,7 @@ def check_number(name: str, value: Any, low: float = -math.inf, high: float = ma
         number = float(value)
     except (TypeError, ValueError):
         raise InputError(f"{name} must be one real number, not {value!r}.") from None
-    if not math.isfinite(number):
+    if not -math.inf < number < math.inf:  # torch.compile cannot trace math.isfinite.
         raise InputError(f"{name} must be finite, not {number}.")
     if not low <= number <= high:
         wanted = f"at least {low:g}" if number < low else f"at most {high:g}"

@@ -32,6 +32,7 @@ class VAMPLayer(nn.Module):
     ``damping`` is the weight of the new (r₂, √t₂). With ``measure_variance``, t₂ is read off the
     residual y − A r₂. With a ``final`` stage, the estimate is that stage's answer to the new r₂.
 
+    >>> import torch
     >>> from unrolled_vamp import VAMP, Gaussian
     >>> net = VAMP(torch.eye(2), Gaussian(), 1.0)
     >>> measurement = net.measure(torch.tensor([2.0, 4.0]))

@@ -91,7 +91,7 @@ class PosteriorLayer(nn.Module):
         t = self.variance.like(y)
         r = estimate + operator.synthesize(t * operator.singular_values.like(y) * score)
         estimate, r = (field.reshape(*batch, operator.columns) for field in (estimate, r))
-        return WarmState(estimate, Message(r, t.expand(noise.shape)), r)
+        return WarmState(estimate, Message(r, t.expand(noise.shape), operator.groups), r)
 
 
 class HeldLayer(nn.Module):
@@ -113,9 +113,14 @@ class HeldLayer(nn.Module):
     def forward(self, state: WarmState, measurement: Measurement) -> WarmState:
         operator, y, noise = measurement.operator, measurement.prepared, measurement.noise_variance
         r1, t2 = state.next_input, self.linear_variance.like(y).expand(noise.shape)
-        noisy = Message(r1, self.variance.like(y).expand(noise.shape))
+        noisy = Message(r1, self.variance.like(y).expand(noise.shape), operator.groups)
         x1 = self.denoiser.denoise(noisy)
         reflection = self.onsager.like(y) * (x1 - r1)
-        gap = reflection + operator.solve(Message(x1 + reflection, t2), y, noise).step
-        measured_gap = operator.solve(Message(-gap, t2), torch.zeros_like(y), noise).step
+        gap = (
+            reflection
+            + operator.solve(Message(x1 + reflection, t2, operator.groups), y, noise).step
+        )
+        measured_gap = operator.solve(
+            Message(-gap, t2, operator.groups), torch.zeros_like(y), noise
+        ).step
         return WarmState(x1 + measured_gap, noisy, r1 + self.relaxation.like(y) * gap)

@@ -59,7 +59,7 @@ class Balanced(Operator):
     def solve(self, message: Message, prepared: Tensor, noise_variance: Tensor) -> Correction:
         scales = self.scales.like(noise_variance)
         t = (message.variance * scales.square()).mean(-1, keepdim=True)
-        scaled = Message(scales * message.value, t)
+        scaled = Message(scales * message.value, t, self.operator.groups)
         step, divergence, complement = self.operator.solve(scaled, prepared, noise_variance)
         # The last factor is 1 but for the first message, whose variance it brings into the form.
         divergence = divergence * (t / scales.square() / message.variance)

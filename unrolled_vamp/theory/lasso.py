@@ -64,7 +64,7 @@ def lasso_violation(operator: Any, y: TensorLike, estimate: TensorLike, penalty:
 
     It is the largest distance of an entry of Aᴴ(y − A x)/λ from the subgradient of |x|.
 
-    >>> lasso_violation(torch.eye(2), [0.5, 3.0], [[0.0, 2.0], [0.0, 1.5]], penalty=1.0).tolist()
+    >>> lasso_violation(np.eye(2), [0.5, 3.0], [[0.0, 2.0], [0.0, 1.5]], penalty=1.0).tolist()
     [0.0, 0.5]
     """
     operator, x = as_operator(operator, False), as_tensor(estimate, "estimate")
