@@ -17,10 +17,14 @@ def wiener_filter(
     The R modes lie along the last axis. The other N − R have s = 0.
     """
     ratio = noise_variance / variance
-    inverse = (singular_values.square() + ratio).reciprocal_()
+    squares = singular_values.square()
+    inverse = (squares + ratio).reciprocal_()
+    complement = _weighted_sum(inverse, squares / columns)
     unseen = columns - singular_values.shape[-1]
-    divergence = (unseen + _weighted_sum(inverse, ratio)) / columns
-    complement = _weighted_sum(inverse, singular_values.square() / columns)
+    if 4 * unseen >= columns:  # α is then too large to be lost in a subtraction.
+        divergence = 1 - complement
+    else:
+        divergence = (unseen + _weighted_sum(inverse, ratio)) / columns
     return torch.mul(inverse, singular_values, out=spare(inverse)), divergence, complement
 
 
@@ -80,5 +84,5 @@ class SpectralOperator(Operator):
         variance = message.variance.flatten(-len(self.input_shape))
         gains, divergence, complement = wiener_filter(s, variance, noise_variance, self.columns)
         residual = torch.addcmul(prepared, s, self.analyze(message.value), value=-1)
-        step = self.synthesize(residual.mul_(gains))
+        step = self.synthesize(torch.mul(residual, gains, out=spare(residual, gains)))
         return Correction(step, self.per_signal(divergence), self.per_signal(complement))

@@ -14,15 +14,19 @@ from unrolled_vamp.priors.base import Components, Posterior, Prior
 _CERTAIN = 40.0
 
 
-def _logits(message: Message, log_odds: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """logit P(x ≠ 0 | r), its value at r = 0, and the gain v / (v + t)."""
+def _weigh(message: Message, log_odds: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """P(x ≠ 0 | r), the gain v / (v + t), and the evidence: what |r| adds to the logit."""
     half = 1.0 if message.value.is_complex() else 0.5
     gain = variance / (variance + message.variance)
     # A ratio of the two densities would overflow in float32, so stay with logits.
     at_zero = torch.sub(log_odds, torch.log1p(variance / message.variance), alpha=half)
-    logits = abs2(message.value).mul_(half * gain / message.variance)
-    logits = torch.add(logits, at_zero, out=spare(logits))
-    return torch.clamp(logits, max=_CERTAIN, out=spare(logits)), at_zero, gain
+    evidence = abs2(message.value)
+    rate = half * gain / message.variance
+    evidence = torch.mul(evidence, rate, out=spare(evidence, rate))
+    enough = (_CERTAIN - at_zero).detach()
+    evidence = torch.clamp_max(evidence, enough, out=spare(evidence, at_zero))
+    logits = evidence + at_zero
+    return torch.sigmoid(logits, out=spare(logits)), gain, evidence
 
 
 def inclusion(message: Message, log_odds: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
@@ -30,8 +34,7 @@ def inclusion(message: Message, log_odds: Tensor, variance: Tensor) -> tuple[Ten
 
     ``log_odds`` = logit ρ and ``variance`` = v broadcast as the message's variance does.
     """
-    logits, _, gain = _logits(message, log_odds, variance)
-    return torch.sigmoid(logits, out=spare(logits)), gain
+    return _weigh(message, log_odds, variance)[:2]
 
 
 @register
@@ -82,14 +85,12 @@ class BernoulliGaussian(Prior):
 
     def forward(self, message: Message) -> Estimate:
         # ⟨Var[x|r]⟩ / t = k ⟨π + π (1 − π) k |r|² / t⟩, in few passes and with few temporaries.
-        r, mean = message.value, message.groups.mean
-        logits, at_zero, gain = _logits(message, self.odds.like(r).log(), self.variance.like(r))
-        active = logits.sigmoid()
-        evidence = torch.sub(logits, at_zero, out=spare(logits))
-        evidence = torch.mul(evidence, active, out=spare(evidence))
-        doubt = mean(evidence) - mean(torch.mul(evidence, active, out=spare(evidence)))
-        divergence = gain * torch.add(mean(active), doubt, alpha=1 if r.is_complex() else 2)
+        r = message.value
+        active, gain, evidence = _weigh(message, self.odds.like(r).log(), self.variance.like(r))
+        doubt = torch.addcmul(evidence, evidence, active, value=-1, out=spare(evidence, active))
+        weight = 1 if r.is_complex() else 2
+        slope = torch.addcmul(active, active, doubt, value=weight, out=spare(doubt))
+        divergence = gain * message.groups.mean(slope)
         shrink = torch.mul(active, gain, out=spare(active))
-        return Estimate(
-            torch.mul(shrink, r, out=None if r.is_complex() else spare(shrink)), divergence
-        )
+        estimate = torch.mul(shrink, r, out=None if r.is_complex() else spare(shrink))
+        return Estimate(estimate, divergence)
