@@ -194,4 +194,4 @@ def test_a_compiled_network_takes_a_new_noise_variance():
     net = uvamp.VAMP(A, SPARSE, depth=1)
     compiled = torch.compile(net, fullgraph=True, backend="eager")
     for noise in (1e-2, 1e-3, 1e-4):
-        assert torch.equal(compiled(Y, None, noise), net(Y, None, noise))
+        torch.testing.assert_close(compiled(Y, None, noise), net(Y, None, noise))

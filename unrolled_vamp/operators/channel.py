@@ -67,7 +67,7 @@ class Channel(Matrix):
     ) -> Factorization:
         """The part of :meth:`solve` that depends on the variances alone."""
         ratio = torch.maximum(noise_variance / variance, self.rounding(prepared))
-        system = prepared.gram.expand(*ratio.shape, self.columns).clone()
+        system = prepared.gram + torch.zeros_like(ratio, dtype=prepared.gram.dtype)[..., None]
         system.diagonal(dim1=-2, dim2=-1).add_(ratio)
         # Transposed views are in LAPACK's own order, which saves it a transposing copy each way.
         upper = torch.linalg.cholesky_ex(system.mT, upper=True).L
