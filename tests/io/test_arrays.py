@@ -37,7 +37,7 @@ def save_hdf5_mat(path, **variables):
             else:
                 node = file.create_dataset(name, data=value.T)
             node.attrs["MATLAB_class"] = np.bytes_("double")
-    with open(path, "r+b") as stream:
+    with path.open("r+b") as stream:
         stream.write(b"MATLAB 7.3 MAT-file".ljust(124) + b"\x00\x02IM")
 
 
@@ -134,7 +134,7 @@ def test_signals_are_found_in_rows_or_columns(tmp_path):
     np.testing.assert_array_equal(read(square, 3, "columns"), square.T)
     with pytest.raises(InputError, match="--layout"):
         read(square, 3)
-    with pytest.raises(InputError, match="3×5.*4 entries"):
+    with pytest.raises(InputError, match=r"3×5.*4 entries"):
         read(MATRIX, 4)
 
 
@@ -190,7 +190,7 @@ def test_a_large_npy_is_mapped_and_never_changed(tmp_path, monkeypatch):
 
 
 def test_messages_for_wrong_paths_and_matrices(tmp_path):
-    np.save(tmp_path / "a.npy", np.where(MATRIX == MATRIX[1, 2], np.nan, MATRIX))
+    np.save(tmp_path / "a.npy", np.where(MATRIX[1, 2] == MATRIX, np.nan, MATRIX))
     (tmp_path / "a.xlsx").write_text("1")
     (tmp_path / "empty.csv").touch()
     for name, message in {

@@ -44,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Run one command. What a user can mend ends it with one message and status 1."""
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: warn(str(message))  # type: ignore[assignment]
+            warnings.showwarning = lambda message, *_: warn(str(message))
             app(arguments, prog_name="unrolled-vamp")
     except (InputError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)

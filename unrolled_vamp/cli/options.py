@@ -1,6 +1,5 @@
 """Options that several commands share."""
 
-import enum
 import itertools
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,16 +8,10 @@ import typer
 
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.io.atomic import check_unused
+from unrolled_vamp.io.layout import Layout
 
 if TYPE_CHECKING:
     import torch
-
-
-class Layout(enum.StrEnum):
-    """Which way a file holds its signals."""
-
-    rows = "rows"
-    columns = "columns"
 
 
 LayoutOption = Annotated[

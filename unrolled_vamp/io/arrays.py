@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Mapping
-from enum import StrEnum
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +12,7 @@ from unrolled_vamp.io.arrays_binary import list_npz, list_pt, list_safetensors, 
 from unrolled_vamp.io.arrays_matlab import list_mat
 from unrolled_vamp.io.arrays_text import read_text
 from unrolled_vamp.io.atomic import atomic_write, check_unused
+from unrolled_vamp.io.layout import Layout
 from unrolled_vamp.io.variables import Variables, check_size, describe_shape
 
 PathLike = str | os.PathLike[str]
@@ -27,13 +27,6 @@ CONTAINER_READERS: dict[str, Callable[[Path], Variables]] = {
     ".safetensors": list_safetensors,
 }
 WRITTEN_FORMATS = (".npy", ".npz", ".mat", *TEXT_SEPARATORS)
-
-
-class Layout(StrEnum):
-    """Whether each signal is a row or a column of its file."""
-
-    rows = "rows"
-    columns = "columns"
 
 
 def read_array(spec: PathLike) -> np.ndarray:

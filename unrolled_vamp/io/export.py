@@ -19,7 +19,9 @@ from unrolled_vamp.core.messages import Message
 from unrolled_vamp.core.tensors import abs2, seeded
 from unrolled_vamp.io.atomic import atomic_write, check_unused
 from unrolled_vamp.networks.base import Network
+from unrolled_vamp.networks.generalized import GeneralizedVAMP
 from unrolled_vamp.operators.base import Operator
+from unrolled_vamp.priors.base import Prior
 
 Program = Callable[[Tensor], Tensor]
 
@@ -93,9 +95,9 @@ def export(
     y = _example_measurements(net)
     expected = net(y)
     if kind == ".onnx" and (y.is_complex() or expected.is_complex()):
-        part = net.denoiser if net.is_complex else net.operator
+        culprit = net.denoiser if net.is_complex else net.operator
         raise InputError(
-            f"ONNX has no complex numbers, and this {type(part).__name__} needs them. Use .pt2."
+            f"ONNX has no complex numbers, and this {type(culprit).__name__} needs them. Use .pt2."
         )
     with atomic_write(path, overwrite) as temporary, _quiet():
         try:
@@ -122,13 +124,13 @@ def _example_measurements(net: Network) -> Tensor:
     if operator.batch_shape:
         raise InputError("An exported program has one fixed operator, not one for each sample.")
     denoiser = getattr(net.layers[0], "denoiser", None)
-    if denoiser is not None and hasattr(denoiser, "sample"):
+    if isinstance(denoiser, Prior):
         x = denoiser.sample((5, *operator.input_shape), generator)
     else:
         x = torch.randn(5, *operator.input_shape, generator=generator)
         x = x * (torch.rand(x.shape, generator=generator) < 0.05) + 0.01 * x
     y = operator(x.to(operator.device))
-    return net.likelihood.sample(y, generator) if hasattr(net, "likelihood") else y
+    return net.likelihood.sample(y, generator) if isinstance(net, GeneralizedVAMP) else y
 
 
 class _Part(nn.Module):
