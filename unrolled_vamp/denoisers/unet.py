@@ -115,7 +115,8 @@ class UNetDenoiser(ProbedDenoiser):
         planes = planes.reshape(-1, 2, height, width).to(self.head.weight.dtype)
         multiple = 2 ** len(self.widths)
         planes = functional.pad(planes, (0, -width % multiple, 0, -height % multiple))
-        planes = functional.pixel_unshuffle(planes, 2).contiguous(memory_format=torch.channels_last)
+        planes = functional.pixel_unshuffle(planes, 2)
+        planes = planes.movedim(1, -1).contiguous().movedim(-1, 1)  # Channels last, under vmap too.
         chunks: Sequence[Tensor] = [planes]
         if r.is_cpu and not torch.compiler.is_compiling():
             entries = self.widths[0] * planes.shape[-2] * planes.shape[-1]
