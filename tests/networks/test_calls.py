@@ -195,3 +195,15 @@ def test_a_compiled_network_takes_a_new_noise_variance():
     compiled = torch.compile(net, fullgraph=True, backend="eager")
     for noise in (1e-2, 1e-3, 1e-4):
         torch.testing.assert_close(compiled(Y, None, noise), net(Y, None, noise))
+
+
+def test_a_large_batch_gives_in_pieces_what_it_gives_whole():
+    net = uvamp.VAMP(uvamp.IIDGaussian(32, 512), uvamp.BernoulliGaussian(0.02), 1e-3, 2, learn=True)
+    y = torch.randn(2101, 32, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    sizes = []
+    net.layers[0].register_forward_hook(lambda _, __, state: sizes.append(len(state.estimate)))
+    in_pieces, whole = net(y), net(y, noise_variance=1e-3)
+    assert sizes == [1051, 1050, 2101]
+    torch.testing.assert_close(in_pieces, whole)
+    gradients = [torch.autograd.grad(x.sum(), list(net.parameters())) for x in (in_pieces, whole)]
+    torch.testing.assert_close(*gradients)

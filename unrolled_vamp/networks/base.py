@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
@@ -29,6 +29,9 @@ from unrolled_vamp.operators.convert import as_operator
 # Once it has freed a block this large, glibc keeps smaller ones instead of returning them to the
 # system, and the layers' temporaries stop costing page faults. The block is never touched.
 torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
+
+_PIECE_ENTRIES = 2**19
+_PIECE_SIGNALS = 256  # With fewer, a matrix product waits for memory.
 
 
 class Network(nn.Module):
@@ -96,11 +99,27 @@ class Network(nn.Module):
         ``operator`` and ``noise_variance`` (a number, or one per signal) replace the network's own
         for this call. ``start`` is a message for the first denoiser, in place of the usual start.
         """
-        for state in self.states(self.measure(y, operator, noise_variance), start):
-            estimate = state.estimate
+        uses_own_settings = operator is None and noise_variance is None and start is None
+        estimates = []
+        for piece in self._cache_sized_pieces(y) if uses_own_settings else [y]:
+            for state in self.states(self.measure(piece, operator, noise_variance), start):
+                estimate = state.estimate
+            estimates.append(estimate)
+        if len(estimates) > 1:
+            estimate = torch.cat(estimates)
         if isinstance(y, Tensor) and y.dtype in (torch.float16, torch.bfloat16):
             return estimate if estimate.is_complex() else estimate.to(y.dtype)
         return estimate
+
+    def _cache_sized_pieces(self, y: TensorLike) -> Sequence[TensorLike]:
+        """On a CPU, a batch of many vectors runs faster in pieces whose temporaries stay cached."""
+        own = self.operator_for(None)
+        if not (isinstance(y, Tensor) and is_at_hand(y)) or own.batch_shape:
+            return [y]
+        if y.shape[1:] != own.output_shape:
+            return [y]
+        count = len(y) // max(_PIECE_SIGNALS, _PIECE_ENTRIES // own.columns)
+        return y.tensor_split(count) if count > 1 else [y]
 
     def estimates(
         self, y: TensorLike, operator: Any = None, noise_variance: TensorLike | None = None
