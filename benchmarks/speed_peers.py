@@ -63,6 +63,9 @@ def contenders(matrix, lista_steps):
     for depth in (4, 6, 7, 8, 10, 15, 25):
         net = uvamp.VAMP(matrix, PRIOR, NOISE, depth)
         yield "VAMP", f"{depth} layers", TIMED_SIGNALS, single(net)
+        if depth in (7, 8):
+            frozen = uvamp.freeze(net, torch.zeros(TIMED_SIGNALS, len(matrix)))
+            yield "VAMP, frozen", f"{depth} layers", TIMED_SIGNALS, single(frozen)
     penalties = (0.1, 0.03, 0.01, 0.005, 0.002, 0.001, 0.0003)
     for depth in (100, 300, 1000):
         solvers = [single(uvamp.FISTA(matrix, penalty, depth)) for penalty in penalties]
@@ -84,7 +87,7 @@ def measure(matrix, lista_steps):
         estimate = torch.as_tensor(solve(y[:count]))
         seconds = time.perf_counter() - start
         if seconds < 5:
-            repeats = 11 if seconds < 0.3 else 1
+            repeats = 31 if seconds < 0.3 else 3
             (seconds,) = median_seconds(lambda s=solve, n=count: s(y[:n]), repeats=repeats)
         yield method, setting, 1e6 * seconds / count, nmse_db(estimate, x[:count])
 
@@ -104,9 +107,10 @@ def report(plot, lista_steps):
         print(f"| {rows[0][0]}, {rows[0][1]} | {cells} |")
     for name in ("i.i.d.", "κ = 1"):
         reached = [row for row in results[name] if row[3] <= TARGET_DB]
-        ours = min(micros for method, _, micros, _ in reached if method == "VAMP")
         theirs = next(micros for method, _, micros, _ in results[name] if method == "OMP")
-        print(f"\n{name}: VAMP reaches {TARGET_DB:.0f} dB in 1/{theirs / ours:.0f} of OMP's time.")
+        for ours in ("VAMP", "VAMP, frozen"):
+            share = theirs / min(micros for method, _, micros, _ in reached if method == ours)
+            print(f"\n{name}: {ours} reaches {TARGET_DB:.0f} dB in 1/{share:.0f} of OMP's time.")
     draw_results(results).savefig(plot, dpi=110)
 
 

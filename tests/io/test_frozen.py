@@ -9,10 +9,17 @@ from tests.problems import NOISE, SPARSE, draw
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 def test_frozen_equals_eager_and_refuses_other_inputs():
-    A, _, y = draw(uvamp.IIDGaussian(20, 40), 2)
+    A, _, y = draw(uvamp.IIDGaussian(20, 40), 32)
+    y = y.float()
     net = uvamp.VAMP(A, SPARSE, NOISE, depth=2)
     frozen = uvamp.freeze(net, y)
     torch.testing.assert_close(frozen(y.T.contiguous().T), net(y))
-    for other in (y[:1], y.float()):
+    for other in (y[:1], y.double()):
         with pytest.raises(uvamp.InputError, match="frozen for"):
             frozen(other)
+
+
+def test_a_complex_network_is_refused_at_once():
+    net = uvamp.VAMP(1j * torch.eye(4), SPARSE, NOISE, depth=2)
+    with pytest.raises(uvamp.InputError, match="real networks only"):
+        uvamp.freeze(net, torch.ones(4))

@@ -1,4 +1,4 @@
-"""A network compiled ahead of time for one input shape: the path of least latency."""
+"""A network compiled ahead of time for one input shape: the fastest path."""
 
 import copy
 import tempfile
@@ -11,6 +11,8 @@ from torch import Tensor
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.tensors import TensorLike, as_tensor
 from unrolled_vamp.networks.base import Network
+
+_PACKED_FROM_SIGNALS = 32
 
 
 def freeze(net: Network, example: TensorLike) -> Callable[[TensorLike], Tensor]:
@@ -25,11 +27,19 @@ def freeze(net: Network, example: TensorLike) -> Callable[[TensorLike], Tensor]:
     from torch._dynamo.exc import BackendCompilerFailed
     from torch._inductor import aoti_compile_and_package, aoti_load_package
 
-    example = net.operator_for(None).check_measurements(example).contiguous()
+    operator = net.operator_for(None)
+    example = operator.check_measurements(example).contiguous()
+    if net.measure(example).y.is_complex():
+        raise InputError("freeze takes real networks only: torch compiles no complex arithmetic.")
+    # Weights packed for oneDNN halve a batch's products on some CPUs, but slow a single signal's.
+    is_batch = example.numel() >= _PACKED_FROM_SIGNALS * operator.rows
+    options = {"freezing": example.is_cpu and is_batch}
     program = torch.export.export(copy.deepcopy(net).eval().requires_grad_(False), (example,))
     with tempfile.TemporaryDirectory() as folder:
         try:
-            path = aoti_compile_and_package(program, package_path=str(Path(folder, "net.pt2")))
+            path = aoti_compile_and_package(
+                program, package_path=str(Path(folder, "net.pt2")), inductor_configs=options
+            )
         except BackendCompilerFailed as error:
             raise InputError(f"Compiling failed: {str(error).splitlines()[0]}") from error
         native = aoti_load_package(path)
