@@ -22,8 +22,7 @@ def detectors():
 
 
 def rates():
-    """Symbol error rates ± standard error, until each has 200 errors or for 100,000 vectors."""
-    runs = detectors()
+    """Symbol error rates ± standard error, until each has 200 errors. It takes about half an hour."""
     for size, snr_db in [
         ((64, 32), 16),
         ((64, 32, 0.5), 20),
@@ -31,18 +30,25 @@ def rates():
         ((32, 32), 20),
         ((8, 8), 22),
     ]:
-        generator, counts = torch.Generator().manual_seed(301), torch.zeros(3, 0)
-        while counts.sum(1).min() < 200 and counts.shape[1] < 100_000:
+        runs = detectors()
+        if size[0] >= 2 * size[1]:  # There mimo runs the classical layers.
+            del runs["mimo"]
+        generator, counts = torch.Generator().manual_seed(301), {name: [] for name in runs}
+        while True:
             sent = transmit(Rayleigh(*size), QAM16, snr_db, 10_000, generator)
-            found = (run(sent.H, sent.y, QAM16, sent.noise_variance) for run in runs.values())
-            counts = torch.cat(
-                [counts, torch.stack([(f.symbols != sent.x).sum(1) for f in found])], 1
-            )
-        shares = dict(zip(runs, counts / size[1], strict=True))
-        shares["VAMP − mimo"] = shares["VAMP"] - shares["mimo"]
-        print(f"{size}, {snr_db} dB, {counts.shape[1]:,} vectors, errors {counts.sum(1).tolist()}")
-        for name, share in shares.items():
-            print(f"  {name:12} {share.mean():.2e} ± {share.std() / math.sqrt(len(share)):.1e}")
+            for name, run in runs.items():
+                found = run(sent.H, sent.y, QAM16, sent.noise_variance)
+                counts[name].append((found.symbols != sent.x).sum(1).to(torch.uint8))
+            runs.pop("LMMSE", None)  # One batch gives it thousands of errors.
+            if all(torch.cat(counts[name]).sum() >= 200 for name in runs):
+                break
+        errors = {name: torch.cat(parts).double() for name, parts in counts.items()}
+        if "mimo" in errors:
+            errors["VAMP − mimo"] = errors["VAMP"] - errors["mimo"]
+        print(f"{size}, {snr_db} dB, {len(errors['VAMP']):,} vectors")
+        for name, count in errors.items():
+            rate, error = count.mean() / size[1], count.std() / size[1] / math.sqrt(len(count))
+            print(f"  {name:12} {rate:.2e} ± {error:.1e} ({count.sum():.0f} errors)", flush=True)
 
 
 def maximum_likelihood(H, y, points, noise_variance):
@@ -73,7 +79,9 @@ def calibration():
         ((64, 32), 16, 14, 10_000),
         ((64, 32, 0.5), 16, 15, 10_000),
         ((32, 16, 0.5), 16, 16, 10_000),
+        ((64, 16, 0.8), 16, 18, 10_000),
         ((32, 32), 16, 19, 10_000),
+        ((32, 32, 0.5), 16, 24, 10_000),
         ((8, 8), 16, 22, 40_000),
         ((4, 4), 16, 26, 50_000),
         ((4, 4), 4, 12, 50_000),

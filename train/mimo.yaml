@@ -5,7 +5,7 @@ model:
   depth: 10
   hidden: 16
   learn: true
-  reuse: true  # Large, tall systems keep the fast classical layers: training gains nothing there.
+  reuse: true  # Tall systems keep the fast classical layers: training gains nothing there.
 
 # The ranges of SNR reach well past the waterfall, so that rare failures count too.
 data:
@@ -18,7 +18,6 @@ data:
     - {receivers: 8, senders: 8, qam: 4, snr_db: [6, 13]}
     - {receivers: 8, senders: 8, qam: 16, snr_db: [16, 28]}
     - {receivers: 8, senders: 8, qam: 64, snr_db: [24, 31]}
-    - {receivers: 16, senders: 8, qam: 16, snr_db: [13, 20], correlation: 0.5}
     - {receivers: 12, senders: 16, qam: 4, snr_db: [9, 14]}
     - {receivers: 16, senders: 16, qam: 16, snr_db: [16, 26]}
     - {receivers: 16, senders: 16, qam: 16, snr_db: [20, 27], correlation: 0.5}
@@ -28,7 +27,6 @@ data:
     - {receivers: 32, senders: 32, qam: 16, snr_db: [21, 28], correlation: 0.5}
     - {receivers: 32, senders: 32, qam: 64, snr_db: [25, 32]}
     - {receivers: 48, senders: 32, qam: 64, snr_db: [20, 24]}
-    - {receivers: 32, senders: 16, qam: 16, snr_db: [10, 16]}
     - {receivers: 48, senders: 32, qam: 16, snr_db: [15, 21], correlation: 0.5}
 
 stages:

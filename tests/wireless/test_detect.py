@@ -207,3 +207,13 @@ def test_the_command_plots_with_the_prediction_where_it_holds(tmp_path, monkeypa
 def test_the_command_names_a_bad_option(option, capsys):
     code, output = run(capsys, option)
     assert code == 1 and option.split("=")[0] in output.err
+
+
+@pytest.mark.parametrize(("size", "snr_db"), [((32, 16, 0.5), 15), ((32, 16, 0.7), 19)])
+def test_confident_llrs_hold_on_correlated_channels(size, snr_db):
+    sent = transmit(Rayleigh(*size), QAM16, snr_db, 4000, seed=5)
+    found = detect(sent.H, sent.y, QAM16, sent.noise_variance)
+    implied = (-found.llr.abs()).sigmoid()
+    confident = implied < 0.01
+    errors = (found.bits != sent.bits)[confident].sum()
+    assert errors > 80 and 0.5 < errors / implied[confident].sum() < 2

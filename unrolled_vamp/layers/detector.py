@@ -86,7 +86,7 @@ class DetectorLayer(nn.Module):
         (r₂, t₂) = extrinsic of those moments, moved part of the way from the LMMSE stage's
 
     The temperature is T = 1 + ``heat`` · min(N/M, 1). Above 1 it keeps symbols from being decided
-    early and wrongly. ``role`` matters to a system of over 16 senders and at least twice as many
+    early and wrongly. ``role`` matters to a system of 8 senders or more and at least twice as many
     receivers: "keep" leaves t₂ as it is, so that the next layer needs no new factorization,
     "renew" follows such layers, and "always" is for a network that has none.
     """
@@ -113,7 +113,7 @@ class DetectorLayer(nn.Module):
         linear = channel.correct(old.value, measurement.prepared, factorization)
         noisy = extrinsic(linear, old)
 
-        role = self.role if channel.rows >= 2 * channel.columns > 32 else "always"
+        role = self.role if channel.rows >= 2 * channel.columns >= 16 else "always"
         odds = y.real.new_full((), _DAMPING[role] / (1 - _DAMPING[role]))
         load = min(channel.columns / channel.rows, 1)
         # Not learned: gradients miss the rare failures that heat prevents, and would cool it.

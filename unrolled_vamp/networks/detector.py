@@ -25,13 +25,15 @@ MAX_DEPTH = 1000
 _FAILURE_ODDS = 0.4
 _FAILURE_EXCESS = 1 / 32
 _FALLBACK_SHARE = 1 / 3
+_PAIR_ODDS = 0.03
+_PAIR_HEAT = 1.5
 
 Module = TypeVar("Module", bound=nn.Module)
 
 
-def hedge(llr: Tensor, fallback: Tensor, log_odds: Tensor) -> Tensor:
-    """Mix the ``fallback``'s bit probabilities into those of ``llr``, by the odds of a failure."""
-    weight = logsigmoid(log_odds).unsqueeze(-1) + math.log(_FALLBACK_SHARE)
+def hedge(llr: Tensor, fallback: Tensor, log_share: Tensor) -> Tensor:
+    """Mix a share, (*batch, 1), of the ``fallback``'s bit probabilities into those of ``llr``."""
+    weight = log_share.unsqueeze(-1)
     rest = torch.log1p(-weight.exp())
     # log P(1) = log P(0) − LLR, which is exact where P(1) rounds to 1.
     own, other = (-log_add(-ratio, ratio.new_zeros(())) for ratio in (llr, fallback))
@@ -52,6 +54,19 @@ def failure_log_odds(estimate: Tensor, measurement: Measurement, spacing: float)
     return math.log(_FAILURE_ODDS) + half * measurement.operator.rows * evidence
 
 
+def excess_coherence(measurement: Measurement) -> Tensor:
+    """A column's squared cosines with the others, summed, beyond those of independent columns.
+
+    It is the mean over the columns, shaped (*batch, 1). Along such columns two wrong symbols can
+    cancel in y, which a variance for each symbol alone does not foresee.
+    """
+    gram, operator = measurement.prepared.gram, measurement.operator
+    gains = gram.diagonal(dim1=-2, dim2=-1).real.clamp_min(1e-18)
+    scaled = gram * gains.reciprocal().unsqueeze(-1)
+    coherence = (scaled * scaled.mT).real.sum(-1).mean(-1, keepdim=True) - 1
+    return (coherence - (operator.columns - 1) / operator.rows).clamp_min(0)
+
+
 @register
 class Detector(Network):
     """Detects the symbols x in y = H x + w, with a new H at every call. :func:`detect` runs it.
@@ -59,14 +74,15 @@ class Detector(Network):
     ``net(y, H, noise_variance)`` is the symbols' posterior mean and ``net.llr`` gives the bits'
     log-likelihood ratios; both are differentiable. The layers (:class:`DetectorLayer`) cool from
     a high temperature to 1. One layer alone is the LMMSE detector, whose vague but true
-    probabilities are mixed into the LLRs as far as the last layer fits y badly.
+    probabilities are mixed into the LLRs as far as the last layer fits y badly. The LLRs also
+    soften as far as the channel's columns are correlated.
 
     Args:
         constellation: the symbols' alphabet.
         depth: the number of layers.
         learn: whether the layers' dampings and advisers are trained.
         hidden: the width of a learned :class:`Adviser` in all but the last three layers, or 0.
-        reuse: let a large, tall system run the classical layers and factorize in three of them
+        reuse: let a tall system run the classical layers and factorize in three of them
             only. By default it does unless the network learns.
 
     >>> from unrolled_vamp import PSK
@@ -147,15 +163,24 @@ class Detector(Network):
     def llr(self, y: TensorLike, operator: Any, noise_variance: TensorLike) -> Tensor:
         """log P(bit = 0 | y) / P(bit = 1 | y), shaped (*batch, N, bits_per_symbol)."""
         measurement = self.measure(y, operator, noise_variance)
-        states = self.states(measurement)
-        first = last = next(states)
-        for last in states:  # noqa: B007
-            pass
-        llr = self.constellation.llr(last.noisy)
-        if last is first:
+        points = self.constellation
+        for number, last in enumerate(self.states(measurement), start=1):
+            if number == 1:
+                first = last.linear
+            if number <= max(self.depth // 3, 1):
+                early = last.linear
+        llr = points.llr(last.noisy)
+        if self.depth == 1:
             return llr
-        failure = failure_log_odds(last.estimate, measurement, self.constellation.spacing)
-        return hedge(llr, self.constellation.llr(first.linear), failure)
+        # On a tall system an early layer still allows for pairs of errors. On a square one it is
+        # too vague to help, and the LLRs shrink instead.
+        coherence = excess_coherence(measurement)
+        load = min(measurement.operator.columns / measurement.operator.rows, 1)
+        llr = llr / (1 + _PAIR_HEAT * max(2 * load - 1, 0) * coherence).unsqueeze(-1)
+        pair_odds = (_PAIR_ODDS * (1 - load) * coherence).clamp_min(1e-30)
+        llr = hedge(llr, points.llr(early), logsigmoid(pair_odds.log()))
+        failure = logsigmoid(failure_log_odds(last.estimate, measurement, points.spacing))
+        return hedge(llr, points.llr(first), failure + math.log(_FALLBACK_SHARE))
 
 
 def _shallow(module: Module) -> Module:
