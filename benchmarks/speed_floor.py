@@ -34,7 +34,7 @@ def floor_row(columns, batch, device):
         lambda: net(y),
         lambda: compiled(y),
         lambda: frozen(y),
-        repeats=max(7, min(201, int(2e7 / x.numel()))),
+        repeats=max(15, min(201, int(2e7 / x.numel()))),
     )
     ratios = " | ".join(f"{seconds / floor:.2f}×" for seconds in times)
     accuracy = nmse_db(frozen(y), x)
@@ -46,7 +46,7 @@ def scaling_rows(device):
     y = draw(matrix, 10_000, seed=1)[1].float().to(device)
     shallow, deep = (uvamp.VAMP(matrix.to(device), PRIOR, NOISE, depth) for depth in (10, 100))
     base, wide, long = median_seconds(
-        lambda: shallow(y[:1000]), lambda: shallow(y), lambda: deep(y[:1000]), repeats=7
+        lambda: shallow(y[:1000]), lambda: shallow(y), lambda: deep(y[:1000]), repeats=15
     )
     yield f"Ten times the batch: {wide / base:.1f}× the time; the depth: {long / base:.1f}×."
     for columns in (500, 4096):

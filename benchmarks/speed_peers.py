@@ -1,6 +1,6 @@
 """Accuracy against time, beside other solvers. Each is tuned on signals that are not timed."""
 
-import time
+import functools
 import warnings
 
 import numpy as np
@@ -76,20 +76,17 @@ def contenders(matrix, lista_steps):
     solvers = [omp(matrix, residual) for residual in (1000, 100, 3, 1.3, 1.1, 1.0, 0.9, 0.8)]
     yield "OMP", "scikit-learn", TIMED_SIGNALS, tuned(solvers, x, y)
     solvers = [lasso(matrix, p, tolerance) for tolerance in (1e-4, 1e-6) for p in penalties[2:6]]
-    yield "Lasso", "scikit-learn", 100, tuned(solvers, x, y)
-    yield "spgl1", "BPDN", 50, tuned([basis_pursuit(matrix, r) for r in (2, 1, 0.5)], x, y)
+    yield "Lasso", "scikit-learn", 50, tuned(solvers, x, y)
+    yield "spgl1", "BPDN", 20, tuned([basis_pursuit(matrix, r) for r in (2, 1, 0.5)], x, y)
 
 
 def measure(matrix, lista_steps):
     x, y = draw(matrix, TIMED_SIGNALS, seed=1)
-    for method, setting, count, solve in contenders(matrix, lista_steps):
-        start = time.perf_counter()
-        estimate = torch.as_tensor(solve(y[:count]))
-        seconds = time.perf_counter() - start
-        if seconds < 5:
-            repeats = 31 if seconds < 0.3 else 3
-            (seconds,) = median_seconds(lambda s=solve, n=count: s(y[:n]), repeats=repeats)
-        yield method, setting, 1e6 * seconds / count, nmse_db(estimate, x[:count])
+    entries = list(contenders(matrix, lista_steps))
+    runs = [functools.partial(solve, y[:count]) for *_, count, solve in entries]
+    times = median_seconds(*runs, repeats=5)
+    for (method, setting, count, _), run, seconds in zip(entries, runs, times, strict=True):
+        yield method, setting, 1e6 * seconds / count, nmse_db(torch.as_tensor(run()), x[:count])
 
 
 @torch.no_grad()
