@@ -82,3 +82,9 @@ def test_mistakes_get_one_line_and_leave_nothing(run, arguments, message):
     code, _, err = run(f"train {arguments}")
     assert code == 1 and message in err and err.count("\n") == 1
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("recipe", ["ecg", "image"])
+def test_a_recipe_without_its_data_names_the_script_that_prepares_it(run, recipe):
+    code, _, error = run(f"train {recipe}")
+    assert code == 1 and Path(error.split("First run: python ")[1].strip()).is_file()

@@ -44,7 +44,7 @@ def predict(
 
     from unrolled_vamp.cli.plots import prediction_figure, save_figure
     from unrolled_vamp.cli.problem import Classical, setting, trained_on
-    from unrolled_vamp.theory.evaluation import decibels
+    from unrolled_vamp.core.tensors import decibels
     from unrolled_vamp.theory.evolution import state_evolution
 
     plot = options.plot_path(plot, "prediction")

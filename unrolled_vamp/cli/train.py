@@ -15,12 +15,15 @@ import typer
 from unrolled_vamp.cli.console import print_table, warn
 from unrolled_vamp.cli.options import DeviceOption, LayoutOption, usable_device
 from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.io.shipped import shipped_folder
 
 if TYPE_CHECKING:
     from unrolled_vamp.training import Run
     from unrolled_vamp.training.changes import Changes
 
 DEFAULT_RECIPE = "lvamp"
+# Shipped recipes that read runs/NAME, which train/prepare_NAME.py writes.
+_PREPARED = {"ecg": "ecg", "image": "pictures"}
 
 
 def train(
@@ -76,6 +79,9 @@ def train(
         raise InputError("--signals needs --matrix: the A that will measure them.")
     if automatic and noise_variance is None and not measurements:
         raise InputError("--signals needs --noise-variance (0 for no noise), or --measurements.")
+    if recipe in _PREPARED and not signals and not Path("runs", _PREPARED[recipe]).is_dir():
+        script = shipped_folder("train") / f"prepare_{_PREPARED[recipe]}.py"
+        raise InputError(f"The recipe {recipe} has no data yet. First run: python {script}")
 
     from unrolled_vamp.training import FitOptions, read_recipe
     from unrolled_vamp.training.changes import Changes

@@ -64,6 +64,11 @@ def abs2(tensor: Tensor) -> Tensor:
     return tensor * tensor
 
 
+def decibels(ratio: Tensor) -> Tensor:
+    """10 log₁₀ in double precision, with an exact zero at −400 dB."""
+    return 10 * ratio.double().clamp_min(1e-40).log10()
+
+
 def matmul(rows: Tensor, matrix: Tensor) -> Tensor:
     """``rows @ matrix``, where one may be real and the other complex."""
     if rows.is_complex() == matrix.is_complex():

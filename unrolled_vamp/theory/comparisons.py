@@ -8,7 +8,7 @@ from torch import Tensor
 
 from unrolled_vamp.core.checks import check_finite, check_names
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.tensors import TensorLike, abs2, to_double, to_precision
+from unrolled_vamp.core.tensors import TensorLike, abs2, decibels, to_double, to_precision
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.networks.ista import FISTA, ISTA
 from unrolled_vamp.networks.uncorrected import UncorrectedAMP
@@ -23,11 +23,7 @@ _FOLDS = 5
 _TUNING_SIGNALS = 32
 
 
-def decibels(ratio: Tensor) -> Tensor:
-    """10 log₁₀, with an exact zero at −400 dB."""
-    return 10 * ratio.double().clamp_min(1e-40).log10()
-
-
+@torch.no_grad()
 def nmse_db(estimate: Tensor, x: Tensor) -> float:
     """Σ‖x̂ − x‖² / Σ‖x‖² in dB.
 

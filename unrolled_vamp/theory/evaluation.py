@@ -9,7 +9,7 @@ from torch import Tensor
 
 from unrolled_vamp.core.checks import check_count, check_finite, check_number
 from unrolled_vamp.core.errors import InputError, OutsideTheory
-from unrolled_vamp.core.tensors import TensorLike, abs2, seeded, to_double
+from unrolled_vamp.core.tensors import TensorLike, abs2, decibels, seeded, to_double
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.networks.detector import Detector
@@ -17,14 +17,14 @@ from unrolled_vamp.networks.generalized import GeneralizedVAMP
 from unrolled_vamp.networks.trace import diverged
 from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.theory import comparisons
-from unrolled_vamp.theory.comparisons import Problem, decibels, nmse_db
+from unrolled_vamp.theory.comparisons import Problem, nmse_db
 from unrolled_vamp.theory.concentration import finite_size_band
 from unrolled_vamp.theory.evolution import state_evolution
 from unrolled_vamp.theory.noise import sample_noise
 from unrolled_vamp.theory.prediction import Prediction
 from unrolled_vamp.theory.stand_in import has_complex_signals
 
-__all__ = ["NORMAL_SCORES", "Evaluation", "decibels", "evaluate", "nmse_db"]
+__all__ = ["NORMAL_SCORES", "Evaluation", "evaluate", "nmse_db"]
 
 NORMAL_SCORES = torch.linspace(-3.5, 3.5, 29, dtype=torch.float64)
 _CHUNK_ENTRIES = 2**19

@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import move_data_to_device
 
+from unrolled_vamp.core.tensors import decibels
 from unrolled_vamp.io.checkpoint import save
 from unrolled_vamp.io.familiarity import measurement_statistics
 from unrolled_vamp.networks.base import Network
@@ -167,8 +168,8 @@ class TrainingLoop(Callback):
         errors = [
             self.judge.errors(self.network, self._on_device(b), self.data) for b in self.batches
         ]
-        decibels = 10 * torch.stack(errors).double().mean(0).clamp_min(1e-40).log10()
-        return decibels.nan_to_num(math.inf, math.inf).tolist()
+        levels = decibels(torch.stack(errors).double().mean(0))
+        return levels.nan_to_num(math.inf, math.inf).tolist()
 
     def record(self) -> dict[str, Any]:
         """The checkpoint's recipe: what was asked for, and what came of it."""

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from unrolled_vamp.core.compilation import compiled_if_repaid
 from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.tensors import decibels
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.training.data import Batch, Data
 from unrolled_vamp.training.stages import Stage
@@ -85,10 +86,10 @@ class NetworkModule(LightningModule):
 
     def validation_step(self, batch: Sequence[Any], index: int) -> None:
         errors = self.stage.loss.errors(self.network, Batch(*batch), self._data())
-        decibels = 10 * errors.log10()
-        values = {f"nmse_db/layer_{k:02}": value for k, value in enumerate(decibels, start=1)}
+        levels = decibels(errors).float()
+        values = {f"nmse_db/layer_{k:02}": value for k, value in enumerate(levels, start=1)}
         self.log_dict(values, batch_size=len(batch[0]), sync_dist=True)
-        self.log("val_nmse_db", decibels[-1], True, batch_size=len(batch[0]), sync_dist=True)
+        self.log("val_nmse_db", levels[-1], True, batch_size=len(batch[0]), sync_dist=True)
 
     def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
         stage = self.stage

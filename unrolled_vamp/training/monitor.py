@@ -14,6 +14,7 @@ from rich.console import Console
 from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import OutsideTheory
 from unrolled_vamp.core.messages import Message
+from unrolled_vamp.core.tensors import decibels
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.theory.evolution import state_evolution
@@ -34,7 +35,7 @@ def predicted_nmse_db(network: Network, data: Data) -> list[float] | None:
         mse = state_evolution(network, prior, noise_variance).mse
     except OutsideTheory:
         return None
-    return (10 * (mse.cpu() / prior.power().cpu()).log10()).tolist()
+    return decibels(mse.cpu() / prior.power().cpu()).tolist()
 
 
 @torch.no_grad()
