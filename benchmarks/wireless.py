@@ -22,7 +22,7 @@ def detectors():
 
 
 def rates():
-    """Symbol error rates ± standard error, until each has 200 errors. Half an hour in all."""
+    """Symbol error rates ± standard error, until each has 200 errors."""
     for size, snr_db in [
         ((64, 32), 16),
         ((64, 32, 0.5), 20),
