@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 DEFAULT_RECIPE = "lvamp"
 # Shipped recipes that read runs/NAME, which train/prepare_NAME.py writes.
 _PREPARED = {"ecg": "ecg", "image": "pictures"}
+_CHECKED_BY = {"ImageNetwork": "picture PICTURE --model", "Detector": "error-rate --model"}
 
 
 def train(
@@ -112,7 +113,7 @@ def train(
     with run_folder(out, name) as folder:
         run = start(folder=folder, seed=own_seed if seed is None else seed, **options)
     if run.path is not None:  # Of several processes, only the one that wrote reports.
-        report(run, run.path, f"evaluate {shlex.quote(str(run.path))}")
+        report(run, run.path)
 
 
 def _automatic(files: "Changes") -> Callable[..., "Run"]:
@@ -170,7 +171,7 @@ def _fresh_folder(name: str) -> Path:
     return folder
 
 
-def report(run: "Run", path: Path, check: str) -> None:
+def report(run: "Run", path: Path) -> None:
     """Print what came of a run, and the command that checks it."""
     columns = {
         "layer": range(1, run.network.depth + 1)[-len(run.nmse_db) :],
@@ -189,4 +190,5 @@ def report(run: "Run", path: Path, check: str) -> None:
     elif recipe["stages"] and run.nmse_db == run.untrained_nmse_db:
         print("No training step improved on the starting model, so that is the one saved.")
     print(f"Saved {path}")
-    print(f"Check it with: unrolled-vamp {check}")
+    check = _CHECKED_BY.get(type(run.network).__name__, "evaluate")
+    print(f"Check it with: unrolled-vamp {check} {shlex.quote(str(path))}")

@@ -1,7 +1,6 @@
 """``unrolled-vamp train-pictures``."""
 
 import enum
-import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -66,4 +65,4 @@ def train_pictures(
     with run_folder(out, folder.resolve().name) as place:
         run = fit(net, data, stage, folder=place, seed=seed, resume=resume, progress=progress)
     assert run.path is not None
-    report(run, run.path, f"picture PICTURE --model {shlex.quote(str(run.path))}")
+    report(run, run.path)
