@@ -9,7 +9,6 @@ import torch
 
 import unrolled_vamp as uvamp
 from tests.problems import NOISE, SPARSE, draw
-from unrolled_vamp.cli.app import main
 from unrolled_vamp.operators.real_dense import RealDense
 from unrolled_vamp.theory import evaluate
 from unrolled_vamp.theory.evaluation import NORMAL_SCORES
@@ -18,17 +17,10 @@ IID = uvamp.IIDGaussian(250, 500)
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def run(command_line):
     uvamp.save(uvamp.VAMP(IID, SPARSE, NOISE, depth=3), "vamp.safetensors")
     uvamp.save(uvamp.Detector(uvamp.QAM(4), depth=1), "detector.safetensors")
-
-    def run(command):
-        with pytest.raises(SystemExit) as stop:
-            main(command.split())
-        return stop.value.code, *capsys.readouterr()
-
-    return run
+    return command_line
 
 
 def test_evaluate_draws_the_band_and_runs_the_baselines(run):

@@ -5,13 +5,11 @@ import numpy as np
 import pytest
 
 import unrolled_vamp as uvamp
-from unrolled_vamp.cli.app import main
 from unrolled_vamp.training import monitor
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def run(command_line, monkeypatch):
     monkeypatch.setattr(monitor, "draw_shrinkers", lambda *_: None)
     A = uvamp.IIDGaussian(8, 16).sample().numpy()
     x = uvamp.BernoulliGaussian(0.1).sample((200, 16), 1).numpy()
@@ -19,13 +17,7 @@ def run(tmp_path, monkeypatch, capsys):
     np.save("x.npy", x)
     np.save("y.npy", x @ A.T)
     np.save("gaps.npy", np.where(x > 1, np.nan, x))
-
-    def run(command):
-        with pytest.raises(SystemExit) as stop:
-            main(command.split())
-        return stop.value.code, *capsys.readouterr()
-
-    return run
+    return command_line
 
 
 def test_each_run_gets_a_fresh_folder_that_evaluate_understands(run):
