@@ -8,13 +8,18 @@ from tests.problems import NOISE, SPARSE, draw
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
-def test_frozen_equals_eager_and_refuses_other_inputs():
-    A, _, y = draw(uvamp.IIDGaussian(20, 40), 32)
-    y = y.float()
+@pytest.mark.parametrize(
+    ("count", "dtype", "other_dtype"),
+    [(2, torch.float64, torch.float32), (32, torch.float32, torch.float64)],
+    ids=["plain weights", "packed weights"],
+)
+def test_frozen_equals_eager_and_refuses_other_inputs(count, dtype, other_dtype):
+    A, _, y = draw(uvamp.IIDGaussian(20, 40), count)
+    y = y.to(dtype)
     net = uvamp.VAMP(A, SPARSE, NOISE, depth=2)
     frozen = uvamp.freeze(net, y)
     torch.testing.assert_close(frozen(y.T.contiguous().T), net(y))
-    for other in (y[:1], y.double()):
+    for other in (y[:1], y.to(other_dtype)):
         with pytest.raises(uvamp.InputError, match="frozen for"):
             frozen(other)
 
