@@ -14,14 +14,14 @@ from pathlib import Path
 import torch
 
 import unrolled_vamp as uvamp
-from unrolled_vamp.denoisers.turned import Turned
 from unrolled_vamp.io.arrays import read_array
 from unrolled_vamp.io.pictures import list_pictures, read_picture
-from unrolled_vamp.operators import patterns
-from unrolled_vamp.operators.blockwise import Blockwise
-from unrolled_vamp.operators.fourier import Convolution, MaskedFourier
-from unrolled_vamp.operators.mask import Mask
-from unrolled_vamp.operators.scrambled import ScrambledDCT
+from unrolled_vamp.operators.transforms import patterns
+from unrolled_vamp.operators.transforms.blockwise import Blockwise
+from unrolled_vamp.operators.transforms.fourier import Convolution, MaskedFourier
+from unrolled_vamp.operators.transforms.mask import Mask
+from unrolled_vamp.operators.transforms.scrambled import ScrambledDCT
+from unrolled_vamp.tasks.imaging.turned import Turned
 
 DATA = Path(os.environ.get("UNROLLED_VAMP_DATA", "."))
 

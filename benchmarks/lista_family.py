@@ -11,8 +11,8 @@ import torch
 
 import unrolled_vamp as uvamp
 from unrolled_vamp.cli.console import print_table
+from unrolled_vamp.evaluation.measured import nmse_db
 from unrolled_vamp.theory.baselines import best_penalty
-from unrolled_vamp.theory.evaluation import nmse_db
 
 ROWS, NON_ZEROS, DEPTH, COUNT = 250, 50, 16, 10_000
 # (N, SNR in dB): the NMSE of ALISTA and the best of NA-ALISTA, from the latter's authors.

@@ -13,9 +13,9 @@ import scipy.fft
 import torch
 from sklearn.datasets import load_digits
 
+from unrolled_vamp.evaluation.measured import nmse_db
+from unrolled_vamp.tasks.signals.training.automatic import train_automatically
 from unrolled_vamp.theory.baselines import best_linear
-from unrolled_vamp.theory.evaluation import nmse_db
-from unrolled_vamp.training.automatic import train_automatically
 
 Random = np.random.Generator
 UNSEEN = 300

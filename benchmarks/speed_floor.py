@@ -6,7 +6,7 @@ import torch
 from timing import median_seconds
 
 import unrolled_vamp as uvamp
-from unrolled_vamp.theory.evaluation import nmse_db
+from unrolled_vamp.evaluation.measured import nmse_db
 
 PRIOR, NOISE = uvamp.BernoulliGaussian(0.1), 2e-5
 

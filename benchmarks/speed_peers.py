@@ -12,7 +12,7 @@ from speed_floor import NOISE, PRIOR, draw
 from timing import median_seconds
 
 import unrolled_vamp as uvamp
-from unrolled_vamp.theory.evaluation import nmse_db
+from unrolled_vamp.evaluation.measured import nmse_db
 from unrolled_vamp.training.lista import train_lista
 
 TARGET_DB = -44.0

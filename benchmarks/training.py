@@ -11,10 +11,10 @@ import time
 from pathlib import Path
 
 from unrolled_vamp import VAMP
+from unrolled_vamp.evaluation.measured import evaluate
 from unrolled_vamp.io.arrays import read_signals
-from unrolled_vamp.theory.evaluation import evaluate
 from unrolled_vamp.training import read_recipe
-from unrolled_vamp.training.changes import Changes
+from unrolled_vamp.training.recipes.changes import Changes
 
 DATA = Path(os.environ.get("UNROLLED_VAMP_DATA", "."))
 ROWS = {

@@ -11,9 +11,9 @@ import torch
 from matplotlib.figure import Figure
 
 import unrolled_vamp as uvamp
+from unrolled_vamp.evaluation.measured import nmse_db
 from unrolled_vamp.io.atomic import atomic_write
-from unrolled_vamp.io.recordings import read_ecg, windows
-from unrolled_vamp.theory.evaluation import nmse_db
+from unrolled_vamp.tasks.signals.recordings import read_ecg, windows
 
 RATE = 360  # Hz
 

@@ -5,7 +5,6 @@ import sys
 from matplotlib.figure import Figure
 
 import unrolled_vamp as uvamp
-from unrolled_vamp import theory
 
 COLUMNS, COUNT = (200, 10) if "--quick" in sys.argv else (2000, 100)
 prior = uvamp.BernoulliGaussian(0.1)
@@ -16,7 +15,7 @@ names = {
     "ISTA": "ista",
     "FISTA": "fista",
 }
-result = theory.evaluate(net, prior, 2e-5, baselines=names, count=COUNT)
+result = uvamp.evaluate(net, prior, 2e-5, baselines=names, count=COUNT)
 
 figure = Figure(figsize=(5.5, 3.6), layout="constrained")
 axes, layers = figure.add_subplot(xlabel="iteration", ylabel="NMSE (dB)"), range(1, net.depth + 1)

@@ -5,7 +5,7 @@ import torch
 
 import unrolled_vamp as uvamp
 from unrolled_vamp.deepinv import DeepinvDenoiser, Reconstructor, physics_operator
-from unrolled_vamp.operators import patterns
+from unrolled_vamp.operators.transforms import patterns
 
 dinv = pytest.importorskip("deepinv")
 

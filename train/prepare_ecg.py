@@ -11,7 +11,7 @@ import numpy as np
 
 from unrolled_vamp import InputError
 from unrolled_vamp.io.arrays import check_writable, write_array
-from unrolled_vamp.io.recordings import read_ecg, windows
+from unrolled_vamp.tasks.signals.recordings import read_ecg, windows
 
 LENGTH, FOLDER = 256, Path("runs", "ecg")
 

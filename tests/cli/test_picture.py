@@ -6,8 +6,8 @@ import torch
 
 import unrolled_vamp as uvamp
 from unrolled_vamp.cli.app import main
-from unrolled_vamp.training import PictureData, Stage, fit
-from unrolled_vamp.training.pictures import PictureDenoising
+from unrolled_vamp.tasks.imaging.training.pictures import PictureData, PictureDenoising
+from unrolled_vamp.training import Stage, fit
 
 ROWS, COLUMNS = np.mgrid[:32, :32]
 DISC = 0.2 + 0.6 * (np.hypot(ROWS - 15, COLUMNS - 13) < 9)

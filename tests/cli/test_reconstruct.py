@@ -11,9 +11,9 @@ import torch
 import unrolled_vamp as uvamp
 from benchmarks.hard_problems import Problem, decibels, gaussian, nmse
 from unrolled_vamp.cli.app import main
+from unrolled_vamp.evaluation.familiarity import measurement_statistics
 from unrolled_vamp.io.arrays import read_array
-from unrolled_vamp.io.familiarity import measurement_statistics
-from unrolled_vamp.recovery import reconstruction
+from unrolled_vamp.tasks.sparse import reconstruction
 
 A, X, Y = Problem(lambda rng: gaussian(rng, 120, 200)).draw(120)
 

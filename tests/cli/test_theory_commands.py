@@ -9,9 +9,9 @@ import torch
 
 import unrolled_vamp as uvamp
 from tests.problems import NOISE, SPARSE, draw
-from unrolled_vamp.operators.real_dense import RealDense
-from unrolled_vamp.theory import evaluate
-from unrolled_vamp.theory.evaluation import NORMAL_SCORES
+from unrolled_vamp import evaluate
+from unrolled_vamp.evaluation.measured import NORMAL_SCORES
+from unrolled_vamp.operators.matrices.real_dense import RealDense
 
 IID = uvamp.IIDGaussian(250, 500)
 

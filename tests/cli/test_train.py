@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import unrolled_vamp as uvamp
-from unrolled_vamp.training import monitor
+from unrolled_vamp.training.run import monitor
 
 
 @pytest.fixture

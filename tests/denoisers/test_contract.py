@@ -8,7 +8,7 @@ from scipy import stats
 import unrolled_vamp as uvamp
 from tests.problems import NOISE, SPARSE, draw, perturb
 from unrolled_vamp.core.registry import build, describe, registered_types
-from unrolled_vamp.layers.proximal import L1Proximal
+from unrolled_vamp.networks.baselines.proximal import L1Proximal
 
 MIXTURE = uvamp.GaussianMixture([0.5, 0.3, 0.2], [0.0, 1.0, -2.0], [0.0, 0.5, 2.0])
 PRIORS = [SPARSE, MIXTURE, uvamp.Gaussian(1.0, 2.0), uvamp.Discrete([-1, 0, 3], [1, 2, 1])]

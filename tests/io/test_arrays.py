@@ -14,7 +14,7 @@ import scipy.sparse
 import torch
 
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.io import arrays_binary
+from unrolled_vamp.io.arrays import binary as arrays_binary
 from unrolled_vamp.io.arrays import read_array, read_matrix, read_signals, write_array
 
 MATRIX = np.random.default_rng(0).standard_normal((3, 5)) * (np.arange(15).reshape(3, 5) % 4 > 0)

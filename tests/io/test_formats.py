@@ -13,7 +13,7 @@ import unrolled_vamp as uvamp
 from unrolled_vamp.core.registry import build, registered_types
 from unrolled_vamp.core.tensors import as_tensor
 from unrolled_vamp.io.checkpoint import FORMAT_VERSION
-from unrolled_vamp.operators.ensembles import Ensemble
+from unrolled_vamp.operators.random.ensembles import Ensemble
 
 FOLDER = Path(__file__).parent / "formats"
 

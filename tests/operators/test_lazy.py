@@ -5,8 +5,8 @@ from scipy import stats
 
 import unrolled_vamp as uvamp
 from tests.problems import SPARSE
-from unrolled_vamp.operators import conditioning
-from unrolled_vamp.operators.lazy import LazyGaussian, LazyGOE, LazyHaar
+from unrolled_vamp.operators.random import conditioning
+from unrolled_vamp.operators.random.lazy import LazyGaussian, LazyGOE, LazyHaar
 
 VALUES = torch.tensor([3.0, 2.0, 0.5], dtype=torch.float64)
 KINDS = {

@@ -7,7 +7,7 @@ import scipy.sparse.linalg
 import torch
 
 import unrolled_vamp as uvamp
-from unrolled_vamp.operators import patterns
+from unrolled_vamp.operators.transforms import patterns
 
 PRIOR = uvamp.BernoulliGaussian(0.1)
 A = uvamp.IIDGaussian(100, 200).sample()

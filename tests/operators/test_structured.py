@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import unrolled_vamp as uvamp
-from unrolled_vamp.operators import patterns, transforms
+from unrolled_vamp.operators.transforms import fast as transforms
+from unrolled_vamp.operators.transforms import patterns
 
 rng = np.random.default_rng(0)
 MASK = rng.random((6, 7)) < 0.5

@@ -4,7 +4,7 @@ import torch
 import unrolled_vamp as uvamp
 from tests.problems import NOISE, SPARSE, draw
 from unrolled_vamp import theory
-from unrolled_vamp.networks.lasso import LassoAMP
+from unrolled_vamp.networks.baselines.lasso import LassoAMP
 
 SHIFTED = uvamp.GaussianMixture([0.8, 0.1, 0.1], [0, 1, -2], [0, 0, 0.5])
 

@@ -8,9 +8,9 @@ from scipy import stats
 
 import unrolled_vamp as uvamp
 from tests.problems import NOISE, SPARSE, perturb
-from unrolled_vamp.operators.lazy import LazyGaussian, LazyHaar
+from unrolled_vamp.operators.random.lazy import LazyGaussian, LazyHaar
 from unrolled_vamp.theory import innovation_variances, simulate, stopping_depth
-from unrolled_vamp.theory.gaussian_process import second_moments
+from unrolled_vamp.theory.evolution.gaussian_process import second_moments
 
 N = 2**17
 ILL = uvamp.Haar(N // 2, N, condition_number=100)

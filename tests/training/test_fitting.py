@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import unrolled_vamp as uvamp
 from tests.training.small import DATA, PRIOR, network, weights
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.theory.evaluation import evaluate
+from unrolled_vamp.evaluation.measured import evaluate
 from unrolled_vamp.training import (
     DataModule,
     Decorrelation,

@@ -5,9 +5,9 @@ import torch
 import unrolled_vamp as uvamp
 from tests.training.small import network, weights
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.theory.evaluation import evaluate
+from unrolled_vamp.evaluation.measured import evaluate
 from unrolled_vamp.training import read_recipe
-from unrolled_vamp.training.changes import Changes
+from unrolled_vamp.training.recipes.changes import Changes
 
 TEXT = """\
 model:

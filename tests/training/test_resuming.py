@@ -11,7 +11,8 @@ import torch
 import unrolled_vamp as uvamp
 from tests.training.small import DATA, network, weights
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.training import Stage, fit, monitor
+from unrolled_vamp.training import Stage, fit
+from unrolled_vamp.training.run import monitor
 
 STAGES = [
     Stage(steps=4, batch_size=8, loss="denoising", validate_every=3),

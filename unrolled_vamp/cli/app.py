@@ -7,16 +7,16 @@ from collections.abc import Sequence
 
 import typer
 
-from unrolled_vamp.cli.concentration import concentration
+from unrolled_vamp.cli.commands.concentration import concentration
+from unrolled_vamp.cli.commands.error_rate import error_rate
+from unrolled_vamp.cli.commands.evaluate import evaluate
+from unrolled_vamp.cli.commands.export import export
+from unrolled_vamp.cli.commands.picture import picture
+from unrolled_vamp.cli.commands.predict import predict
+from unrolled_vamp.cli.commands.reconstruct import reconstruct
+from unrolled_vamp.cli.commands.train import train
+from unrolled_vamp.cli.commands.train_pictures import train_pictures
 from unrolled_vamp.cli.console import warn
-from unrolled_vamp.cli.error_rate import error_rate
-from unrolled_vamp.cli.evaluate import evaluate
-from unrolled_vamp.cli.export import export
-from unrolled_vamp.cli.picture import picture
-from unrolled_vamp.cli.predict import predict
-from unrolled_vamp.cli.reconstruct import reconstruct
-from unrolled_vamp.cli.train import train
-from unrolled_vamp.cli.train_pictures import train_pictures
 from unrolled_vamp.core.errors import InputError
 
 app = typer.Typer(

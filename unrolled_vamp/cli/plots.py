@@ -9,10 +9,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from unrolled_vamp.evaluation.measured import NORMAL_SCORES, Evaluation
 from unrolled_vamp.io.atomic import atomic_write
-from unrolled_vamp.theory.deviations import Concentration
-from unrolled_vamp.theory.evaluation import NORMAL_SCORES, Evaluation
-from unrolled_vamp.theory.phase import phase_transition
+from unrolled_vamp.theory.concentration.deviations import Concentration
+from unrolled_vamp.theory.design.phase import phase_transition
 
 _CEILING_DB = 10.0
 

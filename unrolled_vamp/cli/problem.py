@@ -10,12 +10,12 @@ from unrolled_vamp.io.arrays import read_matrix
 from unrolled_vamp.io.checkpoint import load
 from unrolled_vamp.networks.amp import AMP
 from unrolled_vamp.networks.base import Network
-from unrolled_vamp.networks.detector import Detector
 from unrolled_vamp.networks.vamp import VAMP
-from unrolled_vamp.operators.ensembles import Haar, IIDGaussian
+from unrolled_vamp.operators.random.ensembles import Haar, IIDGaussian
 from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.priors.bernoulli_gaussian import BernoulliGaussian
-from unrolled_vamp.theory.evolution import resolve_problem
+from unrolled_vamp.tasks.wireless.detector import Detector
+from unrolled_vamp.theory.evolution.recursion import resolve_problem
 
 
 def load_model(model: str, device: str) -> Network:

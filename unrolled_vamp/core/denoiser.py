@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from unrolled_vamp.core.messages import Estimate, Message
+from unrolled_vamp.core.messages import Estimate, Message, Posterior
 
 
 class Denoiser(nn.Module):
@@ -27,6 +27,15 @@ class Denoiser(nn.Module):
     def forward(self, message: Message) -> Estimate:
         """Return g(r, t), shaped as r, and ``message.groups.mean`` of ∂g/∂r."""
         raise NotImplementedError
+
+    def denoise(self, message: Message) -> Tensor:
+        """g(r, t) alone. Override it where the divergence costs a pass of its own."""
+        return self(message).value
+
+    def posterior(self, message: Message) -> Posterior:
+        """g(r, t) with each entry's expected squared error. By default that is α t for all."""
+        value, divergence = self(message)
+        return Posterior(value, (divergence.abs() * message.variance).expand(value.shape))
 
     def moments(self) -> tuple[Tensor, Tensor] | None:
         """The signal's mean (one number, or one per entry) and variance, if it knows them."""

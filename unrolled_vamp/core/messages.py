@@ -42,6 +42,13 @@ class Estimate(NamedTuple):
     divergence: Tensor
 
 
+class Posterior(NamedTuple):
+    """E[x | r] and Var[x | r], both shaped as r."""
+
+    mean: Tensor
+    variance: Tensor
+
+
 class Correction(NamedTuple):
     """An LMMSE solve's output: x̂ = r + ``step``, its divergence α, and ``complement`` = 1 − α.
 

@@ -1,5 +1,6 @@
 """The closed registry of types that checkpoints and recipes may name."""
 
+import collections
 import functools
 import importlib
 import inspect
@@ -15,8 +16,9 @@ from unrolled_vamp.core.values import FixedArray, Tunable
 
 Registered = TypeVar("Registered", bound=type)
 
-_TYPES: dict[str, type] = {}
-_BUILT_IN_PACKAGES = ("priors", "operators", "denoisers", "likelihoods", "networks")
+_REGISTRY: dict[type, dict[str, type]] = collections.defaultdict(dict)
+_TYPES = _REGISTRY[object]
+_PACKAGES = ("operators", "priors", "denoisers", "likelihoods", "networks", "training", "tasks")
 
 
 def register(cls: Registered) -> Registered:
@@ -26,11 +28,16 @@ def register(cls: Registered) -> Registered:
     name, plus its state dict. Define ``config(self) -> dict`` where that is not enough, and the
     class method ``from_config(cls, **config)`` where the constructor does not take that dict.
     """
-    taken = _TYPES.get(cls.__name__)
-    if taken and taken.__module__ != cls.__module__ and _is_built_in(taken):
-        raise InputError(f"The type name {cls.__name__} is taken by the library. Rename the class.")
-    _TYPES[cls.__name__] = cls
+    enter(object, cls.__name__, cls)
     return cls
+
+
+def enter(family: type, name: str, cls: type) -> None:
+    """Name a class among the types of checkpoints (``object``), or the kinds of a recipe's part."""
+    taken = _REGISTRY[family].get(name)
+    if taken and taken.__module__ != cls.__module__ and _is_built_in(taken):
+        raise InputError(f"The name {name} is taken by the library. Choose another.")
+    _REGISTRY[family][name] = cls
 
 
 def _is_built_in(cls: type) -> bool:
@@ -38,13 +45,20 @@ def _is_built_in(cls: type) -> bool:
 
 
 @functools.cache
-def registered_types() -> Mapping[str, type]:
-    """Every registered class by name. Built-in ones register when their modules are imported."""
-    for name in _BUILT_IN_PACKAGES:
-        package = importlib.import_module(f"unrolled_vamp.{name}")
-        for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
-            importlib.import_module(module.name)
-    return _TYPES
+def registered_types(family: type = object) -> Mapping[str, type]:
+    """A family's classes by name. Built-in ones register when their modules are imported."""
+    # A checkpoint must open without Lightning, and anything without scikit-learn.
+    skipped = ("regression", "training") if family is object else ("regression",)
+
+    def import_all(parent: str, name: str) -> None:
+        if name not in skipped:
+            module = importlib.import_module(f"{parent}.{name}")
+            for child in pkgutil.iter_modules(getattr(module, "__path__", [])):
+                import_all(module.__name__, child.name)
+
+    for package in _PACKAGES:
+        import_all("unrolled_vamp", package)
+    return _REGISTRY[family]
 
 
 def _inline(tensor: Tensor) -> Any:
@@ -113,10 +127,12 @@ def build(tree: Any, fetch: Callable[[dict[str, Any]], Tensor] | None = None) ->
         return fetch(tree)
     if tree.keys() == {"real", "imag"}:
         return as_tensor(tree["real"]) + 1j * as_tensor(tree["imag"])
-    name, types = tree.get("type"), registered_types()
-    if not isinstance(name, str) or name not in types:
+    types = registered_types()
+    spellings = {known.lower(): known for known in types} | {known: known for known in types}
+    name = spellings.get(given := str(tree.get("type")), spellings.get(given.lower()))
+    if name is None:
         raise InputError(
-            f"Unknown type {name!r}. If it is your own, import the module that registers it first. "
+            f"Unknown type {given!r}. If it is your own, first import the module that defines it. "
             f"The known types are: {', '.join(sorted(types))}."
         )
     constructor = getattr(types[name], "from_config", types[name])

@@ -90,10 +90,6 @@ class VectorMixture(Denoiser):
         excess = self.variances.like(matrix).unsqueeze(-1) - floors
         return matmul(bases.mT, excess * matmul(bases.conj(), matrix)) + floors * matrix
 
-    def denoise(self, message: Message) -> Tensor:
-        """g(r, t) alone."""
-        return self(message).value
-
     def forward(self, message: Message) -> Estimate:
         r, batch = message.value, message.value.shape[:-1]
         if r.shape[-1] != self.length or message.variance.shape[-1] != 1:

@@ -9,7 +9,7 @@ from unrolled_vamp.core.messages import Estimate, Message
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.core.values import Tunable
-from unrolled_vamp.operators.transforms import circular_filter, wavelet_filters
+from unrolled_vamp.operators.transforms.fast import circular_filter, wavelet_filters
 
 
 @register

@@ -11,7 +11,7 @@ from unrolled_vamp.core.values import Tunable
 from unrolled_vamp.layers.vamp import VAMPLayer, VAMPState
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.operators.base import Measurement
-from unrolled_vamp.operators.matrix import Matrix
+from unrolled_vamp.operators.matrices.matrix import Matrix
 
 
 class GeneralizedState(NamedTuple):

@@ -9,7 +9,7 @@ from unrolled_vamp.core.messages import Correction, Message
 from unrolled_vamp.core.tensors import matmul
 from unrolled_vamp.core.values import Offset, Tunable
 from unrolled_vamp.operators.base import Measurement
-from unrolled_vamp.operators.dense import Dense
+from unrolled_vamp.operators.matrices.dense import Dense
 from unrolled_vamp.operators.spectral import SpectralOperator, wiener_filter
 
 _GAIN_TERMS = 4

@@ -21,7 +21,7 @@ from unrolled_vamp.layers.vamp import VAMPLayer, VAMPState
 from unrolled_vamp.networks.base import Network, zero_signals
 from unrolled_vamp.networks.parts import Names, Parts
 from unrolled_vamp.operators.base import Measurement
-from unrolled_vamp.operators.dense import Dense
+from unrolled_vamp.operators.matrices.dense import Dense
 from unrolled_vamp.operators.spectral import SpectralOperator
 
 _PARTS = ("denoiser", "noise", "gains", "damping", "matrices")

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from unrolled_vamp.core.tensors import as_tensor, may_be_differentiated
 from unrolled_vamp.operators.base import Operator
-from unrolled_vamp.operators.dense import Dense
-from unrolled_vamp.operators.ensembles import Ensemble
-from unrolled_vamp.operators.matrix import Matrix
+from unrolled_vamp.operators.matrices.dense import Dense
+from unrolled_vamp.operators.matrices.matrix import Matrix
+from unrolled_vamp.operators.matrices.plain import PlainMatrix
+from unrolled_vamp.operators.matrices.sparse import Sparse
 from unrolled_vamp.operators.matrix_free import MatrixFree
-from unrolled_vamp.operators.plain import PlainMatrix
-from unrolled_vamp.operators.sparse import Sparse
+from unrolled_vamp.operators.random.ensembles import Ensemble
 
 _LARGEST_SPARSE_TO_FACTORIZE = 2**22
 

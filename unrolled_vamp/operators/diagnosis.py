@@ -11,9 +11,9 @@ import torch
 from unrolled_vamp.core.messages import Groups
 from unrolled_vamp.core.tensors import abs2, seeded
 from unrolled_vamp.operators.base import Operator
-from unrolled_vamp.operators.dense import Dense
-from unrolled_vamp.operators.ensembles import Spectrum
-from unrolled_vamp.operators.lazy import LazyEntries, LazyHaar
+from unrolled_vamp.operators.matrices.dense import Dense
+from unrolled_vamp.operators.random.ensembles import Spectrum
+from unrolled_vamp.operators.random.lazy import LazyEntries, LazyHaar
 
 _PROBES = 32
 _POWER_STEPS = 20

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Groups
+from unrolled_vamp.core.shapes import Shape, check_shape
 from unrolled_vamp.core.tensors import as_tensor, seeded, to_complex, to_precision
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.iterative import IterativeOperator
-from unrolled_vamp.operators.shapes import Shape, check_shape
 
 Map = Callable[[Tensor], Tensor]
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.messages import Estimate, Message
+from unrolled_vamp.core.messages import Estimate, Message, Posterior
 from unrolled_vamp.core.tensors import abs2, seeded, to_double, to_precision
 
 
@@ -18,13 +18,6 @@ class Components(NamedTuple):
     weights: Tensor
     means: Tensor
     variances: Tensor
-
-
-class Posterior(NamedTuple):
-    """E[x | r] and Var[x | r], both shaped as r."""
-
-    mean: Tensor
-    variance: Tensor
 
 
 class Prior(Denoiser):

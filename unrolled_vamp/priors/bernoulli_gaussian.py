@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.checks import check_positive
-from unrolled_vamp.core.messages import Estimate, Message
+from unrolled_vamp.core.messages import Estimate, Message, Posterior
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.tensors import abs2, spare
 from unrolled_vamp.core.values import Tunable
-from unrolled_vamp.priors.base import Components, Posterior, Prior
+from unrolled_vamp.priors.base import Components, Prior
 
 # Beyond this logit a sigmoid is 1 even in float64, and computing it underflows, which is slow.
 _CERTAIN = 40.0

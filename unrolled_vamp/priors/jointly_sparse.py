@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.messages import Message
+from unrolled_vamp.core.messages import Message, Posterior
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.tensors import abs2, seeded
-from unrolled_vamp.priors.base import Posterior, Prior
+from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.priors.bernoulli_gaussian import BernoulliGaussian
 
 

@@ -6,11 +6,11 @@ import torch
 
 from unrolled_vamp.core.checks import check_number, check_positive, check_vector
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.messages import Message
+from unrolled_vamp.core.messages import Message, Posterior
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.tensors import TensorLike, abs2, to_double
 from unrolled_vamp.core.values import FixedArray, Tunable
-from unrolled_vamp.priors.base import Components, Posterior, Prior, normalized
+from unrolled_vamp.priors.base import Components, Prior, normalized
 
 MAX_COMPONENTS = 4096
 

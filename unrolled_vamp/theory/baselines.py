@@ -8,10 +8,10 @@ from torch import Tensor
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.tensors import TensorLike, abs2, as_tensor, matmul, seeded, to_double
 from unrolled_vamp.networks.amp import AMP
-from unrolled_vamp.networks.ista import ISTA
+from unrolled_vamp.networks.baselines.ista import ISTA
 from unrolled_vamp.operators.base import Operator
-from unrolled_vamp.operators.lazy import LazyGaussian
-from unrolled_vamp.theory.noise import Noise, sample_noise
+from unrolled_vamp.operators.random.lazy import LazyGaussian
+from unrolled_vamp.theory.evolution.noise import Noise, sample_noise
 
 
 def dense_matrix(operator: Operator) -> Tensor:

@@ -1,21 +1,17 @@
 """Training with Lightning: one call to `fit`, YAML recipes, or modules for your own Trainer."""
 
-from unrolled_vamp.training.automatic import train_automatically
 from unrolled_vamp.training.data import Batch, Data, DataModule
 from unrolled_vamp.training.evolution import DistributionData, StateEvolution, fit_state_evolution
 from unrolled_vamp.training.fitting import FitOptions, Run, fit
 from unrolled_vamp.training.losses import Decorrelation, Denoising, Loss, Reconstruction
 from unrolled_vamp.training.module import NetworkModule
-from unrolled_vamp.training.pictures import PictureData
-from unrolled_vamp.training.recipe import Recipe, read_recipe
+from unrolled_vamp.training.recipes.recipe import Recipe, read_recipe
 from unrolled_vamp.training.scalar_priors import fit_prior
-from unrolled_vamp.training.sources import PairData, PriorData, SignalData
+from unrolled_vamp.training.sources import LikelihoodData, PairData, PriorData, SignalData
 from unrolled_vamp.training.stages import Stage
-from unrolled_vamp.training.wireless import ChannelData, LikelihoodData, SymbolError
 
 __all__ = [
     "Batch",
-    "ChannelData",
     "Data",
     "DataModule",
     "Decorrelation",
@@ -26,7 +22,6 @@ __all__ = [
     "Loss",
     "NetworkModule",
     "PairData",
-    "PictureData",
     "PriorData",
     "Recipe",
     "Reconstruction",
@@ -34,10 +29,8 @@ __all__ = [
     "SignalData",
     "Stage",
     "StateEvolution",
-    "SymbolError",
     "fit",
     "fit_prior",
     "fit_state_evolution",
     "read_recipe",
-    "train_automatically",
 ]

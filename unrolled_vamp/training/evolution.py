@@ -9,10 +9,10 @@ from torch import Tensor
 
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.networks.base import Network
-from unrolled_vamp.operators.ensembles import Ensemble
+from unrolled_vamp.operators.random.ensembles import Ensemble
 from unrolled_vamp.priors.base import Prior
-from unrolled_vamp.theory.evolution import resolve_problem, state_evolution
-from unrolled_vamp.theory.stand_in import has_complex_signals, matrix_law
+from unrolled_vamp.theory.evolution.recursion import resolve_problem, state_evolution
+from unrolled_vamp.theory.evolution.stand_in import has_complex_signals, matrix_law
 from unrolled_vamp.training.data import Batch, Data
 from unrolled_vamp.training.fitting import FitOptions, Run, fit
 from unrolled_vamp.training.losses import Loss

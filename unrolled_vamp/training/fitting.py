@@ -13,9 +13,9 @@ from unrolled_vamp.core.checks import check_count
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.training.data import Data
-from unrolled_vamp.training.devices import Hardware, as_a_library
-from unrolled_vamp.training.ledger import MODEL_FILE
-from unrolled_vamp.training.loop import TrainingLoop
+from unrolled_vamp.training.run.devices import Hardware, as_a_library
+from unrolled_vamp.training.run.ledger import MODEL_FILE
+from unrolled_vamp.training.run.loop import TrainingLoop
 from unrolled_vamp.training.stages import Stage
 
 

@@ -5,7 +5,7 @@ from typing import Any, Unpack
 import torch
 
 from unrolled_vamp.core.tensors import seeded
-from unrolled_vamp.networks.ista import ISTA, LISTA
+from unrolled_vamp.networks.baselines.ista import ISTA, LISTA
 from unrolled_vamp.operators.convert import as_operator
 from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.theory.baselines import best_penalty

@@ -7,6 +7,7 @@ import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
+from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Groups, Message
 from unrolled_vamp.core.tensors import abs2
@@ -90,10 +91,8 @@ class Denoising(Loss):
         noisy = Message(x + variance.sqrt() * torch.randn_like(x), variance, Groups(x.ndim - 1))
         losses = []
         for denoiser in dict.fromkeys(layer.get_submodule("denoiser") for layer in network.layers):
-            # A probed denoiser can give its value without the second pass for its divergence.
-            denoise = getattr(denoiser, "denoise", None)
-            estimate = denoise(noisy) if denoise else denoiser(noisy).value
-            losses.append(log_nmse(estimate, x, per_signal=True))
+            assert isinstance(denoiser, Denoiser)
+            losses.append(log_nmse(denoiser.denoise(noisy), x, per_signal=True))
         return torch.stack(losses).mean()
 
 

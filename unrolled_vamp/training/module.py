@@ -10,9 +10,9 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from torch import Tensor, nn
 
-from unrolled_vamp.core.compilation import compiled_if_repaid
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.tensors import decibels
+from unrolled_vamp.deploy.compilation import compiled_if_repaid
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.training.data import Batch, Data
 from unrolled_vamp.training.stages import Stage

@@ -7,13 +7,10 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.checks import check_finite
-from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.tensors import TensorLike, abs2, matmul, seeded, to_double
-from unrolled_vamp.denoisers.transformed import TransformedPrior
 from unrolled_vamp.priors.base import Components
 from unrolled_vamp.priors.mixtures import GaussianMixture
-from unrolled_vamp.training.covariances import mean_signal, stationary_bases
 
 _MAX_VALUES = 2**16
 _MAX_FITTED = 2**13
@@ -56,7 +53,7 @@ def fit_prior(values: TensorLike) -> GaussianMixture:
 def _gaussian_fits(values: Tensor, floor: float) -> Iterator[tuple[float, Components]]:
     """Mixtures with their information criterion, started from groups of like size or like value."""
     half = 1.0 if values.is_complex() else 0.5
-    size, place = (values - _median(values)).abs(), values.real
+    size, place = (values - median(values)).abs(), values.real
     for count, key in [(1, size), (2, size), (3, size), (5, size), (2, place), (4, place)]:
         if count > max(1, len(values) // 20):
             continue
@@ -73,22 +70,7 @@ def _gaussian_fits(values: Tensor, floor: float) -> Iterator[tuple[float, Compon
         yield criterion, Components(sizes / sizes.sum(), means, variances.squeeze(1))
 
 
-def _median(values: Tensor) -> Tensor:
+def median(values: Tensor) -> Tensor:
     if values.is_complex():
-        return torch.complex(_median(values.real), _median(values.imag))
+        return torch.complex(median(values.real), median(values.imag))
     return values.median(0).values
-
-
-def separable_denoisers(signals: Tensor) -> Iterator[tuple[str, Denoiser]]:
-    """Named denoisers that take the entries, or the coefficients in some basis, as independent."""
-    mean, offset = mean_signal(signals), _median(signals)
-    if (mean == mean[0]).all() or (offset == offset[0]).all():
-        yield "scalar prior", fit_prior(signals)
-    else:
-        yield "scalar prior", TransformedPrior(fit_prior(signals - offset), offset)
-    for name, basis in stationary_bases(signals):
-        coefficients = matmul(signals, basis.mH)
-        offset = _median(coefficients)
-        prior = fit_prior(coefficients - offset)
-        if len(prior.components().weights) > 1:
-            yield f"scalar prior in the {name} basis", TransformedPrior(prior, offset, basis)

@@ -3,7 +3,7 @@
 import difflib
 import hashlib
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Self, TypeVar, get_args
 
 import numpy as np
@@ -48,12 +48,18 @@ class Choice(Section):
 
     kind: ClassVar[str] = ""
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if vars(cls).get("kind"):
+            family = next(base for base in cls.__mro__ if Choice in base.__bases__)
+            registry.enter(family, cls.kind, cls)
+
     @classmethod
     def choose(cls, value: Any) -> Self:
         """Make the subclass that ``"name"`` or ``{"kind": "name", ...}`` asks for."""
         if isinstance(value, cls):
             return value
-        kinds = {option.kind: option for option in cls._options() if vars(option).get("kind")}
+        kinds = registry.registered_types(cls)
         fields = dict(value) if isinstance(value, Mapping) else {"kind": value}
         if "kind" not in fields:
             raise InputError(f"the key 'kind' is missing. Choose from {', '.join(sorted(kinds))}.")
@@ -61,12 +67,6 @@ class Choice(Section):
         if kind not in kinds:
             raise InputError(unknown("kind", kind, kinds))
         return kinds[kind](**{str(key): value for key, value in fields.items()})
-
-    @classmethod
-    def _options(cls) -> Iterator[type[Self]]:
-        for subclass in cls.__subclasses__():
-            yield subclass
-            yield from subclass._options()
 
     def describe(self) -> dict[str, Any]:
         return {"kind": self.kind or type(self).__name__} | super().describe()

@@ -13,6 +13,7 @@ from unrolled_vamp.core.checks import MAX_MATRIX_ENTRIES, check_finite
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.tensors import as_tensor, to_complex, to_precision
 from unrolled_vamp.io.arrays import read_signals
+from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.priors.base import Prior
@@ -89,6 +90,26 @@ class PriorData(Data):
 
     def validation(self, network: Network, generator: torch.Generator) -> list[Batch]:
         return [self.draw(network, _validation_count(self, _own_operator(network)), generator)]
+
+
+class LikelihoodData(PriorData):
+    """Fresh draws of x from the true ``prior``, measured through the true ``likelihood``.
+
+    >>> import unrolled_vamp as uvamp
+    >>> prior = uvamp.BernoulliGaussian(0.1)
+    >>> net = uvamp.GeneralizedVAMP(uvamp.IIDGaussian(80, 40), prior, uvamp.Sign())
+    >>> data = LikelihoodData(prior=prior, likelihood=uvamp.Sign())
+    >>> data.draw(net, 8, torch.Generator()).y.unique()
+    tensor([-1.,  1.])
+    """
+
+    kind = "likelihood"
+    likelihood: Built[Likelihood]
+    noise_variance: float = Field(default=0.0, ge=0, le=0)  # The likelihood has its own.
+
+    def draw(self, network: Network, count: int, generator: torch.Generator) -> Batch:
+        clean = super().draw(network, count, generator)
+        return Batch(clean.x, self.likelihood.sample(clean.y, generator))
 
 
 class _Examples(Data):

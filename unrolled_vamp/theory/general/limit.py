@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from unrolled_vamp.theory.gaussian_process import second_moments
-from unrolled_vamp.theory.innovations import innovation_variances, stopping_depth
+from unrolled_vamp.theory.evolution.gaussian_process import second_moments
+from unrolled_vamp.theory.evolution.innovations import innovation_variances, stopping_depth
 
 
 class GaussianLimit(NamedTuple):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.tensors import seeded
-from unrolled_vamp.theory.gaussian_process import GaussianProcess, Mean
+from unrolled_vamp.theory.evolution.gaussian_process import GaussianProcess, Mean
 from unrolled_vamp.theory.general import arguments
 from unrolled_vamp.theory.general.functions import Function, Functions, UserFunctions
 from unrolled_vamp.theory.general.limit import GaussianLimit, GaussianLimits, Iterates
@@ -42,7 +42,7 @@ class OrthogonalRecursion(nn.Module):
         precisions: Γ₁ and Γ₂; by default VAMP's γ (1 − α)/α.
         first: the line that each iteration begins with, so ``start`` is u for "p" and v for "q".
 
-    >>> from unrolled_vamp.operators.lazy import LazyHaar
+    >>> from unrolled_vamp.operators.random.lazy import LazyHaar
     >>> f = lambda p, side, precision: torch.sin(p) / 2
     >>> recursion = OrthogonalRecursion(f, f, depth=2)
     >>> start = torch.full((20_000,), 2.0, dtype=torch.float64)

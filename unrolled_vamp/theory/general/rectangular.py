@@ -8,7 +8,7 @@ from torch import nn
 
 from unrolled_vamp.core.checks import check_count
 from unrolled_vamp.core.tensors import seeded
-from unrolled_vamp.theory.gaussian_process import GaussianProcess
+from unrolled_vamp.theory.evolution.gaussian_process import GaussianProcess
 from unrolled_vamp.theory.general import arguments
 from unrolled_vamp.theory.general.functions import Functions, UserFunctions
 from unrolled_vamp.theory.general.limit import GaussianLimit, GaussianLimits, Iterates

@@ -17,7 +17,7 @@ from unrolled_vamp.layers.vamp import VAMPLayer
 from unrolled_vamp.networks.amp import AMP
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.networks.vamp import VAMP
-from unrolled_vamp.operators.dense import Dense
+from unrolled_vamp.operators.matrices.dense import Dense
 from unrolled_vamp.operators.spectral import SpectralOperator
 from unrolled_vamp.theory.baselines import dense_matrix
 from unrolled_vamp.theory.general import arguments

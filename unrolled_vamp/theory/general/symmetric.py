@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from unrolled_vamp.core.tensors import seeded
-from unrolled_vamp.theory.gaussian_process import GaussianProcess
+from unrolled_vamp.theory.evolution.gaussian_process import GaussianProcess
 from unrolled_vamp.theory.general import arguments
 from unrolled_vamp.theory.general.functions import Functions, UserFunctions
 from unrolled_vamp.theory.general.limit import GaussianLimit
@@ -22,7 +22,7 @@ class SymmetricRecursion(nn.Module):
             function for each iteration. Autograd finds the derivative.
         depth: the number of iterations.
 
-    >>> from unrolled_vamp.operators.lazy import LazyGOE
+    >>> from unrolled_vamp.operators.random.lazy import LazyGOE
     >>> recursion = SymmetricRecursion(lambda u, side: torch.tanh(2 * u), depth=3)
     >>> start = torch.ones(20_000, dtype=torch.float64)
     >>> variances = recursion(LazyGOE(20_000), start).square().mean(-1)

@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+import torch
+
+import unrolled_vamp as uvamp
+from benchmarks.hard_problems import decibels, nmse
+from tests.problems import NOISE, draw
+from unrolled_vamp.evaluation.familiarity import measurement_statistics, unfamiliar
+
+
+@pytest.mark.parametrize("name", ["lvamp", "lamp"])
+def test_shipped_models_trust_their_own_problem_and_no_failure(name):
+    net = uvamp.load(name)
+    _, x, y = draw(net.operator.matrix(), count=50)
+    checked = uvamp.assess(net, y)
+    assert checked.reliable.all() and torch.equal(checked.estimate, net(y))
+    gap = decibels(checked.predicted_nmse.numpy() / nmse(checked.estimate, x.numpy()))
+    assert abs(np.median(gap)) < 3
+    for prior, noise in [
+        (uvamp.BernoulliGaussian(0.45, 0.25), NOISE),
+        (uvamp.BernoulliGaussian(), 0.1),
+    ]:
+        y = draw(net.operator.matrix(), 20, noise, prior)[2]
+        assert (uvamp.assess(net, y).verdict == uvamp.Verdict.INACCURATE).all()
+
+
+def test_a_network_without_a_divergence_leans_on_its_validation():
+    A, _, y = draw(uvamp.IIDGaussian(50, 100))
+    net = uvamp.FISTA(A, penalty=0.01, depth=200)
+    assert (uvamp.assess(net, y).verdict == uvamp.Verdict.UNCHECKED).all()
+    for validation_db, reliable in [(-30.0, True), (-12.0, False)]:
+        net.recipe = {"result": {"nmse_db": [-1.0, validation_db]}}
+        assert uvamp.assess(net, y).reliable.tolist() == [reliable] * 3
+
+
+def test_another_kind_of_signal_at_the_same_level_is_unfamiliar():
+    generator = torch.Generator().manual_seed(0)
+    matrix, rough = torch.randn(2, 600, 100, generator=generator)
+    smooth = rough.cumsum(1).cumsum(1)
+    smooth, rough = (x / x.std() @ matrix[:30].T for x in (smooth, rough))
+    statistics = measurement_statistics(smooth[:400])
+    assert not unfamiliar(smooth[400:], statistics)["quiet"].any()
+    assert unfamiliar(rough, statistics)["quiet"].all()
+    assert "quiet" not in measurement_statistics(torch.randn(600, 30, generator=generator))
+
+
+def test_one_bit_estimates_are_not_vouched_for():
+    A, _, y = draw(uvamp.IIDGaussian(100, 50))
+    net = uvamp.GeneralizedVAMP(A, uvamp.BernoulliGaussian(0.1), uvamp.Sign(), depth=5)
+    assert (uvamp.assess(net, y.sign()).verdict == uvamp.Verdict.UNCHECKED).all()

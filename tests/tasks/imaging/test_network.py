@@ -1,0 +1,187 @@
+"""The network for pictures: untrained around wavelet shrinkage, and as shipped."""
+
+import functools
+
+import pytest
+import torch
+
+import unrolled_vamp as uvamp
+from unrolled_vamp.io.shipped import shipped_checkpoints
+from unrolled_vamp.operators.transforms import patterns
+from unrolled_vamp.tasks.imaging.profile import Profile
+
+SHAPE = (62, 67)
+BLOCK_MATRIX = uvamp.RowOrthogonal(64, 256).sample()
+OPERATORS = {
+    "scrambled": uvamp.ScrambledDCT(SHAPE, 0.2),
+    "blocks": uvamp.Blockwise(BLOCK_MATRIX, 16, SHAPE),
+    "blocks of 0 and 1": uvamp.Blockwise((BLOCK_MATRIX > 0) / 8, 16, SHAPE),
+    "variable density": uvamp.MaskedFourier(patterns.variable_density_mask(SHAPE, 0.25), True),
+    "Cartesian": uvamp.MaskedFourier(patterns.cartesian_mask(SHAPE, 0.3), real=True),
+    "blur": uvamp.Convolution(patterns.gaussian_kernel(1.6), SHAPE),
+    "motion": uvamp.Convolution(patterns.motion_kernel(11, 30), SHAPE),
+    "pixels": uvamp.Mask(patterns.random_mask(SHAPE, 0.3)),
+}
+
+
+@functools.cache
+def shipped():
+    return uvamp.load("image")
+
+
+@functools.cache
+def picture():
+    pixels = pytest.importorskip("skimage.data").coins()  # Not trained on.
+    return torch.tensor(pixels[90:214:2, 20:154:2]) / 255
+
+
+def measure(operator, x, deviation=0.01):
+    y = operator(x)
+    noise = torch.randn(y.shape, dtype=y.dtype, generator=torch.Generator().manual_seed(0))
+    return y + deviation * noise
+
+
+def psnr(estimate, x):
+    return float(-10 * (estimate - x).abs().square().mean().log10())
+
+
+def wavelets(depth=3, **options):
+    return uvamp.ImageNetwork(None, uvamp.WaveletShrinkage(), depth=depth, **options)
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_the_probe_knows_which_operators_mix_whatever_their_class(name):
+    operator, mixes = OPERATORS[name], name in ("scrambled", "blocks")
+    assert Profile(operator).mixes == Profile(uvamp.MatrixFree.wrap(operator)).mixes == mixes
+
+
+def test_one_matrix_of_zeros_and_ones_does_not_mix_but_one_of_signs_does():
+    bits = (uvamp.IIDGaussian(256, 1024).sample() > 0).float()
+    mixes = [Profile(uvamp.Blockwise(each, 32, (32, 32))).mixes for each in (bits, bits - 0.5)]
+    assert mixes == [False, True]
+
+
+def test_a_run_that_diverges_is_flagged_though_it_fits_y():
+    operator = OPERATORS["scrambled"]
+    net = uvamp.ImageNetwork(operator, lambda r: r.roll(1, -1), depth=4)
+    with pytest.warns(UserWarning, match="diverged"):
+        assert net.trace(operator(picture())).diverged[-1]
+
+
+def test_shipped_network_keeps_what_is_measured_without_noise_and_takes_no_pictures():
+    operator, x = uvamp.Mask(torch.ones(SHAPE)), picture()
+    assert psnr(shipped()(x, operator), x) > 80
+    assert shipped()(x[None][:0], operator).shape == (0, *SHAPE)
+
+
+def test_blocks_do_not_mix_as_a_whole():
+    assert not Profile(uvamp.MatrixFree.wrap(OPERATORS["blocks"], groups=None)).mixes
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_shipped_network_beats_wavelets_which_beat_the_adjoint(name):
+    operator, x = OPERATORS[name], picture()
+    y = measure(operator, x)
+    scores = [psnr(net(y, operator, 1e-4), x) for net in (shipped(), wavelets(12))]
+    assert scores[0] > scores[1] > psnr(operator.adjoint(y), x)
+
+
+def test_shipped_network_is_small_and_frozen():
+    assert shipped_checkpoints()["image"].stat().st_size < 2_000_000
+    assert not any(weight.requires_grad for weight in shipped().parameters())
+
+
+def test_shipped_network_follows_its_state_evolution():
+    x = torch.tensor(pytest.importorskip("skimage.data").coins()[None, 90:218, 20:148]) / 255
+    operator = uvamp.ScrambledDCT((128, 128), 0.25)
+    measured = (shipped().trace(operator(x), operator).estimates - x).square().mean((1, 2, 3))
+    predicted = uvamp.state_evolution(shipped(), x, 0.0, matrix=operator).mse
+    assert (10 * (measured / predicted).log10()).abs().max() < 1
+
+
+def test_under_a_scrambled_operator_it_is_plain_vamp():
+    operator = OPERATORS["scrambled"]
+    plain = uvamp.VAMP(
+        operator, uvamp.WaveletShrinkage(), 1e-4, 3, measure_variance=True, final_lmmse=True
+    )
+    y = measure(operator, picture())
+    torch.testing.assert_close(wavelets()(y, operator, 1e-4), plain(y))
+
+
+@pytest.mark.parametrize("name", ["scrambled", "blocks", "blur", "pixels"])
+def test_matrix_free_does_as_well_as_exact(name):
+    exact, x = OPERATORS[name], picture()
+    y = exact.check_measurements(measure(exact, x))
+    scores = [psnr(wavelets()(y, each, 1e-4), x) for each in (exact, uvamp.MatrixFree.wrap(exact))]
+    assert scores[1] == pytest.approx(scores[0], abs=0.3)
+
+
+@pytest.mark.parametrize("name", ["blocks", "variable density", "blur"])
+def test_units_precision_and_the_rest_of_the_batch_do_not_matter(name):
+    operator, net = OPERATORS[name], wavelets()
+    y = measure(operator, picture().double())
+    alone = net(y, operator, 1e-4)
+    batch = torch.stack([255 * y, 0 * y, torch.nan * y])
+    scaled, blank, _ = net(batch, operator, 255**2 * 1e-4)
+    torch.testing.assert_close(scaled / 255, alone, atol=1e-4, rtol=0)
+    assert not blank.any()
+    assert net.trace(batch, operator).diverged[-1].tolist() == [False, False, True]
+
+
+def test_a_blur_finds_the_noise_that_it_was_not_told():
+    operator, x = OPERATORS["blur"], picture()
+    y = measure(operator, x, 0.03)
+    told, untold = (psnr(wavelets()(y, operator, noise), x) for noise in (0.03**2, None))
+    assert untold == pytest.approx(told, abs=0.1)
+
+
+def test_fourier_samples_give_a_real_picture_only_if_they_show_one():
+    operator, x = uvamp.MaskedFourier(patterns.variable_density_mask(SHAPE, 0.4)), picture()
+    assert not wavelets()(measure(operator, x), operator, 1e-4).is_complex()
+    turned = torch.polar(x, torch.linspace(-0.1, 0.1, SHAPE[1]))
+    y = measure(operator, turned)
+    assert psnr(wavelets()(y, operator, 1e-4), turned) > psnr(operator.adjoint(y), turned)
+    assert wavelets()(y, operator, 1e-4).is_complex()
+
+
+def test_colour_gains_on_channels_one_by_one():
+    operator, x = OPERATORS["scrambled"], picture() + torch.tensor([0.1, 0, -0.1])[:, None, None]
+    y = measure(operator, x)
+    assert psnr(wavelets().colour(y, operator, 1e-4), x) > psnr(wavelets()(y, operator, 1e-4), x)
+    with pytest.raises(uvamp.InputError, match="must end in"):
+        wavelets().colour(y[:2], operator)
+
+
+@pytest.mark.parametrize("name", ["blocks", "blur"])
+def test_a_fixed_operator_is_saved_with_the_network(name, tmp_path):
+    operator = OPERATORS[name]
+    y = measure(operator, picture())
+    uvamp.save(shipped().for_operator(operator, 1e-4), tmp_path / "model.safetensors")
+    assert torch.equal(uvamp.load(tmp_path)(y), shipped()(y, operator, 1e-4))
+
+
+def test_a_centred_fourier_mask_gets_a_warning():
+    mask = torch.fft.fftshift(patterns.variable_density_mask(SHAPE, 0.05, centre=1))
+    operator = uvamp.MaskedFourier(mask)
+    with pytest.warns(UserWarning, match="ifftshift"):
+        wavelets()(operator(picture()), operator)
+
+
+def test_a_matrix_on_vectors_is_refused_with_the_mend():
+    with pytest.raises(uvamp.InputError, match="Blockwise"):
+        wavelets()(torch.ones(64), BLOCK_MATRIX)
+
+
+def test_subband_variances_rescue_fourier_sampling():
+    scanner, basis, x = (
+        OPERATORS["variable density"],
+        uvamp.WaveletBasis(SHAPE, "haar", 2),
+        picture(),
+    )
+    y, operator = scanner.check_measurements(measure(scanner, x)), uvamp.InBasis(scanner, basis)
+    by_subband = uvamp.MatrixFree.wrap(operator, groups=basis.subbands, tolerance=1e-3)
+    one, many = (
+        psnr(basis(uvamp.VAMP(each, uvamp.SoftThreshold(), 1e-4, 3)(y)), x)
+        for each in (operator, by_subband)
+    )
+    assert one < 10 < 18 < many

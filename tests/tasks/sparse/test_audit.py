@@ -1,0 +1,36 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+import unrolled_vamp as uvamp
+from unrolled_vamp.layers.self_tuning import TunedState
+from unrolled_vamp.tasks.sparse.audit import support_error
+
+
+@pytest.mark.parametrize("phase", [1, np.exp(0.7j)])
+def test_the_chance_of_an_exchange_matches_enumeration(phase):
+    """Column 1 is nearly column 0, so the posterior over all supports hesitates between them."""
+    rng, noise = np.random.default_rng(0), 1e-4
+    A = rng.standard_normal((12, 7)) * phase ** rng.integers(9, size=(12, 7))
+    A[:, 1] = phase * A[:, 0] + 0.012 * A[:, 1]
+    A /= np.linalg.norm(A, axis=0)
+    x = np.array([1, 0, 0, -1, 0, 0, 0]) * phase
+    y, half = A @ x, 0.5 if phase == 1 else 1
+
+    weights, errors = [], []
+    for support in map(np.array, itertools.product([0, 1], repeat=7)):
+        covariance = noise * np.eye(12) + (A * support) @ A.conj().T
+        solved = np.linalg.solve(covariance, np.column_stack([y, A]))
+        energy = (y.conj() @ solved[:, 0]).real + np.linalg.slogdet(covariance)[1]
+        weights.append(np.exp(-half * energy) * (2 / 6) ** support.sum())
+        variance = support * (1 - (A.conj() * solved[:, 1:]).sum(0).real)
+        errors.append(abs(support * (A.conj().T @ solved[:, 0]) - x) ** 2 + variance)
+    expected = np.average(errors, axis=0, weights=weights)
+
+    measurement = uvamp.VAMP(A, uvamp.Gaussian(), noise).measure(y[None])
+    state = TunedState(torch.tensor(x[None]), *[None] * 4, measurement.noise_variance, None)
+    found = support_error(state, measurement, torch.tensor(x[None] != 0).double())[0].numpy()
+    assert expected[0] > 0.1
+    np.testing.assert_allclose(found[[0, 1, 3]], expected[[0, 1, 3]], rtol=0.25)

@@ -1,0 +1,183 @@
+"""``unrolled-vamp picture``."""
+
+import enum
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from unrolled_vamp.cli.console import print_json, print_table, warn
+from unrolled_vamp.cli.options import (
+    DeviceOption,
+    JsonOption,
+    PlotOption,
+    SeedOption,
+    plot_path,
+    usable_device,
+)
+from unrolled_vamp.core.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from unrolled_vamp.operators.base import Operator
+
+_BLOCK = 33
+
+
+class Kind(enum.StrEnum):
+    """How the picture is measured."""
+
+    dct = "dct"
+    hadamard = "hadamard"
+    blocks = "blocks"
+    fourier = "fourier"
+    cartesian = "cartesian"
+    pixels = "pixels"
+    blur = "blur"
+    motion = "motion"
+
+
+def picture(
+    file: Annotated[Path, typer.Argument(help="A picture: PNG, JPEG, TIFF, BMP, ...")],
+    operator: Annotated[
+        Kind, typer.Option(case_sensitive=False, help="How to measure it.")
+    ] = Kind.dct,
+    ratio: Annotated[
+        float | None, typer.Option(help="Measurements per pixel. By default 0.25.")
+    ] = None,
+    width: Annotated[
+        float | None,
+        typer.Option(help="In pixels: a blur's deviation (1.6), or a motion's length (15)."),
+    ] = None,
+    pattern: Annotated[
+        str | None,
+        typer.Option(
+            help="A picture or array file with your own mask (pixels; fourier, with DC at [0, 0]), "
+            "kernel (blur) or matrix (blocks)."
+        ),
+    ] = None,
+    noise_variance: Annotated[
+        float, typer.Option(help="The variance of each measurement's noise. White is 1.")
+    ] = 1e-4,
+    grey: Annotated[bool, typer.Option("--grey", help="Drop the colours first.")] = False,
+    model: Annotated[str, typer.Option(help="A checkpoint or a shipped name.")] = "image",
+    out: Annotated[Path | None, typer.Option(help="A file for the recovered picture.")] = None,
+    plot: PlotOption = None,
+    seed: SeedOption = 0,
+    device: DeviceOption = "cpu",
+    as_json: JsonOption = False,
+) -> None:
+    """Simulate measurements of a picture, recover it, and draw both with the PSNR."""
+    import torch
+
+    from unrolled_vamp.cli.picture_plots import psnr, side_by_side
+    from unrolled_vamp.cli.plots import save_figure
+    from unrolled_vamp.core.checks import check_number
+    from unrolled_vamp.core.tensors import seeded
+    from unrolled_vamp.io.checkpoint import load
+    from unrolled_vamp.io.pictures import check_picture_path, read_picture, write_picture
+    from unrolled_vamp.tasks.imaging.network import ImageNetwork
+
+    plot, place = plot_path(plot, f"{file.stem}-{operator}"), usable_device(device)
+    if out is not None and check_picture_path(out).resolve() == plot.resolve():
+        raise InputError("--out and --plot name the same file. Give each its own.")
+    deviation = math.sqrt(check_number("--noise-variance", noise_variance, low=0))
+    x = torch.from_numpy(read_picture(file, grey)).to(place)
+    if x.min() < 0 or x.max() > 1:
+        raise InputError(
+            f"{file} holds values from {x.min():g} to {x.max():g}. Scale it to [0, 1]."
+        )
+    sensor = _operator(operator, x.shape[-2:], ratio, width, pattern, seed).to(place)
+    net = load(model, place)
+    if not isinstance(net, ImageNetwork):
+        raise InputError(f"{model} is not a network for pictures. Leave --model out.")
+    with torch.no_grad():
+        y = sensor(x)
+        noise = torch.randn(y.shape, generator=seeded(seed, "noise"), dtype=y.dtype)
+        y = y + deviation * noise.to(place)
+        estimate = (net.colour if x.ndim == 3 else net)(y, sensor, noise_variance).cpu()
+        x, adjoint = x.cpu(), sensor.adjoint(y).cpu()
+    scores = {"adjoint_psnr_db": psnr(adjoint, x), "psnr_db": psnr(estimate, x)}
+    if not scores["psnr_db"] > scores["adjoint_psnr_db"]:
+        warn("The recovered picture is no better than the adjoint.")
+    save_figure(side_by_side(x, {"adjoint": adjoint, "recovered": estimate}), plot)
+    if out is not None:
+        write_picture(out, estimate.numpy())
+    if as_json:
+        print_json(scores | {"plot": str(plot)})
+    else:
+        print_table({"": ["adjoint", "recovered"], "PSNR (dB)": list(scores.values())})
+        print(f"Saved {plot}" + (f" and {out}" if out else ""))
+
+
+def _operator(
+    kind: Kind,
+    shape: tuple[int, ...],
+    ratio: float | None,
+    width: float | None,
+    file: str | None,
+    seed: int,
+) -> "Operator":
+    from unrolled_vamp.core.checks import check_positive
+    from unrolled_vamp.operators.random.ensembles import RowOrthogonal
+    from unrolled_vamp.operators.transforms import patterns
+    from unrolled_vamp.operators.transforms.blockwise import Blockwise
+    from unrolled_vamp.operators.transforms.fourier import Convolution, MaskedFourier
+    from unrolled_vamp.operators.transforms.mask import Mask
+    from unrolled_vamp.operators.transforms.scrambled import ScrambledDCT, ScrambledHadamard
+
+    blurs, scrambles = kind in (Kind.blur, Kind.motion), kind in (Kind.dct, Kind.hadamard)
+    unused = {
+        "--ratio": ratio is not None and (blurs or file),
+        "--width": width is not None and (not blurs or file),
+        "--pattern": file and scrambles,
+    }
+    for option in filter(unused.get, unused):
+        source = " with --pattern" if file and option != "--pattern" else ""
+        raise InputError(f"{option} does not apply to --operator {kind}{source}.")
+    ratio = check_positive("--ratio", 0.25 if ratio is None else ratio, high=1)
+    if scrambles:
+        return (ScrambledDCT if kind is Kind.dct else ScrambledHadamard)(shape, ratio, seed)
+    if kind is Kind.blocks:
+        rows = max(1, round(ratio * _BLOCK**2))
+        matrix = (
+            _read_pattern(file)
+            if file
+            else RowOrthogonal(rows, _BLOCK**2).sample(seed) * ratio**0.5
+        )
+        return Blockwise(matrix, math.isqrt(matrix.shape[1]), shape)
+    if blurs:
+        if file:
+            kernel = _read_pattern(file)
+        elif kind is Kind.blur:
+            kernel = patterns.gaussian_kernel(1.6 if width is None else width)
+        else:
+            kernel = patterns.motion_kernel(15 if width is None else width, angle=30)
+        # A picture of a kernel gives its shape but not its scale.
+        return Convolution(kernel / kernel.sum() if file and _is_picture(file) else kernel, shape)
+    draw = {Kind.fourier: patterns.variable_density_mask, Kind.cartesian: patterns.cartesian_mask}
+    mask = _read_pattern(file) if file else draw.get(kind, patterns.random_mask)(shape, ratio, seed)
+    if mask.shape != shape:
+        raise InputError(f"The mask {file} is {tuple(mask.shape)}, but the picture {tuple(shape)}.")
+    if file and _is_picture(file):
+        mask = mask > mask.max() / 2
+    return Mask(mask) if kind is Kind.pixels else MaskedFourier(mask, real=True)
+
+
+def _is_picture(file: str) -> bool:
+    from unrolled_vamp.io.pictures import SUFFIXES
+
+    return file.lower().endswith(SUFFIXES)
+
+
+def _read_pattern(file: str) -> "Tensor":
+    from unrolled_vamp.core.tensors import as_tensor
+    from unrolled_vamp.io.arrays import read_matrix
+    from unrolled_vamp.io.pictures import read_picture
+
+    values = as_tensor(read_picture(file, grey=True) if _is_picture(file) else read_matrix(file))
+    if values.is_complex() or not values.any():
+        raise InputError(f"{file} must hold real numbers, not all of them zero.")
+    return values

@@ -1,0 +1,97 @@
+"""``unrolled-vamp predict``."""
+
+import contextlib
+import functools
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from unrolled_vamp.cli import options, theory_options
+from unrolled_vamp.cli.console import print_json, print_table
+from unrolled_vamp.core.errors import InputError
+
+if TYPE_CHECKING:
+    from unrolled_vamp.cli.problem import Classical, Setting
+
+_DEPTH = 10
+_DENSITIES = (0.01, 0.03, 0.06, 0.1, 0.2, 0.3, 0.45, 0.6)
+
+
+def predict(
+    model: theory_options.Model = None,
+    algorithm: theory_options.AlgorithmOption = None,
+    depth: Annotated[int | None, typer.Option(help="Without a model. [default: 10]")] = None,
+    damping: theory_options.Damping = None,
+    matrix: theory_options.MatrixFile = None,
+    rows: theory_options.Rows = None,
+    columns: theory_options.Columns = None,
+    condition_number: theory_options.ConditionNumber = None,
+    density: options.DensityOption = None,
+    variance: options.VarianceOption = None,
+    noise_variance: options.NoiseOption = None,
+    target_db: Annotated[
+        float | None, typer.Option(help="Find the fewest measurements that reach this NMSE.")
+    ] = None,
+    plot: options.PlotOption = None,
+    json: options.JsonOption = False,
+    device: options.DeviceOption = "cpu",
+) -> None:
+    """Predict the error at each layer by state evolution, and plot the phase diagram.
+
+    With no arguments: VAMP on the standard problem (density 0.1, variance 1, noise variance 2e-5).
+    """
+    import torch
+
+    from unrolled_vamp.cli.plots import prediction_figure, save_figure
+    from unrolled_vamp.cli.problem import Classical, setting, trained_on
+    from unrolled_vamp.core.tensors import decibels
+    from unrolled_vamp.theory.evolution.recursion import state_evolution
+
+    plot = options.plot_path(plot, "prediction")
+    if target_db is not None and matrix is not None:
+        raise InputError("--target-db varies the size of a random matrix, so not that of --matrix.")
+    classical, signal = Classical(algorithm, depth, damping), (density, variance, noise_variance)
+    random = rows, columns, condition_number
+    problem = setting(model, classical, signal, matrix, random, device, _DEPTH)
+    with torch.no_grad():
+        prediction = state_evolution(*problem, likelihood=trained_on(problem.net, "likelihood"))
+        weights, means, variances = problem.prior.components()
+    non_zero = float(weights[(means != 0) | (variances > 0)].sum())
+    fewest, boundary = None, dict[float, float]()
+    if target_db is not None:
+        fewest, boundary = _fewest(problem, None if model else classical, target_db)
+
+    nmse_db, mse = decibels(prediction.nmse).tolist(), prediction.mse.tolist()
+    title = f"State evolution of {model or type(problem.net).__name__}"
+    ratio = problem.matrix.rows / problem.matrix.columns
+    save_figure(prediction_figure(nmse_db, title, ratio, non_zero, boundary, target_db), plot)
+    if json:
+        result = {"predicted_nmse_db": nmse_db, "mse": mse, "fewest_measurements": fewest}
+        print_json(result | {"plot": str(plot)})
+        return
+    errors = [f"{value:.4e}" for value in mse]
+    print_table({"layer": range(1, len(mse) + 1), "NMSE (dB)": nmse_db, "MSE": errors}, title)
+    if fewest is not None:
+        print(f"{target_db:g} dB takes {fewest} measurements of {problem.matrix.columns} unknowns.")
+    print(f"Wrote {plot}")
+
+
+def _fewest(
+    problem: "Setting", classical: "Classical | None", target_db: float
+) -> tuple[int, dict[float, float]]:
+    """The fewest measurements for this problem, and the least M/N at other densities."""
+    from unrolled_vamp.cli.problem import random_matrix
+    from unrolled_vamp.core.errors import OutsideTheory
+    from unrolled_vamp.priors.bernoulli_gaussian import BernoulliGaussian
+    from unrolled_vamp.theory.design.measurements import TargetOutOfReach, fewest_measurements
+
+    net, prior, noise, matrix = problem
+    kind = getattr(matrix, "condition_number", None), matrix.is_complex
+    goal: Any = target_db, noise, functools.partial(random_matrix, *kind)
+    fewest, boundary = fewest_measurements(net, prior, matrix.columns, *goal), {}
+    for density in _DENSITIES if isinstance(prior, BernoulliGaussian) else ():
+        other = BernoulliGaussian(density, float(prior.components().variances[1]))
+        net = classical.network(other, noise, _DEPTH) if classical else net
+        with contextlib.suppress(TargetOutOfReach, OutsideTheory):
+            boundary[density] = fewest_measurements(net, other, 256, *goal) / 256
+    return fewest, boundary

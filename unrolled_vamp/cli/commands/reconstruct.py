@@ -1,0 +1,210 @@
+"""``unrolled-vamp reconstruct``: estimates for a file of measurements."""
+
+import csv
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+import typer
+from rich.console import Console
+from rich.progress import track
+
+from unrolled_vamp.cli.console import print_json, warn
+from unrolled_vamp.cli.options import DeviceOption, JsonOption, LayoutOption, usable_device
+from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.io.atomic import atomic_write
+
+if TYPE_CHECKING:
+    import numpy as np
+    import torch
+
+    from unrolled_vamp.evaluation.result import Assessment
+    from unrolled_vamp.operators.base import Operator
+
+_PER_SIGNAL = ("predicted_nmse", "verdict", "noise_variance", "iterations")
+
+
+class Method(NamedTuple):
+    """What recovers a chunk of signals, with the operator that gives their shapes."""
+
+    recover: Callable[["torch.Tensor"], "Assessment"]
+    shapes: "Operator"
+    undetermined: list[int]
+
+
+def reconstruct(
+    measurements: Annotated[
+        str, typer.Argument(help="The file that holds y; FILE:NAME picks one of its variables.")
+    ],
+    out: Annotated[Path, typer.Option(help="The estimates, one a row: .npy, .npz, .mat or .csv.")],
+    model: Annotated[
+        str | None, typer.Option(help="A checkpoint, a run's folder, or a shipped name.")
+    ] = None,
+    matrix: Annotated[
+        str | None, typer.Option(help="The file that holds A. Alone, it needs nothing else.")
+    ] = None,
+    prior: Annotated[
+        str | None, typer.Option(help="What to fit without a model: auto, sparse or mixture.")
+    ] = None,
+    basis: Annotated[
+        str | None, typer.Option(help="Where x is sparse: dct, a wavelet such as db4, or a file.")
+    ] = None,
+    noise_variance: Annotated[
+        float | None, typer.Option(help="The noise variance, if you know it.")
+    ] = None,
+    details: Annotated[
+        Path | None,
+        typer.Option(help="Also write each signal's verdict (.csv), or every result (.npz, .mat)."),
+    ] = None,
+    layout: LayoutOption = None,
+    device: DeviceOption = "cpu",
+    as_json: JsonOption = False,
+) -> None:
+    """Recover signals from measurements, with a trained model or from the matrix alone."""
+    from unrolled_vamp.io.arrays import check_writable, orient, read_array, write_array
+
+    check_writable(out)
+    if details is not None:
+        if (
+            details.suffix.lower() not in (".csv", ".npz", ".mat")
+            or details.resolve() == out.resolve()
+        ):
+            raise InputError("--details must be a .csv, .npz or .mat file other than --out.")
+        check_writable(details)
+    if model is None and matrix is None:
+        raise InputError("Give --matrix FILE, or --model with a trained model.")
+    if model is not None and (prior or basis):
+        raise InputError("--prior and --basis go with --matrix alone: a model has its own prior.")
+    target = usable_device(device)
+    y = read_array(measurements)
+    if model is not None:
+        method = _from_model(model, matrix, noise_variance, target, y.size)
+    else:
+        method = _from_matrix(str(matrix), prior or "auto", basis, noise_variance, target, y.size)
+    shape = method.shapes.output_shape
+    if len(shape) == 1 or y.shape[-len(shape) :] != shape:
+        y = orient(y, method.shapes.rows, layout, measurements)
+        y = y.reshape(*y.shape[:-1], *shape)
+
+    everything = details is not None and details.suffix.lower() != ".csv"
+    results = _recover_in_chunks(method, y, target, everything)
+    write_array(out, results["estimate"])
+    if details is not None:
+        _write_details(details, results, method.undetermined)
+    _report(results, out, method.undetermined, as_json)
+
+
+def _from_model(
+    model: str,
+    matrix: str | None,
+    noise_variance: float | None,
+    device: "torch.device",
+    entries: int,
+) -> Method:
+    from unrolled_vamp.deploy.compilation import compiled_if_repaid
+    from unrolled_vamp.evaluation.assessment import assess
+    from unrolled_vamp.io.arrays import read_matrix
+    from unrolled_vamp.io.checkpoint import load
+
+    network = load(model).eval()
+    if matrix is None and network.operator is None:
+        raise InputError(f"The model {model} has no matrix of its own. Give it one with --matrix.")
+    operator = network.operator_for(None if matrix is None else read_matrix(matrix)).to(device)
+    if network.solves and noise_variance is None and network.noise_variance is None:
+        raise InputError(f"The model {model} needs --noise-variance.")
+    network.to(device)
+    run = compiled_if_repaid(assess, entries / operator.rows * operator.columns * network.depth)
+    return Method(lambda y: run(network, y, operator, noise_variance), operator, [])
+
+
+def _from_matrix(
+    matrix: str,
+    prior: str,
+    basis: str | None,
+    noise_variance: float | None,
+    device: "torch.device",
+    entries: int,
+) -> Method:
+    from unrolled_vamp.evaluation.result import describe_undetermined
+    from unrolled_vamp.io.arrays import read_matrix
+    from unrolled_vamp.tasks.sparse.reconstruction import Reconstructor
+
+    atoms = read_matrix(basis) if basis and Path(basis).suffix else basis
+    reconstructor = Reconstructor(read_matrix(matrix), prior=prior, basis=atoms, device=device)
+    reconstructor.expect(entries // reconstructor.shapes.rows)
+    undetermined = reconstructor.design.undetermined
+    if undetermined.any():
+        warn(describe_undetermined(undetermined, first=1))
+    columns = undetermined.nonzero().squeeze(1).tolist()
+    return Method(lambda y: reconstructor(y, noise_variance), reconstructor.shapes, columns)
+
+
+def _recover_in_chunks(
+    method: Method, y: "np.ndarray", device: "torch.device", everything: bool
+) -> dict[str, "np.ndarray"]:
+    """The results by name, with y's batch shape. Only one chunk's other results are ever held."""
+    import numpy as np
+
+    from unrolled_vamp.core.tensors import as_tensor
+    from unrolled_vamp.tasks.sparse.reconstruction import chunk_size
+
+    shapes = method.shapes
+    batch = y.shape[: -len(shapes.output_shape)]
+    rows = y.reshape(-1, *shapes.output_shape)
+    size = chunk_size(max(shapes.rows, shapes.columns), device)
+    results: dict[str, np.ndarray] = {}
+    starts, console = range(0, len(rows), size), Console(stderr=True)
+    for start in track(starts, "Reconstructing", console=console, disable=len(starts) < 2):
+        result = method.recover(as_tensor(rows[start : start + size]).to(device))
+        names = [field.name for field in dataclasses.fields(result) if field.name != "undetermined"]
+        for name in names:
+            if everything or name in ("estimate", *_PER_SIGNAL):
+                values = getattr(result, name).numpy(force=True)
+                if name not in results:
+                    results[name] = np.empty((len(rows), *values.shape[1:]), values.dtype)
+                results[name][start : start + size] = values
+    return {name: values.reshape((*batch, *values.shape[1:])) for name, values in results.items()}
+
+
+def _write_details(path: Path, results: dict[str, Any], undetermined: list[int]) -> None:
+    import numpy as np
+
+    from unrolled_vamp.evaluation.verdict import Verdict
+    from unrolled_vamp.io.arrays import write_arrays
+
+    reliable = results["verdict"] == Verdict.RELIABLE
+    if path.suffix.lower() != ".csv":
+        mask = np.isin(np.arange(results["estimate"].shape[-1]), undetermined)
+        write_arrays(path, results | {"reliable": reliable, "undetermined": mask})
+        return
+    columns = {"signal": range(1, reliable.size + 1), "reliable": np.ravel(reliable)}
+    columns |= {name: results[name].ravel() for name in _PER_SIGNAL if name in results}
+    columns["reason"] = [Verdict(code).reason for code in columns.pop("verdict")]
+    with atomic_write(path) as temporary, temporary.open("w", newline="") as stream:
+        csv.writer(stream).writerows([columns, *zip(*columns.values(), strict=True)])
+
+
+def _report(results: dict[str, Any], out: Path, undetermined: list[int], as_json: bool) -> None:
+    import torch
+
+    from unrolled_vamp.evaluation.verdict import Verdict, summarize
+
+    verdicts = torch.from_numpy(results["verdict"]).flatten()
+    predicted_db = 10 * torch.from_numpy(results["predicted_nmse"]).flatten().log10()
+    if not as_json:
+        shape = "×".join(map(str, results["estimate"].shape))
+        print(f"Wrote {out}: {shape}, one signal a row.")
+        print(f"Predicted NMSE: median {predicted_db.median():.1f} dB.")
+        print(summarize(verdicts, first=1))
+        return
+    print_json(
+        {
+            "out": str(out),
+            "signals": len(verdicts),
+            "unreliable": int(verdicts.count_nonzero()),
+            "verdicts": [Verdict(code).name.lower() for code in verdicts.tolist()],
+            "predicted_nmse_db": predicted_db.tolist(),
+            "undetermined": undetermined,
+        }
+    )

@@ -1,0 +1,1 @@
+"""Compiling, freezing and exporting a network."""

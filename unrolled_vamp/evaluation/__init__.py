@@ -1,0 +1,1 @@
+"""Measured against predicted error, and the verdict on each estimate."""

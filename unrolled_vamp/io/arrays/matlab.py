@@ -1,0 +1,77 @@
+"""The reader of MATLAB's files: versions 4 to 7 through SciPy, version 7.3 through HDF5."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import scipy.io
+import scipy.sparse
+
+from unrolled_vamp.io.arrays.variables import Variable, Variables, check_size, densify
+
+NUMERIC_CLASSES = {"double", "single", "logical", "sparse"} | {
+    f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
+}
+
+
+def list_mat(path: Path) -> Variables:
+    """The numeric variables of a ``.mat`` file, oriented as MATLAB shows them."""
+    if h5py.is_hdf5(path):
+        with h5py.File(path, "r") as file:
+            # A link could lead out of the file.
+            names = [n for n in file if isinstance(file.get(n, getlink=True), h5py.HardLink)]
+            shapes = {name: _hdf5_shape(file[name]) for name in names}
+        return {
+            name: Variable(shape, partial(_load_hdf5, path, name))
+            for name, shape in shapes.items()
+            if shape is not None
+        }
+    return {
+        name: Variable(tuple(shape), partial(_load_classic, path, name))
+        for name, shape, kind in scipy.io.whosmat(path, appendmat=False)
+        if kind in NUMERIC_CLASSES and not name.startswith("__")
+    }
+
+
+def _load_classic(path: Path, name: str) -> np.ndarray:
+    value = scipy.io.loadmat(path, appendmat=False, variable_names=[name])[name]
+    return densify(value) if scipy.sparse.issparse(value) else value
+
+
+def _hdf5_shape(node: Any) -> tuple[int, ...] | None:
+    """MATLAB's shape of a numeric variable; None for text, cells and structs."""
+    kind = node.attrs.get("MATLAB_class", "double")
+    if (kind.decode() if isinstance(kind, bytes) else kind) not in NUMERIC_CLASSES:
+        return None
+    if "MATLAB_sparse" in node.attrs:
+        return int(node.attrs["MATLAB_sparse"]), node["jc"].size - 1
+    if not isinstance(node, h5py.Dataset):
+        return None
+    # An empty variable stores its dimensions in place of data.
+    return (0, 0) if node.attrs.get("MATLAB_empty") else node.shape[::-1]
+
+
+def _load_hdf5(path: Path, name: str) -> np.ndarray:
+    def values(dataset: Any) -> np.ndarray:
+        check_size(path, dataset.shape)
+        if dataset.external or dataset.is_virtual or dataset.file != file:
+            raise ValueError(f"{name} keeps its data in another file")
+        if dataset.dtype.names == ("real", "imag"):
+            pairs = dataset[()]
+            return pairs["real"] + 1j * pairs["imag"]
+        if dataset.dtype.kind not in "biufc":
+            raise ValueError(f"{name} does not hold numbers")
+        return np.asarray(dataset[()])
+
+    with h5py.File(path, "r") as file:
+        node = file[name]
+        shape = _hdf5_shape(node)
+        assert shape is not None
+        if "MATLAB_sparse" not in node.attrs:
+            return values(node).T
+        if "data" not in node:
+            return np.zeros(shape)
+        rows, starts = (values(node[part]).ravel().astype(np.int64) for part in ("ir", "jc"))
+        return densify(scipy.sparse.csc_array((values(node["data"]).ravel(), rows, starts), shape))

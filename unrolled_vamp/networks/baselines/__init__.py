@@ -1,0 +1,1 @@
+"""The solvers that message passing is compared with."""

@@ -1,0 +1,1 @@
+"""Random matrices, formed or drawn product by product."""

@@ -1,0 +1,3 @@
+"""Operators with a fast transform: scrambled, Fourier, masks, blocks and bases."""
+
+from unrolled_vamp.operators.transforms import patterns as patterns

@@ -1,0 +1,1 @@
+"""Whole jobs. Each folder holds all that is its own."""

@@ -1,0 +1,1 @@
+"""Priors and networks for a user's own one-dimensional signals."""

@@ -1,0 +1,159 @@
+"""A user's matrix and example signals, split for fitting and for judging."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from pydantic import NonNegativeFloat
+from torch import Tensor
+
+from unrolled_vamp.core.checks import check_finite, check_matrix, check_number
+from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.tensors import TensorLike, abs2, to_complex, to_double
+from unrolled_vamp.evaluation.measured import nmse_db
+from unrolled_vamp.networks.base import Network
+from unrolled_vamp.networks.vamp import VAMP
+from unrolled_vamp.operators.matrices.balanced import Balanced
+from unrolled_vamp.operators.matrices.dense import Dense
+from unrolled_vamp.operators.matrices.real_dense import RealDense
+from unrolled_vamp.priors.mixtures import Gaussian
+from unrolled_vamp.tasks.signals.held import MeasuredMixture, rotated_matrix
+from unrolled_vamp.training.data import Batch, validation_batches
+from unrolled_vamp.training.sources import PairData, SignalData, simulate
+
+MAX_LENGTH = 8192
+_VALIDATION_ENTRIES = 2**18
+_COLUMN_SPREAD = 0.25  # The squared norms of a Gaussian matrix's columns spread by √(2/M).
+
+
+class RescaledSignals(SignalData):
+    """Example signals, each drawn with its deviation from their mean scaled by exp(spread · z).
+
+    z is standard normal. This keeps a CNN from learning the examples' amplitudes by heart.
+    """
+
+    kind = "rescaled-signals"
+    spread: NonNegativeFloat = 0.0
+
+    @functools.cached_property
+    def _means(self) -> dict[tuple[int, ...], Tensor]:
+        return {}
+
+    def draw(self, network: Network, count: int, generator: torch.Generator) -> Batch:
+        x, operator = super().draw(network, count, generator).x, network.operator_for(None)
+        if (shape := operator.input_shape) not in self._means:
+            self._means[shape] = self._table("signals", shape)[: self._split(operator)[0]].mean(0)
+        mean = self._means[shape].to(x.dtype)
+        gains = (self.spread * torch.randn(count, *(1,) * len(shape), generator=generator)).exp()
+        return simulate(network, mean + gains * (x - mean), self.noise_variance, generator)
+
+
+class Examples:
+    """Signals to fit to, in double precision, and a measured contiguous tail to judge fits by."""
+
+    def __init__(
+        self,
+        matrix: TensorLike,
+        signals: TensorLike,
+        noise_variance: float | None,
+        measurements: TensorLike | None = None,
+        seed: int = 0,
+    ) -> None:
+        matrix = check_matrix(matrix).detach().cpu()
+        x = _check_signals(signals, matrix.shape[1])
+        self.operator = (RealDense if matrix.is_complex() and not x.is_complex() else Dense)(matrix)
+        self.matrix, self.seed = rotated_matrix(self.operator), seed
+        fraction = min(0.2, max(0.1, 30 / len(x)))
+        self.signals = x[: len(x) - math.ceil(fraction * len(x))]
+        deviations = abs2(self.signals - self.signals.mean(0)).mean(1).sqrt()
+        if not deviations.max() > 1e-12 * x.abs().max():
+            raise InputError(
+                f"The first {len(self.signals)} example signals, which training uses, are all the "
+                "same. Give examples that differ."
+            )
+        # float32 would lose a small variation on a large mean, and the squares of extreme units.
+        size, gain = float(deviations.mean()), float(self.operator.singular_values.value[0])
+        self.needs_double = size < 1e-4 * float(x.abs().mean()) or not all(
+            1e-9 < unit < 1e9 for unit in (size, size * gain)
+        )
+        split: dict[str, Any] = {
+            "validation_fraction": fraction,
+            "validation_size": min(2000, _VALIDATION_ENTRIES // x.shape[1]),
+        }
+        self.data: SignalData | PairData
+        if measurements is None:
+            self.noise_variance = check_number("noise_variance", noise_variance, low=0)
+            # As in a kernel estimate of the amplitudes' density: none if they are all alike.
+            spread = round(min(0.3, float(deviations[deviations > 0].log().std()) / 2), 2)
+            self.data = RescaledSignals(
+                signals=x, noise_variance=self.noise_variance, spread=spread, **split
+            )
+        else:
+            y = self._check_pairs(x, measurements)
+            if noise_variance is None:
+                residuals = y[: len(self.signals)] - self.operator(self.signals)
+                noise_variance = float(f"{abs2(residuals).mean():.3g}")
+            self.noise_variance = check_number("noise_variance", noise_variance, low=0)
+            self.data = PairData(signals=x, measurements=y, **split)
+        stand_in = self.in_precision(VAMP(self.operator, Gaussian(), self.noise_variance, 1))
+        self.held_out = validation_batches(stand_in, self.data, seed)[0]
+        self._measurement = stand_in.measure(self.held_out.y)
+
+    def _check_pairs(self, x: Tensor, measurements: TensorLike) -> Tensor:
+        y = self.operator.check_measurements(check_finite("measurements", measurements))
+        y = to_double(y.detach().cpu()).reshape(-1, self.operator.rows)
+        if len(y) != len(x):
+            raise InputError(
+                f"There are {len(x)} signals but {len(y)} measurements. They must come in pairs."
+            )
+        if x.is_complex() or self.operator.is_complex:
+            return to_complex(y)
+        if y.is_complex():
+            raise InputError("The measurements are complex, but the matrix and signals are real.")
+        return y
+
+    def balanced(self) -> Dense | Balanced:
+        """The operator for a prior on the entries, to which unequal columns matter."""
+        squares = abs2(self.matrix).sum(0)
+        is_even = squares.std(correction=0) < _COLUMN_SPREAD * squares.mean()
+        return self.operator if is_even else Balanced.of(self.operator)
+
+    def in_precision(self, network: Network) -> Network:
+        """The network, converted to float64 if these signals need it."""
+        return network.double() if self.needs_double else network
+
+    @torch.no_grad()
+    def errors(self, network: Network) -> list[float]:
+        """Each layer's NMSE on the tail, in dB. Failure is infinite."""
+        x, y = (field.to(network.operator_for(None).device) for field in self.held_out[:2])
+        errors = [nmse_db(estimate, x) for estimate in network.estimates(y)]
+        return [error if math.isfinite(error) else math.inf for error in errors]
+
+    def mixture_error(self, weights: Tensor, means: Tensor, crosses: Tensor) -> float:
+        """The same for a mixture's posterior mean, given Cₖ Aᴴ, with no N×N matrix formed."""
+        posterior = MeasuredMixture(self.matrix, weights, means, crosses)
+        estimate, _ = posterior(self._measurement.prepared, self._measurement.noise_variance)
+        error = nmse_db(estimate, self.held_out.x)
+        return error if math.isfinite(error) else math.inf
+
+
+def _check_signals(signals: TensorLike, length: int) -> Tensor:
+    x = to_double(check_finite("signals", signals).detach().cpu())
+    if x.ndim == 0 or x.shape[-1] != length:
+        raise InputError(
+            f"signals has shape {tuple(x.shape)}, but the matrix has {length} columns, so it must "
+            f"be (count, {length}). If each example is a column, transpose it."
+        )
+    x = x.reshape(-1, length)
+    if len(x) < 3:
+        raise InputError(
+            f"Choosing a model needs at least 3 example signals, not {len(x)}. With none, "
+            "`reconstruct --matrix` recovers sparse signals untrained."
+        )
+    if length > MAX_LENGTH:
+        raise InputError(
+            f"Signals of {length:,} entries are over the limit of {MAX_LENGTH:,} for choosing a "
+            "model. Measure shorter windows, or name the model in a recipe."
+        )
+    return x

@@ -1,0 +1,98 @@
+"""VAMP that starts from the best estimate that a covariance, or a mixture of them, can give."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unrolled_vamp.core.checks import check_count, check_positive
+from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.messages import Message
+from unrolled_vamp.core.registry import register
+from unrolled_vamp.denoisers.vector_mixture import VectorMixture
+from unrolled_vamp.networks.base import Network
+from unrolled_vamp.networks.parts import MAX_DEPTH
+from unrolled_vamp.operators.base import Measurement
+from unrolled_vamp.operators.matrices.dense import Dense
+from unrolled_vamp.tasks.signals.convolutional import ConvDenoiser
+from unrolled_vamp.tasks.signals.held import HeldLayer, PosteriorLayer
+
+
+@register
+class WarmVAMP(Network):
+    """A network for correlated signals and one dense matrix: y (*batch, M) to x̂ (*batch, N).
+
+    Its first layer is the exact posterior mean under a :class:`VectorMixture`. For one Gaussian
+    that is the best linear estimator, and the other layers (see :class:`HeldLayer`) leave it as it
+    is until they are trained. State evolution does not cover this network.
+
+    Args:
+        operator: A, as an (M, N) array or an ensemble.
+        denoiser: a :class:`ConvDenoiser` built on a mixture, which all layers share; or the
+            mixture itself, for which one layer is all it takes.
+        noise_variance: σ², 0 for none; None to give it at each call.
+        variance: the t at which the layers start; by default half of VAMP's fixed point.
+
+    >>> twins = VectorMixture.from_covariances([1.0], [[0.0, 0.0]], torch.ones(1, 2, 2))
+    >>> WarmVAMP([[1.0, 0.0]], ConvDenoiser(twins), 1.0, depth=4)(torch.tensor([6.0]))
+    tensor([3.0000, 3.0000])
+    """
+
+    def __init__(
+        self,
+        operator: Any,
+        denoiser: VectorMixture | ConvDenoiser,
+        noise_variance: float | None = None,
+        depth: int = 1,
+        *,
+        learn: bool = False,
+        variance: float | None = None,
+    ) -> None:
+        super().__init__(operator, noise_variance)
+        depth, dense = check_count("depth", depth, high=MAX_DEPTH), self.operator
+        prior = denoiser.prior if isinstance(denoiser, ConvDenoiser) else denoiser
+        if not isinstance(prior, VectorMixture):
+            raise InputError("WarmVAMP needs a VectorMixture, or a ConvDenoiser built on one.")
+        if not isinstance(dense, Dense):
+            raise InputError(
+                "WarmVAMP needs one fixed matrix, with no gradient. Otherwise use VAMP."
+            )
+        if prior.length != dense.columns:
+            raise InputError(
+                f"The mixture's signals have {prior.length} entries, but the matrix has "
+                f"{dense.columns} columns."
+            )
+        if not isinstance(learn, bool):
+            raise InputError(f"WarmVAMP's learn must be True or False, not {learn!r}.")
+        if variance is None:
+            variance = _matched_variance(dense, prior, self.noise_variance or 0.0) / 2
+        self.variance, self.learn = check_positive("variance", variance), learn
+        self.is_complex, shared = denoiser.is_complex, copy.deepcopy(denoiser)
+        self.stack([PosteriorLayer(dense, prior, shared, self.variance)])
+        self.stack(HeldLayer(shared, self.variance) for _ in range(depth - 1))
+        self.layers.requires_grad_(learn)
+
+    def start(self, measurement: Measurement, message: Message | None = None) -> None:
+        if message is not None:
+            raise InputError("WarmVAMP makes its own start. To give one, use VAMP.")
+
+    def matrix_weights(self) -> Iterator[Tensor]:
+        yield self.layers[0].get_buffer("posterior.modes.exact")
+
+
+def _matched_variance(operator: Dense, prior: VectorMixture, noise_variance: float) -> float:
+    """VAMP's t₁ at its fixed point, were the denoiser each component's own Wiener filter."""
+    squares = operator.singular_values.value.double().square().cpu()
+    others = prior.floors.value.unsqueeze(1).expand(-1, prior.length - prior.rank)
+    variances = torch.cat([prior.variances.value, others], 1).double().cpu()
+    weights, power = prior.weights.value.double().cpu(), float(prior.moments()[1])
+    t1 = check_positive("The mixture's variance", power)
+    for _ in range(100):
+        alpha = min(max(float(weights @ (variances / (variances + t1)).mean(1)), 1e-9), 1 - 1e-9)
+        t2 = t1 * alpha / (1 - alpha)
+        seen = float((squares / (squares + noise_variance / t2)).sum()) / prior.length
+        t1 = min(max(t2 * (1 - seen) / max(seen, 1e-30), 1e-8 * power), 1e4 * power)
+    # Rounded, so that a resumed run finds the same number on another machine.
+    return float(f"{t1:.2g}")

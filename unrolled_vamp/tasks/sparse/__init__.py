@@ -1,0 +1,1 @@
+"""Sparse recovery that needs only A and y."""

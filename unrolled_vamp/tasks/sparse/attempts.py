@@ -1,0 +1,220 @@
+"""Runs of the self-tuning layer, from the quickest to the most careful, and their errors."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from unrolled_vamp.core.messages import Message, resolution
+from unrolled_vamp.core.tensors import abs2
+from unrolled_vamp.core.values import Tunable
+from unrolled_vamp.evaluation.verdict import RELIABLE_NMSE
+from unrolled_vamp.layers.self_tuning import SelfTuningLayer, TunedState
+from unrolled_vamp.layers.vamp import VAMPState
+from unrolled_vamp.networks.base import zero_signals
+from unrolled_vamp.operators.base import Measurement
+from unrolled_vamp.priors.base import Prior
+from unrolled_vamp.priors.bernoulli_gaussian import BernoulliGaussian
+from unrolled_vamp.priors.mixtures import Gaussian, GaussianMixture
+from unrolled_vamp.tasks.sparse.audit import (
+    hidden_noise,
+    hidden_variance,
+    support_error,
+    weak_column_error,
+)
+from unrolled_vamp.tasks.sparse.design import Design
+
+TOLERANCE = 1e-5
+_CLEAR_NMSE = 1e-3
+_UNEVEN_WEIGHTS = 9.0
+# On a well-mixed matrix, a run that never settles is at the edge of recovery, and too sure.
+_UNSETTLED = 2.5
+
+Rows = TypeVar("Rows")
+Step = Callable[[Any, Measurement], TunedState]
+
+
+class Attempt(NamedTuple):
+    """One way to run. ``density`` and ``ceiling`` are the first and most non-zeros per rank."""
+
+    prior: str
+    damping: float
+    iterations: int
+    density: float = 0.25
+    noise_share: float = 0.01
+    ceiling: float = 1.0
+
+    def layer(self, design: Design) -> SelfTuningLayer:
+        operator = design.operator
+        density = self.density * operator.singular_values.shape[0] / operator.columns
+        prior: Prior = Gaussian() if self.prior == "gaussian" else BernoulliGaussian(density)
+        if self.prior == "mixture":  # zeros, small entries, and large ones of either sign
+            weights = [1 - 2 * density, density, density / 2, density / 2]
+            prior = GaussianMixture(weights, [0, 0, 0.7, -0.7], [0, 0.02, 0.5, 0.5])
+        layer = SelfTuningLayer(prior, damping=Tunable(self.damping))
+        layer.first_noise_share, layer.density_ceiling = self.noise_share, self.ceiling
+        return layer.to(operator.device)
+
+
+# Expecting too few non-zeros keeps the iteration moving, and often out of a false fixed point.
+GREEDY = Attempt("sparse", 0.5, 250, 0.2, 1e-4, ceiling=0.2)
+LINEAR = Attempt("gaussian", 1.0, 30)
+
+
+def plan(design: Design, prior: str) -> dict[Attempt, Step]:
+    """The attempts in order, with their layers. A signal goes on only while it is unreliable."""
+    family = "mixture" if prior == "mixture" else "sparse"
+    attempts = [] if design.is_coherent else [Attempt(family, 0.85, 60)]
+    attempts += [Attempt(family, 0.5, 150), Attempt(family, 0.25, 300, 0.4, 1e-4)]
+    if prior == "auto" and not design.is_coherent:
+        attempts.append(Attempt("mixture", 0.6, 100))
+    if design.operator.singular_values.shape[0] < design.operator.columns:
+        attempts.append(GREEDY)
+    return {attempt: attempt.layer(design) for attempt in (*attempts, LINEAR)}
+
+
+class Outcome(NamedTuple):
+    """An attempt's result for the unit columns. Every field's first axis is the signal."""
+
+    estimate: Tensor
+    variance: Tensor
+    active: Tensor
+    centre: Tensor
+    """r₁, the unbiased estimate on which confidence intervals are centred."""
+    centre_variance: Tensor
+    noise_variance: Tensor
+    iterations: Tensor
+    converged: Tensor
+    error: Tensor
+    """The expected ‖x̂ − x‖² in the user's units; infinite where the run diverged."""
+    energy: Tensor
+    """‖x̂‖² in the user's units."""
+    ambiguous: Tensor
+    """Whether most of the error comes from columns that stand in for each other."""
+    weak: Tensor
+    """Whether most of it comes from short columns."""
+
+    @property
+    def is_good(self) -> Tensor:
+        return self.error <= RELIABLE_NMSE * self.energy
+
+
+def take(tree: Rows, rows: Tensor) -> Rows:
+    """The given signals of every tensor in nested named tuples."""
+    if isinstance(tree, Tensor):
+        return tree[rows]  # type: ignore[return-value]
+    if isinstance(tree, tuple):
+        return type(tree)(*(take(field, rows) for field in tree))
+    return tree
+
+
+def join(trees: list[Rows]) -> Rows:
+    """The signals of several such trees, one after another."""
+    first: Any = trees[0]
+    if isinstance(first, Tensor):
+        return torch.cat(trees)  # type: ignore[return-value,arg-type]
+    if isinstance(first, tuple):
+        return type(first)(*(join(list(fields)) for fields in zip(*trees, strict=True)))  # type: ignore[return-value]
+    return first
+
+
+def solve(
+    design: Design, steps: dict[Attempt, Step], measurement: Measurement, wanted: Tensor
+) -> Outcome:
+    """For each signal, the attempt with the least expected error. Only ``wanted`` ones retry."""
+    first, *later = steps
+    best = run(first, steps[first], design, measurement)
+    for attempt in later:
+        rows = (wanted & ~best.is_good).nonzero().squeeze(1)
+        if not len(rows):
+            break
+        outcome = run(attempt, steps[attempt], design, take(measurement, rows))
+        iterations = best.iterations.index_add(0, rows, outcome.iterations)
+        if attempt is LINEAR:  # blind to sparsity, so only for estimates far worse than zero
+            better = best.error[rows] >= 2 * (outcome.energy + outcome.error)
+        elif attempt is GREEDY:  # its prior is wrong, so only a clear success counts
+            better = outcome.converged & (outcome.error <= _CLEAR_NMSE * outcome.energy)
+        else:
+            better = outcome.is_good | (outcome.error < best.error[rows])
+        for field, new in zip(best, outcome, strict=True):
+            field[rows[better]] = new[better]
+        best = best._replace(iterations=iterations)
+    return best
+
+
+def iterate(layer: Step, measurement: Measurement, limit: int) -> tuple[TunedState, Tensor, Tensor]:
+    """Run each signal until it converges or blows up. Also: its iterations, and which it was."""
+    power = measurement.power
+    zeros = Message(zero_signals(measurement), power)
+    state: Any = VAMPState(zeros.value, zeros, torch.zeros_like(power), zeros)
+    rows = torch.arange(len(power), device=power.device)
+    finished = []
+    for iteration in range(1, limit + 1):
+        before, state = state, layer(state, measurement)
+        change, energy = (
+            abs2(x).mean(1) for x in (state.estimate - before.estimate, state.estimate)
+        )
+        # A precise estimate must settle to well within its own error.
+        error = (state.divergence * state.noisy.variance).squeeze(1)
+        enough = (1e-3 * error).clamp(energy * (resolution(power.dtype) / 4), energy * TOLERANCE**2)
+        settled = (state.noisy.variance > 0.95 * before.noisy.variance).squeeze(1)
+        converged = settled & (change <= enough)
+        done = converged | ~energy.isfinite() | (iteration == limit)
+        if done.any() or not len(rows):
+            stopped, going = done.nonzero().squeeze(1), (~done).nonzero().squeeze(1)
+            counts = torch.full_like(stopped, iteration)
+            finished.append(_Stop(rows[stopped], take(state, stopped), counts, converged[stopped]))
+            if not len(going):
+                break
+            rows, state, measurement = rows[going], take(state, going), take(measurement, going)
+    stops = join(finished)
+    return take(stops, stops.rows.argsort())[1:]
+
+
+class _Stop(NamedTuple):
+    rows: Tensor
+    state: TunedState
+    iterations: Tensor
+    converged: Tensor
+
+
+def run(attempt: Attempt, layer: Step, design: Design, measurement: Measurement) -> Outcome:
+    """Make one attempt, and check what it says of its own error."""
+    state, iterations, converged = iterate(layer, measurement, attempt.iterations)
+    own, active = state.prior.posterior(state.noisy)
+    weights = design.weights
+    energy = abs2(state.estimate).double() @ weights
+    variance = own + (hidden_variance(state, measurement) + hidden_noise(state, measurement))
+    if not design.is_coherent and not converged.all():
+        variance[~converged] *= _UNSETTLED
+    centre_variance = state.noisy.variance.double().expand(own.shape).clone()
+
+    before = variance @ weights
+    doubted = (before <= RELIABLE_NMSE * energy) & (~converged | design.is_coherent)
+    if attempt is not LINEAR and doubted.any():
+        rows = doubted.nonzero().squeeze(1)
+        audited = support_error(take(state, rows), take(measurement, rows), active[rows])
+        variance[rows] = variance[rows].maximum(audited)
+        centre_variance[rows] = centre_variance[rows].maximum(audited)
+    audited_error = variance @ weights
+    if weights.max() > _UNEVEN_WEIGHTS * weights.min():
+        variance = variance.maximum(weak_column_error(state, active, weights))
+
+    error = (
+        (variance @ weights).where(energy.isfinite(), torch.inf).nan_to_num(torch.inf, torch.inf)
+    )
+    return Outcome(
+        state.estimate,
+        variance,
+        active,
+        state.noisy.value,
+        centre_variance,
+        state.noise_variance,
+        iterations,
+        converged,
+        error,
+        energy.nan_to_num(0, 0),
+        audited_error > 2 * before,
+        error > 2 * audited_error,
+    )

@@ -1,0 +1,97 @@
+"""A matrix in the form that self-tuning needs: unit columns, none of them zero or repeated."""
+
+import torch
+from torch import Tensor
+
+from unrolled_vamp.core.tensors import abs2, seeded, to_double, to_precision
+from unrolled_vamp.operators.matrices.dense import Dense, factorize
+
+# Columns more alike than this can stand in for each other, which VAMP's one variance cannot see.
+COHERENT = 0.45
+_PARALLEL = 1e-6
+_BLOCK = 1024
+
+
+class Design:
+    """A = B C, where B has distinct unit columns and C has at most one entry in each column.
+
+    Unknown j adds ``factor[j]`` times itself to B's coefficient ``group[j]``. The factor of a zero
+    column is 0, and parallel columns share a group. Singular values below ``rounding`` times the
+    largest are dropped.
+
+    >>> design = Design(torch.tensor([[2.0, 0.0, -4.0, 0.0], [0.0, 0.0, 0.0, 1.0]]))
+    >>> design.operator.columns, design.undetermined.tolist()
+    (2, [True, True, True, False])
+    """
+
+    def __init__(self, matrix: Tensor, rounding: float = 0.0) -> None:
+        matrix = to_double(matrix.detach())
+        largest = matrix.abs().amax(0)
+        self.is_zero = largest == 0
+        seen = (~self.is_zero).nonzero().squeeze(1)
+        columns = matrix[:, seen] / largest[seen]  # so that no square overflows
+        lengths = abs2(columns).sum(0).sqrt()
+        columns /= lengths
+        leaders, phases = _find_parallel(columns)
+        distinct, group = leaders.unique(return_inverse=True)
+        columns = columns[:, distinct]
+
+        self.group = torch.zeros_like(largest, dtype=torch.long).index_copy(0, seen, group)
+        factor = phases * lengths * largest[seen]
+        self.factor = matrix.new_zeros(len(largest)).index_copy(0, seen, factor)
+        self.copies = group.bincount()[self.group]
+        self.undetermined = self.is_zero | (self.copies > 1)
+        self.inverse = torch.where(self.is_zero, 0, 1 / self.factor)
+        # What a squared error in each of B's coefficients amounts to in the user's units.
+        shares = abs2(self.inverse) / self.copies
+        self.weights = shares.new_zeros(len(distinct)).index_add(0, self.group, shares)
+        self.is_coherent = _is_coherent(columns)
+        left, singular_values, right = factorize(columns)
+        kept = singular_values > singular_values[0] * rounding
+        self.operator = Dense.from_config(left[:, kept], singular_values[kept], right[kept])
+
+    def expand(self, estimate: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        """The posterior mean and variance of x, from those of B's coefficients, in float64.
+
+        Any one of m parallel columns may have given their coefficient. An unknown behind a zero
+        column is taken to be as large as the others are on average.
+        """
+        estimate, variance = to_double(estimate)[:, self.group], variance.double()[:, self.group]
+        if not self.undetermined.any():
+            return estimate * self.inverse, variance * abs2(self.inverse)
+        share = 1 / self.copies.double()
+        mean = estimate * (self.inverse * share)
+        variance = (variance + abs2(estimate) * (1 - share)) * (abs2(self.inverse) * share)
+        typical = (abs2(mean) + variance).sum(1, keepdim=True) / (~self.is_zero).sum()
+        return mean, torch.where(self.is_zero, typical, variance)
+
+    def expand_inclusion(self, active: Tensor) -> Tensor:
+        """P(x ≠ 0 | y) for each unknown: behind a zero column, the signal's density."""
+        shared = active[:, self.group] / self.copies
+        return torch.where(self.is_zero, active.mean(1, keepdim=True), shared)
+
+
+def _find_parallel(columns: Tensor) -> tuple[Tensor, Tensor]:
+    """For each unit column, the first one parallel to it, and the phase between the two."""
+    probe = torch.randn(len(columns), generator=seeded(0), dtype=torch.float64).to(columns)
+    order = (probe @ columns).abs().argsort()  # parallel columns become neighbours
+    ordered = columns.T[order]
+    overlap = torch.linalg.vecdot(ordered[:-1], ordered[1:]).abs()
+    is_new = torch.cat([order.new_ones(1, dtype=torch.bool), 1 - overlap > _PARALLEL**2 / 2])
+    run = is_new.cumsum(0) - 1
+    firsts = order.new_zeros(len(order)).scatter_reduce(0, run, order, "amin", include_self=False)
+    leaders = torch.empty_like(order).index_copy(0, order, firsts[run])
+    return leaders, torch.linalg.vecdot(columns[:, leaders], columns, dim=0).sgn()
+
+
+def _is_coherent(columns: Tensor) -> bool:
+    """Whether any two unit columns are alike; assumed where looking would outlast the SVD."""
+    rows, count = columns.shape
+    if count > max(16 * rows, 8192):
+        return True
+    columns = to_precision(columns, torch.empty(0))
+    for start in range(0, count, _BLOCK):
+        overlaps = columns[:, start : start + _BLOCK].mH @ columns[:, start:]
+        if abs2(overlaps.fill_diagonal_(0)).max() > COHERENT**2:
+            return True
+    return False

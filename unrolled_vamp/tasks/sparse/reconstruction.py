@@ -1,0 +1,204 @@
+"""Recover x from A and y alone."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unrolled_vamp.core.checks import check_matrix, check_matrix_size, check_names, check_number
+from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.tensors import TensorLike, abs2, as_tensor, matmul, to_double, to_precision
+from unrolled_vamp.deploy.compilation import compiled_if_repaid
+from unrolled_vamp.evaluation.result import Recovery, describe_undetermined
+from unrolled_vamp.evaluation.verdict import NOISY_SHARE, RELIABLE_NMSE, Verdict, decide
+from unrolled_vamp.networks.vamp import VAMP
+from unrolled_vamp.operators.base import Operator
+from unrolled_vamp.operators.convert import as_operator
+from unrolled_vamp.priors.mixtures import Gaussian
+from unrolled_vamp.tasks.sparse.attempts import plan, solve
+from unrolled_vamp.tasks.sparse.bases import basis_matrix
+from unrolled_vamp.tasks.sparse.design import Design
+
+PRIORS = ("auto", "sparse", "mixture")
+_USUAL_ITERATIONS = 18
+
+
+def reconstruct(
+    A: Any,
+    y: TensorLike,
+    *,
+    prior: str = "auto",
+    basis: str | TensorLike | None = None,
+    noise_variance: float | None = None,
+) -> Recovery:
+    """Recover x from y = A x + w, with nothing else known, and say how good the answer is.
+
+    Self-tuning VAMP fits the noise and the prior to each signal, stops when that signal has
+    converged, and tries more carefully where the result is unreliable.
+
+    Args:
+        A: the (M, N) matrix, real or complex, dense or sparse, or an operator small enough to form.
+        y: the measurements, shaped (*batch, M). Results have their precision and their device.
+        prior: "sparse" fits a Bernoulli-Gaussian, "mixture" zeros plus three Gaussians, and "auto"
+            the second where the first fails.
+        basis: where x is sparse: "dct", a wavelet such as "db4", or a matrix Ψ with x = Ψ c.
+        noise_variance: σ² if it is known. Tuning never goes below it.
+
+    >>> from unrolled_vamp import BernoulliGaussian
+    >>> A = torch.randn(100, 200, generator=torch.Generator().manual_seed(0))
+    >>> x = BernoulliGaussian(density=0.1).sample(200, generator=1)
+    >>> result = reconstruct(A, A @ x)
+    >>> torch.allclose(result.estimate, x, atol=1e-4), bool(result.reliable)
+    (True, True)
+    """
+    device = y.device if isinstance(y, Tensor) else None
+    reconstructor = Reconstructor(A, prior=prior, basis=basis, device=device)
+    result = reconstructor(y, noise_variance)
+    if result.undetermined.any():
+        warnings.warn(describe_undetermined(result.undetermined), stacklevel=2)
+    return result
+
+
+class Reconstructor:
+    """:func:`reconstruct` for many calls with one matrix, which is factorized here, once."""
+
+    @torch.no_grad()
+    def __init__(
+        self,
+        A: Any,
+        *,
+        prior: str = "auto",
+        basis: str | TensorLike | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        check_names("prior", [prior], PRIORS)
+        matrix, self.shapes = _as_matrix(A)
+        matrix = matrix.to(device)
+        rounding = torch.finfo(matrix.dtype).eps
+        self.basis = None
+        if basis is not None:
+            self.basis = basis_matrix(basis, self.shapes.input_shape).to(matrix.device)
+            matrix = _in_basis(to_double(matrix), self.basis, rounding)
+        self.design = Design(matrix, rounding)
+        self._network = VAMP(self.design.operator, Gaussian(), 0.0, depth=1)
+        self._steps = plan(self.design, prior)
+        self._compiled = False
+        self.chunk_size = chunk_size(max(matrix.shape), matrix.device)
+
+    def expect(self, count: int) -> None:
+        """Compile the first attempt's layer, if ``count`` more signals will repay the wait."""
+        if not self._compiled:
+            attempt, layer = next(iter(self._steps.items()))
+            work = count * self.design.operator.columns * _USUAL_ITERATIONS
+            self._steps[attempt] = compiled_if_repaid(layer, work)
+            self._compiled = self._steps[attempt] is not layer
+
+    @torch.no_grad()
+    def __call__(self, y: TensorLike, noise_variance: float | None = None) -> Recovery:
+        """Recover each signal of y, a chunk at a time."""
+        floor = check_number("noise_variance", noise_variance or 0.0, low=0)
+        y = self.shapes.check_measurements(y)
+        batch = y.shape[: -len(self.shapes.output_shape)]
+        rows = y.reshape(batch.numel(), self.shapes.rows)
+        self.expect(len(rows))
+        fields: dict[str, Tensor] = {}
+        for start in range(0, max(len(rows), 1), self.chunk_size):
+            chunk = rows[start : start + self.chunk_size].to(self.design.operator.device)
+            for name, values in self._recover(chunk, floor).items():
+                if name not in fields:
+                    fields[name] = y.new_empty((len(rows), *values.shape[1:]), dtype=values.dtype)
+                fields[name][start : start + len(values)] = values
+        shaped = {name: f.reshape((*batch, *f.shape[1:])) for name, f in fields.items()}
+        return Recovery(**shaped, undetermined=self.design.undetermined.to(y.device))
+
+    def _recover(self, y: Tensor, floor: float) -> dict[str, Tensor]:
+        design, y = self.design, to_precision(y, y)
+        finite = y.isfinite().all(1, keepdim=True)
+        peak = y.abs().amax(1, keepdim=True)
+        solvable = finite & (peak > 0)
+        # The others get a stand-in, and a scale that gives 0 or NaN.
+        scale = peak.double().where(finite, torch.nan)
+        measurement = self._network.measure(
+            torch.where(solvable, y / peak, 1.0),
+            noise_variance=(floor / scale / scale).where(solvable, 0).clamp_max(1),
+        )
+        best = solve(design, self._steps, measurement, solvable.squeeze(1))
+        estimate, variance = design.expand(best.estimate, best.variance)
+        unbiased, spread = design.expand(best.centre, best.centre_variance)
+        spread = spread.masked_fill(design.is_zero, torch.inf)
+        inclusion = design.expand_inclusion(best.active)
+        if self.basis is not None:
+            estimate, unbiased = (matmul(c, self.basis.T) for c in (estimate, unbiased))
+            gains = abs2(self.basis).T
+            spread = spread.nan_to_num(posinf=0) @ gains
+            spread = spread.masked_fill(gains[design.is_zero].sum(0) > 1e-24, torch.inf)
+            variance = variance @ gains
+
+        error, energy = variance.sum(1), abs2(estimate).sum(1)
+        finite, solvable = finite.squeeze(1), solvable.squeeze(1)
+        predicted = (error / (error + energy)).nan_to_num(1.0) * solvable
+        noise_share = best.noise_variance.squeeze(1) / abs2(measurement.y).mean(1)
+        verdict = decide(
+            (~finite, Verdict.NOT_FINITE),
+            (~solvable | (error <= RELIABLE_NMSE * energy), Verdict.RELIABLE),
+            (
+                design.undetermined.any() & (best.is_good | (error > 2 * best.error)),
+                Verdict.UNDETERMINED,
+            ),
+            (best.ambiguous, Verdict.AMBIGUOUS),
+            (best.weak, Verdict.WEAK_COLUMNS),
+            (noise_share > NOISY_SHARE, Verdict.NOISY),
+            (solvable, Verdict.TOO_DENSE),
+        )
+        signals = {
+            "estimate": estimate * scale,
+            "variance": variance * scale * scale,
+            "unbiased": unbiased * scale,
+            "standard_error": torch.where(spread.isinf(), spread, spread.sqrt() * scale),
+        }
+        numbers = {name: s.unflatten(1, self.shapes.input_shape) for name, s in signals.items()} | {
+            "inclusion": inclusion * scale.sign().where(scale >= 0, torch.nan),
+            "predicted_nmse": predicted.where(finite, torch.inf),
+            "noise_variance": (best.noise_variance * scale * scale).squeeze(1),
+        }
+        counts = {"verdict": verdict, "iterations": best.iterations * solvable}
+        return {name: to_precision(values, y) for name, values in numbers.items()} | counts
+
+
+def chunk_size(length: int, device: torch.device) -> int:
+    """How many signals of this length to take at once: enough to be fast, and no more."""
+    return max(1, min(2**14, (2**19 if device.type == "cpu" else 2**24) // length))
+
+
+def _as_matrix(A: Any) -> tuple[Tensor, Operator]:
+    """A's entries, and an operator that holds only its shapes."""
+    if hasattr(A, "toarray"):  # SciPy's sparse matrices
+        check_matrix_size(*A.shape)
+        A = A.toarray()
+    if as_operator.dispatch(type(A)) is as_operator.dispatch(object):
+        matrix = check_matrix(as_tensor(A, "The matrix A").detach())
+        return matrix, Operator((matrix.shape[1],), (matrix.shape[0],))
+    operator = as_operator(A, False)
+    if operator.batch_shape:
+        raise InputError("reconstruct takes one matrix for all signals. Call it once per matrix.")
+    check_matrix_size(operator.rows, operator.columns)
+    impulses = torch.arange(operator.columns, device=operator.device)
+    columns = [
+        operator((impulses == some[:, None]).double().unflatten(1, operator.input_shape)).flatten(1)
+        for some in impulses.split(chunk_size(operator.columns, operator.device))
+    ]
+    matrix = torch.cat(columns).T
+    # A transform leaves rounding errors where a column is zero.
+    matrix = _without_dust(matrix, torch.finfo(matrix.dtype).eps * matrix.norm())
+    return check_matrix(matrix), Operator(operator.input_shape, operator.output_shape)
+
+
+def _in_basis(matrix: Tensor, basis: Tensor, rounding: float) -> Tensor:
+    check_matrix_size(len(matrix), basis.shape[1])
+    dust = 4 * rounding * (abs2(matrix).sum(0) @ abs2(basis)).sqrt() + 1e-14 * matrix.norm()
+    return check_matrix(_without_dust(matmul(matrix, basis), dust))
+
+
+def _without_dust(matrix: Tensor, least_norm: Tensor) -> Tensor:
+    return matrix * (torch.linalg.vector_norm(matrix, dim=0) > least_norm)

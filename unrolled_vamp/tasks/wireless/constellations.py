@@ -1,0 +1,188 @@
+"""Symbol alphabets whose points carry bits."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from unrolled_vamp.core.checks import check_count
+from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.messages import Message, Posterior
+from unrolled_vamp.core.registry import register
+from unrolled_vamp.core.tensors import TensorLike, abs2, as_tensor, to_complex
+from unrolled_vamp.core.values import FixedArray
+from unrolled_vamp.priors.base import Components
+from unrolled_vamp.priors.mixtures import MAX_COMPONENTS, Discrete
+
+# The log of a share that no sum can notice. Smaller ones turn subnormal, which is slow.
+_NEGLIGIBLE = -40.0
+
+
+def binary(indices: Tensor, bits: int) -> Tensor:
+    """The binary digits of each index along a new last axis, most significant first."""
+    return indices.unsqueeze(-1) >> torch.arange(bits - 1, -1, -1, device=indices.device) & 1
+
+
+def log_add(a: Tensor, b: Tensor) -> Tensor:
+    """log(exp a + exp b), several times faster than ``logaddexp`` where one term underflows."""
+    return torch.maximum(a, b) + (a - b).abs().neg().clamp_min(_NEGLIGIBLE).exp().log1p()
+
+
+def bit_llrs(scores: Tensor) -> Tensor:
+    """log P(bit = 0) / P(bit = 1), shaped (..., bits), from log-probabilities (2^bits, ...)."""
+    ratios = []
+    while len(scores) > 1:
+        halves = scores.unflatten(0, (2, -1))
+        sums = halves
+        while sums.shape[1] > 1:
+            sums = log_add(*sums.chunk(2, 1))
+        ratios.append(sums[0, 0] - sums[1, 0])
+        scores = log_add(*halves)
+    return torch.stack(ratios, -1)
+
+
+def _leading(points: Tensor, like: Tensor) -> Tensor:
+    # A short axis is summed much faster in front than at the end.
+    return points.reshape(-1, *(1,) * like.ndim)
+
+
+@register
+class Constellation(Discrete):
+    """2ᵇ equally likely points. ``values[k]`` carries the bits of k, most significant first.
+
+    >>> pulses = Constellation([-3, -1, 3, 1])
+    >>> pulses.modulate([[1, 0], [0, 1]]), pulses.demodulate([2.6, -0.8]).tolist()
+    (tensor([ 3., -1.]), [[1, 0], [0, 1]])
+    """
+
+    def __init__(self, values: TensorLike) -> None:
+        super().__init__(values)
+        del self.probabilities  # Coded bits are fair, so there is nothing to learn.
+        points = self.values.value
+        self.order = len(points)
+        self.bits_per_symbol = _bits("The number of values", self.order)
+        distances = (points[:, None] - points).abs().fill_diagonal_(math.inf)
+        self.spacing = float(distances.min())
+        self.energy = float(abs2(points).mean())
+        if self.spacing == 0:
+            raise InputError("A constellation's values must all differ.")
+
+    @property
+    def points(self) -> Tensor:
+        """The points, shaped (order,), in single precision."""
+        return self.values.like(torch.empty(0, dtype=torch.float32))
+
+    @property
+    def labels(self) -> Tensor:
+        """Each point's bits, shaped (order, bits_per_symbol)."""
+        return binary(torch.arange(self.order, device=self.points.device), self.bits_per_symbol)
+
+    def components(self) -> Components:
+        points = self.values.like(torch.empty(0, dtype=torch.float64))
+        zeros = torch.zeros_like(points.real)
+        return Components(zeros + 1 / self.order, points, zeros)
+
+    def indices(self, bits: Tensor) -> Tensor:
+        """The index of the point that carries each row of ``bits``."""
+        places = 2 ** torch.arange(self.bits_per_symbol - 1, -1, -1, device=bits.device)
+        return (bits.long() * places).sum(-1)
+
+    def modulate(self, bits: TensorLike) -> Tensor:
+        """The points, shaped (...,), that carry 0/1 ``bits`` shaped (..., bits_per_symbol)."""
+        digits = as_tensor(bits, "bits")
+        if digits.shape[-1:] != (self.bits_per_symbol,):
+            raise InputError(
+                f"bits has shape {tuple(digits.shape)}, but its last axis must hold one symbol's "
+                f"{self.bits_per_symbol}. Pass bits.reshape(-1, {self.bits_per_symbol})."
+            )
+        if not ((digits == 0) | (digits == 1)).all():
+            raise InputError("bits must be 0 or 1.")
+        return self.points.to(digits.device)[self.indices(digits)]
+
+    def demodulate(self, symbols: TensorLike) -> Tensor:
+        """The bits, shaped (..., bits_per_symbol), of the point nearest to each of ``symbols``."""
+        r = as_tensor(symbols, "symbols")
+        distances = abs2(r.unsqueeze(-1) - self.values.like(r).to(r.device))
+        return binary(distances.argmin(-1), self.bits_per_symbol)
+
+    def llr(self, message: Message) -> Tensor:
+        """Each bit's log P(0 | r) / P(1 | r) for r = x + N(0, t): (*r.shape, bits_per_symbol)."""
+        r = message.value
+        half = 1.0 if r.is_complex() or self.is_complex else 0.5
+        return bit_llrs(abs2(r - _leading(self.values.like(r), r)) * (-half / message.variance))
+
+
+@register
+class QAM(Constellation):
+    """Square quadrature amplitude modulation with unit mean energy.
+
+    The Gray labels are those of 5G (3GPP TS 38.211, section 5.1): bits 0, 2, 4, ... set the real
+    part and bits 1, 3, 5, ... the imaginary part.
+
+    >>> QAM(16).modulate([0, 1, 1, 0]) * math.sqrt(10)
+    tensor(3.-1.j)
+    """
+
+    def __init__(self, order: int = 16) -> None:
+        bits = _bits("order", order)
+        if bits % 2:
+            raise InputError(
+                f"QAM's order must be 4, 16, 64, 256, 1024 or 4096, not {order}. Use PSK({order}), "
+                "or Constellation(values) for points of your own."
+            )
+        scale = math.sqrt(1.5 / (order - 1))
+        labels = binary(torch.arange(order), bits)
+        real, imaginary = (scale * _amplitudes(labels[:, part::2]) for part in (0, 1))
+        super().__init__(torch.complex(real, imaginary))
+        axis_labels = binary(torch.arange(math.isqrt(order)), bits // 2)
+        self.levels = FixedArray(scale * _amplitudes(axis_labels))
+
+    def _axis_scores(self, message: Message) -> tuple[Tensor, Tensor]:
+        """The levels and their log-likelihoods, (√order, 2, *r.shape): the two parts decouple."""
+        r = to_complex(message.value)
+        parts = torch.stack([r.real, r.imag])
+        levels = _leading(self.levels.like(r), parts)
+        return levels, (parts - levels).square() * (-1 / message.variance)
+
+    def posterior(self, message: Message) -> Posterior:
+        levels, scores = self._axis_scores(message)
+        shares = (scores - scores.detach().amax(0)).clamp_min(_NEGLIGIBLE).exp()
+        total = shares.sum(0)
+        mean = (shares * levels).sum(0) / total
+        variance = (shares * (levels - mean).square()).sum(0) / total
+        return Posterior(torch.complex(*mean), variance.sum(0))
+
+    def llr(self, message: Message) -> Tensor:
+        return bit_llrs(self._axis_scores(message)[1]).movedim(0, -1).flatten(-2)
+
+
+@register
+class PSK(Constellation):
+    """Phase-shift keying: the points exp(2πi k / order), with the Gray label k XOR (k >> 1).
+
+    ``PSK(2)`` is BPSK. Its points, +1 for bit 0 and −1 for bit 1, are real.
+
+    >>> PSK(2).points, PSK(8).demodulate([1j]).tolist()
+    (tensor([ 1., -1.]), [[0, 1, 1]])
+    """
+
+    def __init__(self, order: int = 4) -> None:
+        _bits("order", order)
+        steps = torch.arange(order)
+        angles = (steps ^ (steps >> 1)).argsort().double() * (2 * math.pi / order)
+        super().__init__(angles.cos() if order == 2 else torch.complex(angles.cos(), angles.sin()))
+
+
+def _bits(name: str, order: int) -> int:
+    bits = check_count(name, order, low=2, high=MAX_COMPONENTS).bit_length() - 1
+    if order != 2**bits:
+        raise InputError(f"{name} must be a power of 2, not {order}.")
+    return bits
+
+
+def _amplitudes(labels: Tensor) -> Tensor:
+    """Gray-labelled odd integers: the first bit is the sign, and each later one folds the rest."""
+    amplitudes = torch.zeros(len(labels), dtype=torch.float64)
+    for place, bit in enumerate(labels.flip(1).T):
+        amplitudes = (1 - 2 * bit) * (2**place - amplitudes)
+    return amplitudes

@@ -1,0 +1,128 @@
+"""From received vectors to symbols, bits and log-likelihood ratios."""
+
+import copy
+import math
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from unrolled_vamp.core.checks import check_finite, check_names
+from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.tensors import TensorLike, to_complex, to_precision
+from unrolled_vamp.io.checkpoint import load
+from unrolled_vamp.tasks.wireless.channel import Channel
+from unrolled_vamp.tasks.wireless.constellations import Constellation
+from unrolled_vamp.tasks.wireless.detector import Detector, check_constellation
+from unrolled_vamp.tasks.wireless.exact import check_enumerable, exact_llr
+
+METHODS = ("auto", "vamp", "lmmse", "exact")
+_EXACT_UP_TO_BITS = 8  # so few vectors are tried about as fast as the layers run
+_CHUNK_ENTRIES = {"cpu": 2**21, "other": 2**25}
+
+Model = Detector | str | os.PathLike[str]
+
+
+class Detection(NamedTuple):
+    """Hard and soft decisions. They agree: a bit is 1 where its LLR is negative."""
+
+    symbols: Tensor
+    """The points that carry ``bits``, shaped (*batch, N)."""
+    llr: Tensor
+    """log P(bit = 0 | y) / P(bit = 1 | y), shaped (*batch, N, bits_per_symbol). Always finite."""
+    bits: Tensor
+    """0 or 1, shaped as ``llr``."""
+    indices: Tensor
+    """The symbols' places in ``constellation.points``."""
+
+
+def detect(
+    H: TensorLike,
+    y: TensorLike,
+    constellation: Constellation,
+    noise_variance: TensorLike,
+    *,
+    method: str = "auto",
+    depth: int | None = None,
+    model: Model | None = None,
+) -> Detection:
+    """Detect the symbols x in y = H x + w, on the device that y is on.
+
+    Args:
+        H: the channels, (*batch, M, N). Batch axes of size 1, or missing in front, are shared.
+        y: the received vectors, (*batch, M).
+        constellation: the symbols' alphabet, such as ``QAM(16)``.
+        noise_variance: E|w|² for one receiver: a number, or one for each vector. 0 is allowed.
+        method: "vamp" runs a :class:`Detector`, "lmmse" its first layer alone, and "exact" tries
+            every vector of symbols. "auto" is exact up to 8 bits a vector, and otherwise "vamp".
+        depth: the number of layers, 10 by default.
+        model: a trained :class:`Detector`, its file, or "mimo" for the shipped one.
+
+    >>> from unrolled_vamp import QAM, Rayleigh
+    >>> H, x = Rayleigh(8, 4).batch(100, seed=0), QAM(16).sample((100, 4), generator=1)
+    >>> result = detect(H, (H @ x[..., None])[..., 0], QAM(16), noise_variance=1e-3)
+    >>> torch.equal(result.symbols, x), result.llr.shape
+    (True, torch.Size([100, 4, 4]))
+    """
+    channel = Channel(H)
+    y = check_finite("y", y)
+    if channel.rows > 1 and y.shape[-2:] == (channel.rows, 1):
+        raise InputError(f"y holds columns, of shape {tuple(y.shape)}. Pass y[..., 0].")
+    y = channel.check_measurements(y)
+    if not isinstance(H, Tensor):
+        channel = channel.to(y.device)
+    if channel.device != y.device:
+        raise InputError(f"H is on {channel.device}, but y is on {y.device}. Move one of them.")
+    bits = check_constellation(constellation).bits_per_symbol
+    (method,) = check_names("method", str(method).lower(), METHODS)
+    if method == "auto":
+        few = channel.columns * bits <= _EXACT_UP_TO_BITS and model is None and depth is None
+        method = "exact" if few else "vamp"
+    net = _detector(constellation, method, depth, model).to(y.device)
+    width = check_enumerable(constellation, channel.columns) if method == "exact" else 0
+    size = channel.columns * max(channel.rows, channel.columns, constellation.order, width)
+
+    def soft(matrices: Tensor, received: Tensor, noise: Tensor) -> Tensor:
+        if method == "exact":
+            return exact_llr(net.measure(received, matrices, noise), net.constellation)
+        return net.llr(received, matrices, noise)
+
+    batch = y.shape[:-1]
+    noises = net.noise_per_signal(noise_variance, to_precision(y, y).real[..., :1])
+    # Chunks bound the memory, and on a CPU they stay in the cache from layer to layer.
+    chunk = max(1, _CHUNK_ENTRIES["cpu" if y.is_cpu else "other"] // size)
+    flat = y.reshape(-1, channel.rows).split(chunk), noises.reshape(-1).split(chunk)
+    chunks = zip(_channels(channel, batch, chunk), *flat, strict=True)
+    llr = torch.cat([soft(*part) for part in chunks]).reshape(*batch, channel.columns, bits)
+    decided = (llr < 0).long()
+    indices = constellation.indices(decided)
+    symbols = net.constellation.values.like(y)[indices]
+    return Detection(to_complex(symbols) if y.is_complex() else symbols, llr, decided, indices)
+
+
+def _channels(channel: Channel, batch: torch.Size, chunk: int) -> Iterator[Tensor]:
+    """The matrices of each chunk of the flat batch. Shared ones are copied a chunk at a time."""
+    matrices = channel.entries.reshape(-1, channel.rows, channel.columns)
+    if len(matrices) == math.prod(batch):
+        return iter(matrices.split(chunk))
+    owners = torch.arange(len(matrices), device=matrices.device).reshape(channel.batch_shape)
+    return (matrices[part] for part in owners.expand(batch).flatten().split(chunk))
+
+
+def _detector(
+    constellation: Constellation, method: str, depth: int | None, model: Model | None
+) -> Detector:
+    if method != "vamp":
+        if model is not None or depth is not None:
+            raise InputError(f'model and depth belong to the method "vamp", not to "{method}".')
+        return Detector(constellation, depth=1)
+    if model is None:
+        return Detector(constellation) if depth is None else Detector(constellation, depth)
+    net = load(model) if isinstance(model, str | os.PathLike) else model
+    if not isinstance(net, Detector):
+        raise InputError(f'model must be a Detector, such as "mimo", not a {type(net).__name__}.')
+    if depth not in (None, net.depth):
+        raise InputError(f"This model has {net.depth} layers. Leave depth out.")
+    return copy.deepcopy(net).with_constellation(constellation).requires_grad_(False)

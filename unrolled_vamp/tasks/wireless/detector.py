@@ -1,0 +1,199 @@
+"""The network that detects symbols."""
+
+import copy
+import math
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import logsigmoid
+
+from unrolled_vamp.core.checks import check_count
+from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.messages import Message
+from unrolled_vamp.core.registry import register
+from unrolled_vamp.core.tensors import TensorLike, to_complex, to_precision
+from unrolled_vamp.networks.base import Network, zero_signals
+from unrolled_vamp.operators.base import Measurement
+from unrolled_vamp.tasks.wireless.channel import Channel
+from unrolled_vamp.tasks.wireless.constellations import Constellation, log_add
+from unrolled_vamp.tasks.wireless.cooled import DetectorLayer, DetectorState, Role, misfit
+
+MAX_DEPTH = 1000
+
+# Fitted for calibrated LLRs on systems from 4×4 to 128×64, at error rates from 1e-2 to 1e-4.
+_FAILURE_ODDS = 0.4
+_FAILURE_EXCESS = 1 / 32
+_FALLBACK_SHARE = 1 / 3
+_PAIR_ODDS = 0.03
+_PAIR_HEAT = 1.5
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def hedge(llr: Tensor, fallback: Tensor, log_share: Tensor) -> Tensor:
+    """Mix a share, (*batch, 1), of the ``fallback``'s bit probabilities into those of ``llr``."""
+    weight = log_share.unsqueeze(-1)
+    rest = torch.log1p(-weight.exp())
+    # log P(1) = log P(0) − LLR, which is exact where P(1) rounds to 1.
+    own, other = (-log_add(-ratio, ratio.new_zeros(())) for ratio in (llr, fallback))
+    zero = log_add(rest + own, weight + other)
+    return zero - log_add(rest + (own - llr), weight + (other - fallback))
+
+
+def failure_log_odds(estimate: Tensor, measurement: Measurement, spacing: float) -> Tensor:
+    """How far the residual speaks for wrong symbols rather than for noise alone: (*batch, 1).
+
+    When message passing fails on a small system, it is sure of wrong symbols. They add to the
+    residual's variance in proportion to the squared distance between received neighbours.
+    """
+    half = 1.0 if measurement.y.is_complex() else 0.5
+    gain = measurement.prepared.gram.diagonal(dim1=-2, dim2=-1).real.mean(-1, keepdim=True)
+    excess = _FAILURE_EXCESS * half * spacing**2 * gain / measurement.noise_variance
+    evidence = misfit(estimate, measurement) * (excess / (1 + excess)) - excess.log1p()
+    return math.log(_FAILURE_ODDS) + half * measurement.operator.rows * evidence
+
+
+def excess_coherence(measurement: Measurement) -> Tensor:
+    """A column's squared cosines with the others, summed, beyond those of independent columns.
+
+    It is the mean over the columns, shaped (*batch, 1). Along such columns two wrong symbols can
+    cancel in y, which a variance for each symbol alone does not foresee.
+    """
+    gram, operator = measurement.prepared.gram, measurement.operator
+    gains = gram.diagonal(dim1=-2, dim2=-1).real.clamp_min(1e-18)
+    scaled = gram * gains.reciprocal().unsqueeze(-1)
+    coherence = (scaled * scaled.mT).real.sum(-1).mean(-1, keepdim=True) - 1
+    return (coherence - (operator.columns - 1) / operator.rows).clamp_min(0)
+
+
+@register
+class Detector(Network):
+    """Detects the symbols x in y = H x + w, with a new H at every call. :func:`detect` runs it.
+
+    ``net(y, H, noise_variance)`` is the symbols' posterior mean and ``net.llr`` gives the bits'
+    log-likelihood ratios; both are differentiable. The layers (:class:`DetectorLayer`) cool from
+    a high temperature to 1. One layer alone is the LMMSE detector, whose vague but true
+    probabilities are mixed into the LLRs as far as the last layer fits y badly. The LLRs also
+    soften as far as the channel's columns are correlated.
+
+    Args:
+        constellation: the symbols' alphabet.
+        depth: the number of layers.
+        learn: whether the layers' dampings and advisers are trained.
+        hidden: the width of a learned :class:`Adviser` in all but the last three layers, or 0.
+        reuse: let a tall system run the classical layers and factorize in three of them
+            only. By default it does unless the network learns.
+
+    >>> from unrolled_vamp import PSK
+    >>> Detector(PSK(2))([0.9, -1.2], torch.eye(2), noise_variance=0.1)
+    tensor([ 1.0000, -1.0000], dtype=torch.float64)
+    """
+
+    def __init__(
+        self,
+        constellation: Constellation,
+        depth: int = 10,
+        *,
+        learn: bool = False,
+        hidden: int = 0,
+        reuse: bool | None = None,
+    ) -> None:
+        super().__init__(None)
+        depth = check_count("depth", depth, high=MAX_DEPTH)
+        self.hidden = check_count("hidden", hidden, low=0, high=1024)
+        self.learn = bool(learn)
+        self.reuse = reuse = not self.learn if reuse is None else bool(reuse)
+        for number in range(1, depth + 1):
+            role: Role = "renew" if number in (depth // 3, 5 * depth // 6) else "keep"
+            heat = (depth - number) / max(depth - 1, 1)
+            # The last layers go unadvised, so that the variances behind the LLRs are true ones.
+            width = hidden if number <= depth - 3 else 0
+            self.stack([DetectorLayer(constellation, heat, role if reuse else "always", width)])
+        self._adopt(constellation)
+        self.requires_grad_(self.learn)
+
+    def _adopt(self, constellation: Constellation) -> None:
+        own = copy.deepcopy(check_constellation(constellation)).to(next(self.parameters()).device)
+        self.is_complex = own.is_complex
+        for layer in self.layers:
+            layer.denoiser = own
+
+    @property
+    def constellation(self) -> Constellation:
+        """The symbols' alphabet."""
+        return check_constellation(self.denoiser)
+
+    def with_constellation(self, constellation: Constellation) -> Self:
+        """A detector of other symbols that shares this one's weights."""
+        other = _shallow(self)
+        other.layers = nn.ModuleList(map(_shallow, self.layers))
+        other._adopt(constellation)
+        return other
+
+    def operator_for(self, given: Any) -> Channel:
+        given = self.operator if given is None else given
+        if given is None:
+            raise InputError(
+                "A detector has no channel of its own: call net(y, H, noise_variance)."
+            )
+        return given if isinstance(given, Channel) else Channel(getattr(given, "entries", given))
+
+    def measure(
+        self, y: TensorLike, operator: Any = None, noise_variance: TensorLike | None = None
+    ) -> Measurement:
+        channel, y, prepared, noise, power = super().measure(y, operator, noise_variance)
+        assert isinstance(channel, Channel)
+        if y.is_complex() and not self.is_complex:
+            # Real symbols are seen twice, in the real and in the imaginary part of y.
+            matrix = to_complex(channel.entries)
+            stacked = torch.cat([matrix.real, matrix.imag], -2)
+            return self.measure(torch.cat([y.real, y.imag], -1), stacked, noise / 2)
+        rounding = channel.rounding(prepared).amin(-1, keepdim=True) * self.constellation.energy
+        return Measurement(channel, y, prepared, torch.maximum(noise, rounding), power)
+
+    def start(self, measurement: Measurement, message: Message | None = None) -> DetectorState:
+        if message is not None:
+            raise InputError("A detector starts from its constellation, and takes no start.")
+        zeros = zero_signals(measurement)
+        mean, variance = (to_precision(moment, zeros) for moment in self.constellation.moments())
+        first = Message(zeros + mean, variance.expand(zeros.shape), measurement.operator.groups)
+        return DetectorState(first.value, first, first, first)
+
+    def llr(self, y: TensorLike, operator: Any, noise_variance: TensorLike) -> Tensor:
+        """log P(bit = 0 | y) / P(bit = 1 | y), shaped (*batch, N, bits_per_symbol)."""
+        measurement = self.measure(y, operator, noise_variance)
+        points = self.constellation
+        for number, last in enumerate(self.states(measurement), start=1):
+            if number == 1:
+                first = last.linear
+            if number <= max(self.depth // 3, 1):
+                early = last.linear
+        llr = points.llr(last.noisy)
+        if self.depth == 1:
+            return llr
+        # On a tall system an early layer still allows for pairs of errors. On a square one it is
+        # too vague to help, and the LLRs shrink instead.
+        coherence = excess_coherence(measurement)
+        load = min(measurement.operator.columns / measurement.operator.rows, 1)
+        llr = llr / (1 + _PAIR_HEAT * max(2 * load - 1, 0) * coherence).unsqueeze(-1)
+        pair_odds = (_PAIR_ODDS * (1 - load) * coherence).clamp_min(1e-30)
+        llr = hedge(llr, points.llr(early), logsigmoid(pair_odds.log()))
+        failure = logsigmoid(failure_log_odds(last.estimate, measurement, points.spacing))
+        return hedge(llr, points.llr(first), failure + math.log(_FALLBACK_SHARE))
+
+
+def _shallow(module: Module) -> Module:
+    twin = copy.copy(module)
+    twin._modules = dict(module._modules)
+    return twin
+
+
+def check_constellation(constellation: Any) -> Constellation:
+    """The argument, if its points carry bits."""
+    if not isinstance(constellation, Constellation):
+        raise InputError(
+            "constellation must be QAM(order), PSK(order) or Constellation(values), not a "
+            f"{type(constellation).__name__}."
+        )
+    return constellation

@@ -1,0 +1,1 @@
+"""How far a run at a finite N strays from state evolution."""

@@ -1,0 +1,1 @@
+"""Limits and closed forms, for choosing a system before building it."""

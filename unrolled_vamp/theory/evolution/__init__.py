@@ -1,0 +1,1 @@
+"""State evolution: the layers, run on stand-ins for a large problem."""

@@ -1,0 +1,78 @@
+"""Expectations over r = x + N(0, τ), as a weighted message that any separable denoiser can take."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unrolled_vamp.core.denoiser import Denoiser
+from unrolled_vamp.core.messages import Groups, Message, Posterior
+from unrolled_vamp.core.tensors import abs2
+from unrolled_vamp.priors.base import Prior
+
+# Panel edges, in deviations. The odd spacing keeps them off round thresholds.
+_REAL_EDGES = torch.arange(51, dtype=torch.float64) * 0.2377
+_COMPLEX_EDGES = torch.arange(20, dtype=torch.float64) * 0.4753
+_ABSCISSAE, _WEIGHTS = (torch.from_numpy(part) for part in np.polynomial.legendre.leggauss(6))
+_ANGLES = 48
+
+
+class WeightedNodes(Groups):
+    """Quadrature nodes in place of a signal's entries: their mean is an expectation."""
+
+    def __init__(self, weights: Tensor) -> None:
+        super().__init__()
+        self.weights = weights
+
+    def mean(self, field: Tensor) -> Tensor:
+        return (field * self.weights).sum(-1, keepdim=True)
+
+
+def noisy_nodes(
+    prior: Prior, variance: Tensor, denoiser: Denoiser, assumed: Tensor, is_complex: bool
+) -> Message:
+    """Nodes for r = x + N(0, ``variance``), as the message that tells the denoiser ``assumed``.
+
+    Each of the prior's components gets Gauss-Legendre panels in the distance from its mean. They
+    are split at the denoiser's kinks, and refined wherever the denoiser or the true posterior
+    turns on a smaller scale. Fixed Gauss-Hermite nodes miss both by up to 1 dB.
+    """
+    grid = (_COMPLEX_EDGES if is_complex else _REAL_EDGES).to(variance.device)
+    weights, means, variances = prior.components()
+    regions = denoiser.turning_regions(assumed)
+    centres = torch.cat([means, regions[0]]).detach()
+    widths = torch.cat([variances + variance, regions[1]]).detach().sqrt()
+    kinks = denoiser.kinks(assumed)
+    directions = grid.new_tensor([1.0, -1.0])
+    if is_complex:
+        circular = not centres.any()
+        turns = torch.arange(1 if circular else _ANGLES, dtype=grid.dtype, device=grid.device)
+        directions = torch.exp(2j * math.pi * (turns + 0.5) / _ANGLES)
+    nodes, masses = [], []
+    for weight, mean, spread in zip(weights, means, variances + variance, strict=True):
+        own = grid * spread.detach().sqrt()
+        narrow = widths < own[1] / grid[1] / 2
+        offsets = torch.cat([-grid, grid]) * widths[narrow, None]
+        refined = ((centres[narrow, None] - mean.detach()).abs() + offsets).abs().flatten()
+        # The kinks keep their gradient: a threshold moves the divergence only through them.
+        edges = torch.cat([torch.cat([own, refined]).unique(), (kinks - mean).abs()])
+        radii, lengths = _panels(edges[edges <= own[-1]].sort().values)
+        if is_complex:
+            density = 2 * radii / spread * torch.exp(-radii.square() / spread)
+        else:
+            density = 2 * torch.exp(-radii.square() / (2 * spread)) / (2 * math.pi * spread).sqrt()
+        nodes.append((mean + directions[:, None] * radii).flatten())
+        masses.append((weight * density * lengths / len(directions)).repeat(len(directions)))
+    return Message(torch.cat(nodes), assumed.reshape(1), WeightedNodes(torch.cat(masses)))
+
+
+def _panels(edges: Tensor) -> tuple[Tensor, Tensor]:
+    half = edges.diff().unsqueeze(-1) / 2
+    points = edges[:-1, None] + half * (1 + _ABSCISSAE.to(edges.device))
+    return points.flatten(), (half * _WEIGHTS.to(edges.device)).flatten()
+
+
+def squared_error(values: Tensor, truth: Posterior, nodes: Message) -> Tensor:
+    """E|f(r) − x|², shaped (1,), from f's values at the nodes and the true posterior there."""
+    return nodes.groups.mean(abs2(values - truth.mean) + truth.variance)

@@ -1,0 +1,1 @@
+"""A model, its data and its stages in one YAML file."""

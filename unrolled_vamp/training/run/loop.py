@@ -1,0 +1,213 @@
+"""One run of training: its stages in turn, with validation and saving between steps."""
+
+import math
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import move_data_to_device
+
+from unrolled_vamp.core.tensors import decibels
+from unrolled_vamp.evaluation.familiarity import measurement_statistics
+from unrolled_vamp.io.checkpoint import save
+from unrolled_vamp.networks.base import Network
+from unrolled_vamp.training.data import (
+    LOSS,
+    Batch,
+    Data,
+    DataModule,
+    derive_seed,
+    validation_batches,
+)
+from unrolled_vamp.training.losses import Reconstruction
+from unrolled_vamp.training.module import NetworkModule
+from unrolled_vamp.training.run.devices import Hardware
+from unrolled_vamp.training.run.ledger import (
+    LOG_FOLDER,
+    MODEL_FILE,
+    Ledger,
+    holds_a_run,
+    restore,
+    snapshot,
+)
+from unrolled_vamp.training.run.monitor import Monitor
+from unrolled_vamp.training.stages import Stage
+
+BREAK_EVEN = 1e9
+"""Entries times layers in a stage. Compiling takes about 30 s and saves 50 ns on each."""
+
+
+class TrainingLoop(Callback):
+    """Runs stages, and keeps the best weights and the run's files up to date as their callback.
+
+    Every rank validates on the same data and keeps the same ledger. The first alone writes.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        data: Data,
+        stages: Sequence[Stage],
+        recipe: dict[str, Any],
+        hardware: Hardware,
+        folder: Path | None,
+        resume: bool,
+    ) -> None:
+        self.network, self.data, self.stages, self.hardware = network, data, stages, hardware
+        self.seed: int = recipe["seed"]
+        trainer = hardware.trainer()
+        self.device, self.leads = trainer.strategy.root_device, trainer.is_global_zero
+        # Other ranks may start after the first has written, so they look only to resume.
+        resuming = folder is not None and (self.leads or resume) and holds_a_run(folder, resume)
+        self.folder, self.owns_folder = folder if self.leads else None, resuming
+        self.judge = stages[-1].loss if stages else Reconstruction()
+
+        self.batches = validation_batches(network.to(self.device), data, self.seed)
+        errors, weights = self.validate(), snapshot(network)
+        self.ledger = Ledger(
+            recipe, _fingerprint(self.batches[0]), errors, errors, weights, weights
+        )
+        if folder is not None and resuming:
+            self.ledger = self.ledger.resumed_from(folder)
+        if self.folder is not None and resume:
+            for left_by_a_kill in self.folder.glob(".partial-*"):
+                shutil.rmtree(left_by_a_kill)
+        self.familiar = _familiar_measurements(self.batches)
+
+    @property
+    def steps_done(self) -> int:
+        """Optimizer steps so far, over all stages."""
+        return sum(stage.steps for stage in self.stages[: self.ledger.stage]) + self.ledger.step
+
+    def run(self, show_bar: bool) -> None:
+        """Train to the end, and leave the best weights in the network."""
+        ledger, network = self.ledger, self.network
+        logs = self.folder and self.folder / LOG_FOLDER
+        steps = sum(stage.steps for stage in self.stages)
+        self.monitor = Monitor(logs, show_bar and self.leads, self.steps_done, steps)
+        try:
+            restore(network, ledger.best)
+            self._write(with_model=True)
+            with self.monitor:
+                if self.steps_done == 0:
+                    self.monitor.validated(
+                        0, ledger.best_db, ledger.best_db[-1], network, self.data
+                    )
+                restore(network, ledger.weights)
+                while ledger.stage < len(self.stages):
+                    self._train(self.stages[ledger.stage])
+                restore(network.to(self.device).eval(), ledger.best)
+                self.monitor.show_shrinkers(steps, network, self._on_device(self.batches[0]))
+            self._write(with_model=True)
+        finally:
+            restore(network, ledger.best)
+
+    def _train(self, stage: Stage) -> None:
+        ledger, network = self.ledger, self.network
+        data = stage.data or self.data
+        module = NetworkModule(network.train(), stage, data, self._compiles(stage))
+        module.first_step, module.skipped = ledger.step, ledger.skipped
+        remaining = stage.steps - ledger.step
+        batches = DataModule(
+            network, data, stage.batch_size, remaining, self.seed, ledger.stage, ledger.step
+        )
+        trained = {p for group in stage.parameter_groups(network) for p in group["params"]}
+        resting = [p for p in network.parameters() if p.requires_grad and p not in trained]
+        try:
+            for parameter in resting:
+                parameter.requires_grad_(False)
+            self.hardware.trainer(remaining, self).fit(module, datamodule=batches)
+        finally:
+            for parameter in resting:
+                parameter.requires_grad_(True)
+
+    def _compiles(self, stage: Stage) -> bool:
+        if self.hardware.compile is not None:
+            return self.hardware.compile
+        if self.network.operator is None:  # Shapes that change from batch to batch recompile.
+            return False
+        # The whole stage counts, so that a resumed run rounds as an unbroken one does.
+        signals = stage.steps * stage.batch_size / self.hardware.ranks
+        return signals * self.network.operator.columns * (stage.depth or 1) >= BREAK_EVEN
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        optimizer = trainer.optimizers[0]
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": self.ledger.optimizer})
+
+    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
+        self._seed_torch(self.ledger.stage, trainer.global_rank, self.ledger.step)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, module: LightningModule, outputs: Any, *_: Any
+    ) -> None:
+        assert isinstance(module, NetworkModule)
+        ledger, stage = self.ledger, module.stage
+        ledger.step += 1
+        self.monitor.stepped(self.steps_done, outputs["loss"])
+        if not stage.validates_after(ledger.step):
+            return
+        errors = trainer.strategy.broadcast(self.validate())
+        ledger.weights, ledger.skipped = snapshot(self.network), module.skipped
+        ledger.optimizer = trainer.optimizers[0].state_dict()["state"]
+        if improved := errors[-1] < ledger.best_db[-1]:
+            ledger.best, ledger.best_db, ledger.best_step = ledger.weights, errors, self.steps_done
+        if ledger.step == stage.steps:
+            ledger.stage, ledger.step, ledger.optimizer = ledger.stage + 1, 0, {}
+        self._write(with_model=improved)
+        self.monitor.validated(self.steps_done, errors, ledger.best_db[-1], self.network, self.data)
+        self.network.train()
+
+    @torch.no_grad()
+    def validate(self) -> list[float]:
+        """Each layer's validation error in dB, by the last stage's measure. NaN counts as worst."""
+        self._seed_torch()
+        self.network.eval()
+        errors = [
+            self.judge.errors(self.network, self._on_device(b), self.data) for b in self.batches
+        ]
+        levels = decibels(torch.stack(errors).double().mean(0))
+        return levels.nan_to_num(math.inf, math.inf).tolist()
+
+    def record(self) -> dict[str, Any]:
+        """The checkpoint's recipe: what was asked for, and what came of it."""
+        ledger = self.ledger
+        result = {
+            "nmse_db": [value if math.isfinite(value) else None for value in ledger.best_db],
+            "error_name": self.judge.error_name,
+            "best_step": ledger.best_step,
+            "skipped_steps": ledger.skipped,
+            "finished": ledger.stage == len(self.stages),
+        }
+        return self.familiar | ledger.recipe | {"result": result}
+
+    def _write(self, with_model: bool) -> None:
+        # The state goes first: it can give the model again, but not the other way round.
+        if self.folder is not None:
+            self.ledger.write(self.folder, overwrite=self.owns_folder)
+            self.owns_folder = True
+            if with_model:
+                save(self.network, self.folder / MODEL_FILE, self.record())
+
+    def _on_device(self, batch: Batch) -> Batch:
+        return move_data_to_device(batch, self.device)
+
+    def _seed_torch(self, *key: int) -> None:
+        """Dropout and a loss's own noise must also come out the same in a resumed run."""
+        seed = derive_seed(self.seed, LOSS, *key)
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.default_generators[self.device.index].manual_seed(seed)
+
+
+def _fingerprint(batch: Batch) -> list[float]:
+    sizes = [field.flatten().abs().double().cpu() for field in (batch.x, batch.y)]
+    return [float(size @ torch.linspace(1, 2, len(size), dtype=size.dtype)) for size in sizes]
+
+
+def _familiar_measurements(batches: Sequence[Batch]) -> dict[str, Any]:
+    if any(batch.operator is not None or batch.y.ndim < 2 for batch in batches):
+        return {}
+    return {"measurements": measurement_statistics(torch.cat([batch.y for batch in batches]))}
