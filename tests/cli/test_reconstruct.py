@@ -75,7 +75,7 @@ def test_chunks_show_progress_and_details_hold_everything(run, monkeypatch):
     printed = run("y.npy --matrix A.npy --out x.npy --details d.npz")
     assert "Reconstructing" in printed.err and "Columns 201 (counting from 1)" in printed.err
     with np.load("d.npz") as details:
-        assert details["inclusion"].shape == (5, 201) and details["reliable"].all()
+        assert details["inclusion"].shape == (5, 201) and not details["reliable"].any()
         assert details["undetermined"].nonzero()[0].tolist() == [200]
     assert decibels(nmse(np.load("x.npy")[:, :200], X[:5]).mean()) < -43
 

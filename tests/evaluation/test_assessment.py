@@ -47,4 +47,5 @@ def test_another_kind_of_signal_at_the_same_level_is_unfamiliar():
 def test_one_bit_estimates_are_not_vouched_for():
     A, _, y = draw(uvamp.IIDGaussian(100, 50))
     net = uvamp.GeneralizedVAMP(A, uvamp.BernoulliGaussian(0.1), uvamp.Sign(), depth=5)
-    assert (uvamp.assess(net, y.sign()).verdict == uvamp.Verdict.UNCHECKED).all()
+    checked = uvamp.assess(net, y.sign())
+    assert not checked.reliable.any() and "size of x" in checked.reason[0]

@@ -54,5 +54,3 @@ def test_it_runs_under_vmap_and_on_zeros():
 def test_what_it_cannot_do_is_refused():
     with pytest.raises(uvamp.InputError, match="SoftThreshold is none"):
         uvamp.VAMP(A, uvamp.SoftThreshold(1.0), self_tuning=True)
-    with pytest.raises(uvamp.OutsideTheory):
-        uvamp.state_evolution(uvamp.VAMP(A, SPARSE, self_tuning=True, damping=1), SPARSE, NOISE)

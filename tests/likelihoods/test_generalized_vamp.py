@@ -128,8 +128,6 @@ def test_state_evolution_follows_simulation(is_complex, denoiser, assumed, true)
 
 def test_state_evolution_refuses_what_it_would_get_wrong():
     A = IIDGaussian(200, 100).sample()
-    with pytest.raises(uvamp.OutsideTheory, match="damping"):
-        uvamp.state_evolution(GeneralizedVAMP(A, SPARSE, Sign(), damping=0.5), SPARSE)
     uneven = A * torch.logspace(0, -2, 200)[:, None]
     with pytest.raises(uvamp.OutsideTheory, match="left singular vectors"):
         uvamp.state_evolution(GeneralizedVAMP(uneven, SPARSE, Sign()), SPARSE)

@@ -8,9 +8,9 @@ from sklearn.linear_model import Lasso
 import unrolled_vamp as uvamp
 from tests.problems import NOISE, SPARSE, draw, error_db, perturb
 from unrolled_vamp import theory
+from unrolled_vamp.networks.amp import UncorrectedAMP
 from unrolled_vamp.networks.baselines.ista import FISTA, ISTA, LISTA
 from unrolled_vamp.networks.baselines.lasso import LassoAMP, LassoVAMP
-from unrolled_vamp.networks.baselines.uncorrected import UncorrectedAMP
 
 IID, ILL = uvamp.IIDGaussian(100, 200), uvamp.Haar(100, 200, condition_number=100)
 

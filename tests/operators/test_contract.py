@@ -5,6 +5,7 @@ import torch
 
 import unrolled_vamp as uvamp
 from unrolled_vamp.core.registry import registered_types
+from unrolled_vamp.operators.matrices.matrix import Matrix
 
 GENERATOR = torch.Generator().manual_seed(5)
 
@@ -19,8 +20,8 @@ OPERATORS = {
     "dense, tall": lambda: uvamp.Dense(WIDE.T),
     "dense, complex": lambda: uvamp.Dense(COMPLEX),
     "dense, deficient": lambda: uvamp.Dense(WIDE.T @ WIDE),
-    "matrix": lambda: uvamp.Matrix(WIDE),
-    "matrix, tall and complex": lambda: uvamp.Matrix(COMPLEX.T),
+    "matrix": lambda: Matrix(WIDE),
+    "matrix, tall and complex": lambda: Matrix(COMPLEX.T),
     "multiple vectors": lambda: uvamp.MultipleVectors(uvamp.Dense(WIDE), 3),
     "scrambled DCT": lambda: uvamp.ScrambledDCT((6, 10), 0.4),
     "scrambled DCT, 1-D": lambda: uvamp.ScrambledDCT(25, 0.5),

@@ -5,6 +5,7 @@ from scipy import stats
 
 import unrolled_vamp as uvamp
 from tests.problems import SPARSE
+from unrolled_vamp.operators.matrices.matrix import Matrix
 from unrolled_vamp.operators.random import conditioning
 from unrolled_vamp.operators.random.lazy import LazyGaussian, LazyGOE, LazyHaar
 
@@ -114,7 +115,7 @@ def test_lazy_and_dense_runs_agree_and_a_planted_error_is_caught(is_vamp, monkey
     net = uvamp.VAMP(None, SPARSE, 1e-4, depth=4) if is_vamp else uvamp.AMP(None, SPARSE, depth=4)
     ensemble = uvamp.Haar(128, 256, 100) if is_vamp else uvamp.IIDGaussian(128, 256)
     matrices = torch.stack([ensemble.sample(seed) for seed in range(TRIALS)])
-    dense = errors(net, uvamp.Matrix(matrices), seed=1)
+    dense = errors(net, Matrix(matrices), seed=1)
 
     def p_value():
         options = {"matrices": TRIALS}

@@ -110,9 +110,11 @@ A = uvamp.IIDGaussian(100, 200).sample()
     [
         (lambda: perturb(uvamp.AMP(A, SPARSE, learn="matrices")), "learned matrices"),
         (lambda: perturb(uvamp.VAMP(A, SPARSE, NOISE, learn="matrices")), "learned matrices"),
-        (lambda: uvamp.VAMP(A, SPARSE, NOISE, self_tuning=True), "SelfTuningLayer"),
         (lambda: uvamp.VAMP(A, SPARSE, NOISE, divergence_bounds=(0.4, 0.5)), "bounds"),
-        (lambda: uvamp.VAMP(A * torch.logspace(0, 1, 200), SPARSE, NOISE), "columns"),
+        (
+            lambda: uvamp.VAMP(A * torch.logspace(0, 1, 200), SPARSE, NOISE, balance=False),
+            "columns",
+        ),
         (lambda: uvamp.VAMP(A + A.roll(1, 1) + A.roll(2, 1), SPARSE, NOISE), "correlated"),
         (lambda: uvamp.VAMP(torch.eye(200)[:100], SPARSE, NOISE), "columns"),
         (lambda: uvamp.AMP(uvamp.Haar(100, 200, 100), SPARSE), "singular value"),

@@ -48,9 +48,9 @@ def test_amp_is_rectangular_and_that_is_symmetric(denoiser, scale):
     reduction = theory.amp_as_rectangular(net, x, noise)
     p, q = reduction.run()
     trace = net.trace(net.operator(x) + noise)
-    residuals = torch.stack([state.residual for state in trace.states[:-1]])
+    residuals = torch.stack([state.output.value for state in trace.states[:-1]])
     assert (x - p - trace.messages).abs().max() < 1e-10
-    assert (noise - q[1:] / trace.states[0].step.sqrt() - residuals).abs().max() < 1e-10
+    assert (noise - q[1:] / trace.states[0].output.variance.sqrt() - residuals).abs().max() < 1e-10
     symmetric = theory.rectangular_as_symmetric(*reduction[:2], *reduction.arguments)
     u, W = symmetric.run(), symmetric.matrix
     assert (u[0::2, :100] - q).abs().max() < 1e-10 and (u[1::2, 100:] - p).abs().max() < 1e-10

@@ -138,7 +138,7 @@ def test_learned_damping_has_the_right_gradient():
     net = uvamp.VAMP(None, SPARSE, NOISE, depth=3, learn="damping", damping=0.7).double()
     before = uvamp.state_evolution(net, SPARSE, matrix=IID).mse[-1].log()
     before.backward()
-    theta = net.layers[0].damping.theta
+    theta = net.layers[0].rule.damping.theta
     with torch.no_grad():
         theta += 1e-6
         after = uvamp.state_evolution(net, SPARSE, matrix=IID).mse[-1].log()

@@ -44,6 +44,13 @@ def check_count(name: str, value: Any, low: int = 1, high: int = 2**31) -> int:
     return int(value)
 
 
+def check_flag(name: str, value: Any) -> bool:
+    """True or False. Any text would count as true."""
+    if value not in (True, False):
+        raise InputError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
 def check_interval(name: str, value: Any, high: float = math.inf) -> tuple[float, float]:
     """A pair (lower, upper) with 0 <= lower <= upper <= high."""
     try:

@@ -1,8 +1,24 @@
 """What a layer asks of a denoiser."""
 
+from typing import Any, NamedTuple
+
 from torch import Tensor, nn
 
-from unrolled_vamp.core.messages import Estimate, Message, Posterior
+from unrolled_vamp.core.messages import Estimate, Message, Posterior, resolution
+
+MAX_VARIANCE_RATIO = 1e8  # of a fitted variance to the signal's power
+
+
+class Limits(NamedTuple):
+    """What keeps a fit in its domain: the signal's power, and the range of the density."""
+
+    power: Tensor
+    least_share: float
+    greatest_density: float
+
+    def variance(self, variance: Tensor) -> Tensor:
+        least = self.power * resolution(self.power.dtype)
+        return variance.clamp(least, self.power * MAX_VARIANCE_RATIO)
 
 
 class Denoiser(nn.Module):
@@ -19,6 +35,8 @@ class Denoiser(nn.Module):
 
     separable: bool = False
     """Whether it acts entry by entry, so that state evolution can integrate it exactly."""
+    is_posterior_mean: bool = False
+    """Whether it is E[x | r] under some prior, so that self-tuning can trust its variances."""
     tied: bool = False
     """Whether a network's layers share one copy by default, as suits one with many weights."""
     is_complex: bool = False
@@ -36,6 +54,18 @@ class Denoiser(nn.Module):
         """g(r, t) with each entry's expected squared error. By default that is α t for all."""
         value, divergence = self(message)
         return Posterior(value, (divergence.abs() * message.variance).expand(value.shape))
+
+    @property
+    def takes_entry_variances(self) -> bool:
+        """Whether t may differ from entry to entry, as it does under a balanced matrix."""
+        return self.separable
+
+    def check_shape(self, shape: tuple[int, ...]) -> None:
+        """Raise ``InputError`` if it cannot denoise signals of this shape."""
+
+    def fitted(self, limits: Limits, like: Tensor) -> Any:
+        """A first fit to each signal, whose ``denoise`` also refits it. None if it has none."""
+        return None
 
     def moments(self) -> tuple[Tensor, Tensor] | None:
         """The signal's mean (one number, or one per entry) and variance, if it knows them."""

@@ -13,12 +13,28 @@ class Groups:
     Subclass it for blocks or subbands. No statistic is ever shared across a batch.
     """
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether a signal is one group."""
+        return type(self) is Groups
+
     def __init__(self, axes: int = 1) -> None:
         self.axes = axes
 
     def mean(self, field: Tensor) -> Tensor:
         """The mean of ``field`` over each group, in a shape that broadcasts against it."""
         return field.mean(tuple(range(-self.axes, 0)), keepdim=True)
+
+
+class Kept(Groups):
+    """One group: the entries where ``mask`` is 1."""
+
+    def __init__(self, mask: Tensor) -> None:
+        super().__init__(mask.ndim)
+        self.weights = mask / mask.mean()
+
+    def mean(self, field: Tensor) -> Tensor:
+        return super().mean(field * self.weights)
 
 
 WHOLE_VECTOR = Groups()
@@ -101,11 +117,13 @@ class Bounds(NamedTuple):
 
     variance: tuple[float, float] = (0.0, math.inf)
     divergence: tuple[float, float] = (0.0, 1.0)
+    ceiling: float = math.inf
+    """The greatest variance, as a multiple of the signal's power."""
 
     def variance_limits(self, power: Tensor) -> tuple[Tensor, Tensor]:
         """The least and the greatest variance for signals of this power."""
         smallest = resolution(power.dtype)
-        low, high = power * smallest, power / smallest
+        low, high = power * smallest, power * min(1 / smallest, self.ceiling)
         if self.variance == (0.0, math.inf):
             return low, high
         return low.clamp(*self.variance), high.clamp(*self.variance)
@@ -115,9 +133,9 @@ class Bounds(NamedTuple):
         variance = message.variance.clamp(*self.variance_limits(power))
         return Message(message.value, variance, message.groups)
 
-    def clip_divergence(self, estimate: Estimate) -> Estimate:
+    def clip_divergence(self, divergence: Tensor) -> Tensor:
         """Bound a denoiser's divergence."""
-        divergence = estimate.divergence.clamp(*self.divergence)
+        divergence = divergence.clamp(*self.divergence)
         # Stopping just short of 1 would amplify the message a millionfold, so step well back.
         singular = divergence > 1 - max(64 * torch.finfo(divergence.dtype).eps, 1e-8)
-        return Estimate(estimate.value, torch.where(singular, 0.95, divergence))
+        return torch.where(singular, 0.95, divergence)

@@ -70,7 +70,9 @@ def decibels(ratio: Tensor) -> Tensor:
 
 
 def matmul(rows: Tensor, matrix: Tensor) -> Tensor:
-    """``rows @ matrix``, where one may be real and the other complex."""
+    """``rows @ matrix``, where one may be real and the other complex, and never in TF32."""
+    if not is_double(rows) and _rounds_products(rows.device.type):
+        return to_precision(matmul(to_double(rows), to_double(matrix)), rows)
     if rows.is_complex() == matrix.is_complex():
         return rows @ matrix
     if rows.is_complex():
@@ -78,11 +80,16 @@ def matmul(rows: Tensor, matrix: Tensor) -> Tensor:
     return to_complex(rows) @ matrix
 
 
+@torch.compiler.assume_constant_result
+def _rounds_products(device: str) -> bool:
+    """Whether torch has been told to multiply float32 in fewer bits, as Lightning advises."""
+    backend = torch.backends.cuda if device == "cuda" else torch.backends.mkldnn
+    return backend.matmul.fp32_precision in ("tf32", "bf16")
+
+
 def is_concrete(tensor: Tensor) -> bool:
     """Whether the values can be read: not under compile, export or a ``torch.func`` transform."""
-    return not (
-        torch.compiler.is_compiling() or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-    )
+    return not torch.compiler.is_compiling() and torch.func.debug_unwrap(tensor) is tensor
 
 
 def is_at_hand(tensor: Tensor) -> bool:

@@ -1,11 +1,23 @@
 """Fixed and tunable values that are served in the caller's precision."""
 
-from typing import Any
+import copy
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from unrolled_vamp.core.tensors import is_double, real_dtype, to_double, to_precision
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def twin(module: Module, **parts: Any) -> Module:
+    """A module that shares all of this one's weights and parts, except for those given."""
+    other = copy.copy(module)
+    other._modules = dict(module._modules)
+    for name, part in parts.items():
+        setattr(other, name, part)
+    return other
 
 
 class FixedArray(nn.Module):
@@ -92,6 +104,8 @@ class Offset(nn.Module):
 
     ``unit`` is small beside the matrix's entries, because an optimizer moves all of them at once.
     """
+
+    suits_one_matrix = True
 
     def __init__(self, shape: tuple[int, ...], is_complex: bool, unit: float) -> None:
         super().__init__()

@@ -83,6 +83,10 @@ class ModuleDenoiser(ProbedDenoiser):
         self.takes_variance = _takes_variance(module)
         self.train(False)
 
+    @property
+    def takes_entry_variances(self) -> bool:
+        return False  # The module is promised one variance for each signal.
+
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
 

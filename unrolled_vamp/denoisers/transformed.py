@@ -25,7 +25,7 @@ class TransformedPrior(Denoiser):
     tensor([11., 20.])
     """
 
-    tied = True
+    tied = is_posterior_mean = True
 
     def __init__(self, prior: Prior, offset: TensorLike, basis: TensorLike | None = None) -> None:
         super().__init__()
@@ -43,6 +43,10 @@ class TransformedPrior(Denoiser):
                 raise InputError("basis must have N orthonormal rows, for an offset of N entries.")
             self.basis = FixedArray(rows)
             self.is_complex |= rows.is_complex()
+
+    @property
+    def takes_entry_variances(self) -> bool:
+        return self.basis is None
 
     def moments(self) -> tuple[Tensor, Tensor]:
         mean, variance = self.prior.moments()

@@ -28,7 +28,7 @@ class VectorMixture(Denoiser):
     tensor([1.0000, 1.0000])
     """
 
-    tied = True
+    tied = is_posterior_mean = True
 
     def __init__(
         self,
@@ -78,11 +78,22 @@ class VectorMixture(Denoiser):
         floors = values[:, :cut].sum(1) / max(cut, 1)
         return cls(weights, means, vectors.mT[:, cut:], values[:, cut:], floors)
 
+    def check_shape(self, shape: tuple[int, ...]) -> None:
+        if shape != (self.length,):
+            raise InputError(f"This mixture is for signals of {self.length} entries, not {shape}.")
+
     def moments(self) -> tuple[Tensor, Tensor]:
         weights, means = self.weights.value, self.means.value
         mean = matmul(weights, means)
         within = self.variances.value.sum(1) + (self.length - self.rank) * self.floors.value
         return mean, weights @ (within + abs2(means - mean).sum(1)) / self.length
+
+    def diagonals(self) -> Tensor:
+        """The diagonal of each Cₖ, shaped (K, N)."""
+        floors = self.floors.value.unsqueeze(-1)
+        return floors + (
+            (self.variances.value - floors).unsqueeze(-1) * abs2(self.bases.value)
+        ).sum(1)
 
     def covariances_times(self, matrix: Tensor) -> Tensor:
         """Cₖ times an (N, M) matrix, shaped (K, N, M), without forming Cₖ."""

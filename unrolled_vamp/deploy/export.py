@@ -19,7 +19,6 @@ from unrolled_vamp.core.messages import Message
 from unrolled_vamp.core.tensors import abs2, seeded
 from unrolled_vamp.io.atomic import atomic_write, check_unused
 from unrolled_vamp.networks.base import Network
-from unrolled_vamp.networks.generalized import GeneralizedVAMP
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.priors.base import Prior
 
@@ -130,7 +129,7 @@ def _example_measurements(net: Network) -> Tensor:
         x = torch.randn(5, *operator.input_shape, generator=generator)
         x = x * (torch.rand(x.shape, generator=generator) < 0.05) + 0.01 * x
     y = operator(x.to(operator.device))
-    return net.likelihood.sample(y, generator) if isinstance(net, GeneralizedVAMP) else y
+    return y if net.likelihood is None else net.likelihood.sample(y, generator)
 
 
 class _Part(nn.Module):
@@ -150,11 +149,11 @@ def _failing_part(
     x, variance = net(y), operator.per_signal(torch.ones(1, device=y.device))
 
     def solve(y: Tensor) -> Tensor:
-        measurement = net.measure(y)
-        message = Message(operator.adjoint(y), measurement.power, operator.groups)
+        problem = net.measure(y)
+        message = Message(operator.adjoint(y), problem.power, operator.groups)
         if not net.solves:
             return message.value
-        return operator.solve(message, measurement.prepared, measurement.noise_variance).step
+        return operator.solve(message, problem.prepared, problem.noise_variance).step
 
     trials = [("operator", _Part(operator, solve), y)]
     if hasattr(net.layers[0], "denoiser"):

@@ -1,5 +1,6 @@
 """Run a network, trained or not, and say which of its estimates to trust."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,12 +8,14 @@ from torch import Tensor
 
 from unrolled_vamp.core.tensors import TensorLike, abs2
 from unrolled_vamp.evaluation.familiarity import unfamiliar
+from unrolled_vamp.evaluation.mixing import hides_errors
 from unrolled_vamp.evaluation.result import Assessment
-from unrolled_vamp.evaluation.verdict import RELIABLE_NMSE, Verdict, decide
+from unrolled_vamp.evaluation.verdict import Case, Verdict, judge
 from unrolled_vamp.networks.base import Network
-from unrolled_vamp.networks.trace import diverged
+from unrolled_vamp.networks.claims import raised_to
+from unrolled_vamp.networks.health import Run, health
 
-_FAILURE_NMSE = 0.1
+_FAILURE_DB = -10.0
 
 
 @torch.no_grad()
@@ -21,9 +24,9 @@ def assess(
 ) -> Assessment:
     """``network(y, operator, noise_variance)``, with a predicted error and a verdict per signal.
 
-    The predicted error is the larger of the last denoiser's α t and what the residual shows.
-    Where the layers measure no α, or y is not linear in x, the checkpoint's validation error
-    stands in. A trained network also distrusts measurements unlike those it was trained on.
+    The predicted error is what the last denoiser expects, or more if its input, the residual or
+    a swing between layers shows more. Where y cannot show the error, it is NaN. A trained network
+    also distrusts measurements unlike those it was trained on.
 
     >>> from unrolled_vamp import VAMP, BernoulliGaussian, IIDGaussian
     >>> net = VAMP(IIDGaussian(250, 500), BernoulliGaussian(0.1), 0.0)
@@ -31,51 +34,57 @@ def assess(
     >>> assess(net, net.operator(x)).reliable
     tensor([ True, False])
     """
-    measurement = network.measure(y, operator, noise_variance)
-    operator, y = measurement.operator, measurement.y
-    for state in network.states(measurement):
-        estimate = state.estimate
-
-    def total(field: Tensor) -> Tensor:
-        return field.expand(estimate.shape).flatten(-len(operator.input_shape)).sum(-1)
-
-    energy = total(abs2(estimate))
+    run = network.run(network.measure(y, operator, noise_variance))
+    problem, estimate, likelihood = run.problem, run.state.estimate, network.likelihood
+    operator, y = problem.operator, problem.y
+    claim = network.claim(run)
+    variance = torch.zeros_like(estimate.real) if claim is None else claim.variance
+    variance = raised_to(variance, _shown_error(network, run), run)
+    energy = operator.signal_mean(abs2(estimate))
     # What a checkpoint records holds for its own matrix alone.
     recipe = (network.recipe if operator is network.operator else None) or {}
-    *_, validation_db = recipe.get("result", {}).get("nmse_db") or [None]
-    validated = None if validation_db is None else 10 ** (validation_db / 10)
-    # Behind a likelihood y is not A x plus noise, so the residual says nothing, and α t alone
-    # misses a wrong scale or a stall.
-    is_linear = not any(hasattr(module, "likelihood") for module in network.modules())
-    has_claim = is_linear and hasattr(state, "divergence")
-    if has_claim:
-        error = total(state.divergence.abs() * state.noisy.variance)
-    else:
-        error = energy * (validated or 0.0)
-    failed = ~energy.isfinite()
-    if is_linear:
-        is_silent = (operator.sum_measurements(abs2(y)) == 0).squeeze(-1)
-        failed |= diverged(estimate, measurement) & ~is_silent
-        if network.solves:
-            shown = operator.error_variance(state.noisy._replace(value=estimate), measurement)
-            error = error.maximum(total(shown))
-        error = error * ~is_silent
-    predicted = torch.where(error > 0, error / (error + energy), 0.0)
-
-    # A model that failed on its own validation data cannot know better here.
-    if validated is not None and validated > _FAILURE_NMSE:
-        predicted = predicted.clamp_min(validated)
-    rows = y.reshape(-1, operator.rows)
-    strange = torch.zeros_like(failed)
+    *_, validated_db = recipe.get("result", {}).get("nmse_db") or [None]
+    if validated_db is not None and validated_db > _FAILURE_DB:  # It cannot know better here.
+        variance = raised_to(variance, energy * 10 ** (validated_db / 10), run)
+    rows = y.reshape(-1, math.prod(operator.output_shape))
+    is_finite = rows.isfinite().all(1).reshape(energy.shape[:-1])
+    is_strange = torch.zeros_like(is_finite)
     for flags in unfamiliar(rows, recipe.get("measurements") or {}).values():
-        strange |= flags.reshape(strange.shape)
-    finite = rows.isfinite().all(1).reshape(failed.shape)
-    verdict = decide(
-        (~finite, Verdict.NOT_FINITE),
-        (strange, Verdict.UNFAMILIAR),
-        (failed, Verdict.DIVERGED),
-        (predicted > RELIABLE_NMSE, Verdict.INACCURATE),
-        (finite & (not has_claim and validated is None), Verdict.UNCHECKED),
+        is_strange |= flags.reshape(is_strange.shape)
+    blind_spots: list[Case] = [(claim is None, Verdict.UNCHECKED)]
+    if likelihood is None:
+        is_silent = operator.sum_measurements(abs2(y)) == 0
+        variance = variance * operator.per_signal(~is_silent | (energy > 0))
+    elif likelihood.power(y, operator.output_groups(y)) is None:
+        blind_spots.append((problem.noise_variance.squeeze(-1) == 0, Verdict.UNSCALED))
+    if claim is not None and claim.assumes_mixing and network.solves:
+        blind_spots.append((hides_errors(problem), Verdict.UNKNOWN))
+    checked = health(run, likelihood)
+    predicted, verdict = judge(
+        operator.signal_mean(variance).squeeze(-1),
+        energy.squeeze(-1),
+        is_finite,
+        checked,
+        # Trained layers differ, so on a signal that is too hard they swing whatever the damping.
+        causes=[(~checked.diverged & bool(network.recipe), Verdict.INACCURATE)],
+        objections=[(is_strange, Verdict.UNFAMILIAR)],
+        blind_spots=blind_spots,
     )
-    predicted = predicted.where(verdict != int(Verdict.UNCHECKED), torch.nan)
-    return Assessment(estimate, predicted.where(finite & ~failed, torch.inf), verdict)
+    return Assessment(estimate, variance, predicted, verdict)
+
+
+def _shown_error(network: Network, run: Run) -> Tensor:
+    """The least mean squared error that the residual and the last layers allow, (*batch, 1)."""
+    problem, state, earlier = run
+    operator, x = problem.operator, state.estimate
+    error = torch.zeros_like(problem.noise_variance)
+    if network.likelihood is None and network.solves:
+        if state.noise_variance is not None:
+            problem = problem._replace(noise_variance=state.noise_variance)
+        error = operator.signal_mean(
+            operator.error_variance(state.noisy._replace(value=x), problem)
+        )
+    if len(earlier) == 2:  # Of two estimates that swing, one is at least half the swing off.
+        before, last = (operator.signal_mean(abs2(x - each)) for each in earlier)
+        error = error.maximum(last / 2 * (before < 2 * last))
+    return error

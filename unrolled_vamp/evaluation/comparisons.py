@@ -9,9 +9,9 @@ from torch import Tensor
 from unrolled_vamp.core.checks import check_finite, check_names
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.tensors import TensorLike, abs2, decibels, to_double, to_precision
+from unrolled_vamp.networks.amp import UncorrectedAMP
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.networks.baselines.ista import FISTA, ISTA
-from unrolled_vamp.networks.baselines.uncorrected import UncorrectedAMP
 from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.priors.base import Prior
@@ -33,7 +33,7 @@ def nmse_db(estimate: Tensor, x: Tensor) -> float:
     return float(decibels(abs2(to_double(estimate - x)).sum() / abs2(to_double(x)).sum()))
 
 
-class Problem(NamedTuple):
+class Sample(NamedTuple):
     """Test signals (count, N) with their measurements, and their prior if they were drawn."""
 
     operator: Operator
@@ -54,23 +54,23 @@ class Problem(NamedTuple):
         return matrix, y, noise
 
 
-def known_support_db(problem: Problem) -> float | None:
+def known_support_db(sample: Sample) -> float | None:
     """The error of the estimator that is told the support, if the signals are sparse."""
-    x, (matrix, y, noise) = problem.x, problem.dense()
+    x, (matrix, y, noise) = sample.x, sample.dense()
     if (x != 0).sum(1).double().mean() > min(len(matrix), x.shape[1] / 2):
         return None
     return nmse_db(baselines.known_support(matrix, y, noise, x), x)
 
 
-def best_linear_db(problem: Problem, examples: TensorLike | None) -> float | None:
+def best_linear_db(sample: Sample, examples: TensorLike | None) -> float | None:
     """The error of the best linear estimator: from the prior, the examples or other folds."""
-    operator, x = problem.operator, problem.x
-    if problem.prior is not None:
-        mean, variance = (moment.reshape(1) for moment in problem.prior.moments())
+    operator, x = sample.operator, sample.x
+    if sample.prior is not None:
+        mean, variance = (moment.reshape(1) for moment in sample.prior.moments())
         gaussian = GaussianMixture(torch.ones_like(variance), mean, variance)
-        linear = VAMP(operator, gaussian, problem.noise_variance, depth=1, final_lmmse=True)
-        return nmse_db(linear(problem.y), x)
-    matrix, y, noise = problem.dense()
+        linear = VAMP(operator, gaussian, sample.noise_variance, depth=1, final_lmmse=True)
+        return nmse_db(linear(sample.y), x)
+    matrix, y, noise = sample.dense()
     if examples is not None:
         others = to_precision(check_finite("examples", examples), x).to(x.device)
         operator(others)  # Checks their length.
@@ -87,17 +87,17 @@ def best_linear_db(problem: Problem, examples: TensorLike | None) -> float | Non
     return nmse_db(torch.cat(estimates), x)
 
 
-def baseline_db(problem: Problem, baseline: str | Network, net: Network, seed: int) -> list[float]:
+def baseline_db(sample: Sample, baseline: str | Network, net: Network, seed: int) -> list[float]:
     """Each layer's error for another network, or for a named baseline as deep as ``net``."""
-    return [nmse_db(estimate, problem.x) for estimate in _estimates(problem, baseline, net, seed)]
+    return [nmse_db(estimate, sample.x) for estimate in _estimates(sample, baseline, net, seed)]
 
 
 def _estimates(
-    problem: Problem, baseline: str | Network, net: Network, seed: int
+    sample: Sample, baseline: str | Network, net: Network, seed: int
 ) -> Iterator[Tensor]:
-    operator, x, y, noise, prior = problem
+    operator, x, y, noise, prior = sample
     if isinstance(baseline, Network):
-        return baseline.estimates(y, operator, problem.told(baseline))
+        return baseline.estimates(y, operator, sample.told(baseline))
     if baseline in ("ista", "fista"):
         kind, few = ISTA if baseline == "ista" else FISTA, slice(_TUNING_SIGNALS)
         penalty = baselines.best_penalty(kind, operator, net.depth, x[few], y[few])

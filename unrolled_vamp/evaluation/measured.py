@@ -11,17 +11,16 @@ from unrolled_vamp.core.checks import check_count, check_finite, check_number
 from unrolled_vamp.core.errors import InputError, OutsideTheory
 from unrolled_vamp.core.tensors import TensorLike, abs2, decibels, seeded, to_double
 from unrolled_vamp.evaluation import comparisons
-from unrolled_vamp.evaluation.comparisons import Problem, nmse_db
+from unrolled_vamp.evaluation.comparisons import Sample, nmse_db
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.networks.base import Network
-from unrolled_vamp.networks.generalized import GeneralizedVAMP
-from unrolled_vamp.networks.trace import diverged
+from unrolled_vamp.networks.health import health
 from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.theory.concentration.study import finite_size_band
+from unrolled_vamp.theory.evolution.matrices import has_complex_signals
 from unrolled_vamp.theory.evolution.noise import sample_noise
 from unrolled_vamp.theory.evolution.prediction import Prediction
 from unrolled_vamp.theory.evolution.recursion import state_evolution
-from unrolled_vamp.theory.evolution.stand_in import has_complex_signals
 
 __all__ = ["NORMAL_SCORES", "Evaluation", "evaluate", "nmse_db"]
 
@@ -29,7 +28,7 @@ NORMAL_SCORES = torch.linspace(-3.5, 3.5, 29, dtype=torch.float64)
 _CHUNK_ENTRIES = 2**19
 _MAX_DRAWN_ENTRIES = 2**28
 _MAX_BASELINE_COLUMNS = 4096
-_MAX_PREDICTED_ENTRIES = 2**22
+_MAX_PREDICTED_ENTRIES = 2**21
 _MAX_BAND_COLUMNS = 2048
 _BAND_WORK = 10**8  # runs × N × depth², which takes a few seconds
 
@@ -55,7 +54,7 @@ class Evaluation:
     best_linear_db: float | None
     baselines_db: dict[str, list[float]]
     diverged: int
-    """How many final estimates are not finite or fit y worse than zero does."""
+    """How many runs diverged, oscillate or fit y worse than zero does."""
 
 
 class _Measured(NamedTuple):
@@ -90,7 +89,7 @@ def evaluate(
             cross-validated on ``signals``, if there are at least 2 N.
         baselines: names from "ista", "fista", "no-onsager" and "no-onsager-fresh", or a mapping
             from labels to such names or to other networks, such as a trained LISTA.
-        likelihood: for generalized VAMP, the true one; by default the network's own.
+        likelihood: the true one; by default the network's own.
 
     >>> from unrolled_vamp import VAMP, BernoulliGaussian, IIDGaussian
     >>> prior = BernoulliGaussian(density=0.1)
@@ -109,18 +108,16 @@ def evaluate(
     comparisons.check_baselines(baselines.values())
     if noise_variance is None:
         noise_variance = net.noise_variance if likelihood is None else likelihood.noise_variance
-    problem = _problem(
-        net, signals, noise_variance, measurements, operator, likelihood, count, seed
-    )
-    measured, x = _measure(net, problem), problem.x
+    sample = _sample(net, signals, noise_variance, measurements, operator, likelihood, count, seed)
+    measured, x = _measure(net, sample), sample.x
     energies = abs2(to_double(x)).flatten(1).sum(1)
-    prediction, reason = _prediction(net, problem, likelihood)
-    band = None if prediction is None else _band(net, problem, prediction, seed)
+    prediction, reason = _prediction(net, sample, likelihood)
+    band = None if prediction is None else _band(net, sample, prediction, seed)
     within = None
-    if band is not None and problem.prior is not None:
-        errors = (measured.errors / x[0].numel()).cpu() / float(problem.prior.power())
+    if band is not None and sample.prior is not None:
+        errors = (measured.errors / x[0].numel()).cpu() / float(sample.prior.power())
         within = ((band[:, :1] <= errors) & (errors <= band[:, 1:])).double().mean(1).tolist()
-    linear = noise_variance is not None and not isinstance(net, GeneralizedVAMP)
+    linear = noise_variance is not None and net.likelihood is None
     linear &= x.ndim == 2 and x.shape[1] <= _MAX_BASELINE_COLUMNS
     return Evaluation(
         len(x),
@@ -131,14 +128,14 @@ def evaluate(
         None if band is None else [(low, high) for low, high in decibels(band).tolist()],
         within,
         measured.quantiles,
-        comparisons.known_support_db(problem) if linear else None,
-        comparisons.best_linear_db(problem, examples) if linear else None,
-        {key: comparisons.baseline_db(problem, each, net, seed) for key, each in baselines.items()},
+        comparisons.known_support_db(sample) if linear else None,
+        comparisons.best_linear_db(sample, examples) if linear else None,
+        {key: comparisons.baseline_db(sample, each, net, seed) for key, each in baselines.items()},
         measured.failures,
     )
 
 
-def _problem(
+def _sample(
     net: Network,
     signals: Prior | TensorLike,
     noise: float | None,
@@ -147,7 +144,7 @@ def _problem(
     likelihood: Likelihood | None,
     count: int,
     seed: int,
-) -> Problem:
+) -> Sample:
     operator, generator = net.operator_for(matrix), seeded(seed, "evaluation")
     noise = None if noise is None else check_number("noise_variance", noise, low=0)
     prior = signals if isinstance(signals, Prior) else None
@@ -167,29 +164,27 @@ def _problem(
             raise InputError(f"There are {len(x)} signals but {len(y)} measurements.")
     elif noise is None:
         raise InputError("The network assumes no noise variance, so give the true noise_variance.")
-    elif isinstance(net, GeneralizedVAMP):
+    elif net.likelihood is not None:
         y = (likelihood or net.likelihood).sample(y, generator, noise)
     else:
         y = y + sample_noise(noise, y, generator)
-    return Problem(operator, x, y, noise, prior)
+    return Sample(operator, x, y, noise, prior)
 
 
-def _measure(net: Network, problem: Problem) -> _Measured:
-    size = max(1, _CHUNK_ENTRIES // problem.operator.columns)
+def _measure(net: Network, sample: Sample) -> _Measured:
+    size = max(1, _CHUNK_ENTRIES // sample.operator.columns)
     errors: list[Tensor] = []
     quantiles, failures = [], 0
-    for x, y in zip(problem.x.split(size), problem.y.split(size), strict=True):
-        measurement = net.measure(y, problem.operator, problem.told(net))
+    for x, y in zip(sample.x.split(size), sample.y.split(size), strict=True):
+        problem = net.measure(y, sample.operator, sample.told(net))
         per_layer = []
-        for state in net.states(measurement):
+        for run in net.runs(problem):
+            state = run.state
             per_layer.append(abs2(to_double(state.estimate - x)).flatten(1).sum(1))
             if not errors:
                 quantiles.append(_quantiles(state.noisy.value - x))
         errors.append(torch.stack(per_layer))
-        # A converter's output need not be near A x, so its misfit says nothing.
-        blind = isinstance(net, GeneralizedVAMP)
-        failed = ~per_layer[-1].isfinite() if blind else diverged(state.estimate, measurement)
-        failures += int(failed.sum())
+        failures += int(health(run, net.likelihood).failed.sum())
     return _Measured(torch.cat(errors, 1), quantiles, failures)
 
 
@@ -201,21 +196,21 @@ def _quantiles(errors: Tensor) -> list[float]:
 
 
 def _prediction(
-    net: Network, problem: Problem, likelihood: Likelihood | None
+    net: Network, sample: Sample, likelihood: Likelihood | None
 ) -> tuple[Prediction | None, str | None]:
-    operator, x, _, noise, prior = problem
+    operator, x, _, noise, prior = sample
     if noise is None:
         return None, "State evolution needs the true noise variance."
-    some = x[:: -(-x.numel() // _MAX_PREDICTED_ENTRIES)]
+    some = x[:: -(-len(x) * max(x[0].numel(), 2048) // _MAX_PREDICTED_ENTRIES)]
     try:
         return state_evolution(net, prior or some, noise, operator, likelihood=likelihood), None
     except OutsideTheory as error:
         return None, str(error)
 
 
-def _band(net: Network, problem: Problem, prediction: Prediction, seed: int) -> Tensor | None:
+def _band(net: Network, sample: Sample, prediction: Prediction, seed: int) -> Tensor | None:
     """(depth, 2) in units of E|x|². A large N takes a smaller one's band, narrowed as 1/√N."""
-    operator, _, _, noise, prior = problem
+    operator, _, _, noise, prior = sample
     size = min(operator.columns, _MAX_BAND_COLUMNS)
     trials = min(1000, _BAND_WORK // (size * net.depth**2))
     if prior is None or trials < 80 or size < 8:

@@ -19,8 +19,10 @@ class Assessment:
 
     estimate: Tensor
     """x̂, shaped (*batch, N)."""
+    variance: Tensor
+    """Each entry's expected squared error, shaped as the estimate."""
     predicted_nmse: Tensor
-    """The expected ‖x̂ − x‖² / ‖x‖², linear, shaped (*batch,)."""
+    """The expected ‖x̂ − x‖² / ‖x‖², linear, shaped (*batch,). NaN means unknown."""
     verdict: Tensor
     """The code of each signal's :class:`Verdict`, shaped (*batch,)."""
 
@@ -55,8 +57,6 @@ class Recovery(Assessment):
     """The tuned σ², shaped (*batch,)."""
     iterations: Tensor
     """How many iterations each signal took over all attempts, shaped (*batch,)."""
-    variance: Tensor
-    """Var[x | y], shaped as the estimate."""
     inclusion: Tensor
     """The probability that each entry (each coefficient, in a basis) is not zero."""
     unbiased: Tensor

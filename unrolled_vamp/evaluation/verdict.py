@@ -1,9 +1,12 @@
 """Why an estimate is or is not reliable, and what to do about it."""
 
+from collections.abc import Sequence
 from enum import IntEnum
 
 import torch
 from torch import Tensor
+
+from unrolled_vamp.networks.health import Health
 
 RELIABLE_NMSE = 0.03
 # Noise counts as strong above this share of the measurements' power.
@@ -41,7 +44,7 @@ class Verdict(IntEnum):
     )
     UNDETERMINED = (
         5,
-        "zero or duplicate columns hide a part of the signal",
+        "zero or duplicate columns leave a part of the signal unknown",
         "Remove or merge the undetermined unknowns, or measure them.",
     )
     WEAK_COLUMNS = (
@@ -69,14 +72,64 @@ class Verdict(IntEnum):
         "this kind of network cannot predict its own error",
         "Evaluate it on known signals, or compare it with reconstruct(A, y).",
     )
+    OSCILLATES = 11, "the iteration oscillates", "Use more damping, such as damping=0.5."
+    MISFITS = (
+        12,
+        "the estimate does not fit the measurements",
+        "Check that the matrix, the prior and the units are the right ones.",
+    )
+    UNKNOWN = (
+        13,
+        "the error is unknown, since the measurements cannot show it",
+        "Give the noise variance, evaluate on known signals, or measure so that all entries mix.",
+    )
+    UNSCALED = (
+        14,
+        "the error is unknown, since signs without noise do not show the size of x",
+        "Compare directions, or add noise of a known variance before the signs are taken.",
+    )
 
 
-def decide(*cases: tuple[Tensor, Verdict]) -> Tensor:
-    """Each signal's verdict: that of the first case that holds for it, or else reliable."""
-    verdicts = torch.zeros_like(cases[0][0], dtype=torch.long)
+Case = tuple[Tensor | bool, Verdict]
+
+
+def judge(
+    error: Tensor,
+    energy: Tensor,
+    is_finite: Tensor,
+    health: Health,
+    *,
+    objections: Sequence[Case] = (),
+    causes: Sequence[Case] = (),
+    blind_spots: Sequence[Case] = (),
+) -> tuple[Tensor, Tensor]:
+    """Each signal's predicted NMSE and verdict, from its expected ‖x̂ − x‖² and its ‖x̂‖².
+
+    Args:
+        is_finite: whether its measurements are.
+        objections: what makes it unreliable whatever its error is.
+        causes: what may explain a large error, the likeliest first.
+        blind_spots: what makes a small error unknown. Its predicted NMSE is then NaN.
+    """
+    is_large = ~(error <= RELIABLE_NMSE * energy)
+    cases = [
+        (~is_finite, Verdict.NOT_FINITE),
+        *objections,
+        *((is_large & holds, verdict) for holds, verdict in causes),
+        (health.diverged, Verdict.DIVERGED),
+        (health.oscillates, Verdict.OSCILLATES),
+        (health.misfits, Verdict.MISFITS),
+        (is_large, Verdict.INACCURATE),
+        *blind_spots,
+    ]
+    verdicts = torch.zeros_like(is_finite, dtype=torch.long)
     for holds, verdict in reversed(cases):
-        verdicts = verdicts.masked_fill(holds, int(verdict))
-    return verdicts
+        verdicts = verdicts.masked_fill(torch.ones_like(is_finite) & holds, int(verdict))
+    predicted = torch.where(error == 0, 0.0, error / (error + energy)).nan_to_num(1.0)
+    predicted = predicted.masked_fill(health.misfits | health.oscillates & ~is_large, 1.0)
+    for holds, _ in blind_spots:
+        predicted = predicted.masked_fill(~is_large & holds, torch.nan)
+    return predicted.masked_fill(~is_finite | health.diverged, torch.inf), verdicts
 
 
 def list_some(indices: Tensor, first: int = 0, most: int = 20) -> str:

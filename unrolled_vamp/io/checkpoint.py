@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,16 +12,22 @@ import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from unrolled_vamp.core.checks import check_finite
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.registry import build, describe
 from unrolled_vamp.io.atomic import atomic_write
+from unrolled_vamp.io.migrations import MIGRATIONS
 from unrolled_vamp.io.shipped import shipped_checkpoints
 from unrolled_vamp.networks.base import Network
 
 FORMAT = "unrolled-vamp"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_READ_LATER = ("data", "measurements", "result")
+_DRAWS = re.compile(
+    r"rand(n|int|perm)?|multinomial|(bernoulli|normal)_?|(kaiming_)?uniform_|random_"
+)
 
 
 class _TensorStore:
@@ -77,7 +84,7 @@ def save(
         "format_version": str(FORMAT_VERSION),
         "architecture": json.dumps(describe(net, store)),
         "state": json.dumps(state),
-        "recipe": json.dumps(net.recipe if recipe is None else recipe),
+        "recipe": json.dumps(net.recipe if recipe is None else _kept(net.recipe) | dict(recipe)),
     }
     try:
         _restore(metadata, store.tensors, check_against=net)
@@ -91,6 +98,27 @@ def save(
         temporary.write_bytes(safetensors.torch.save(store.tensors, metadata))
 
 
+def _kept(recipe: Mapping[str, Any] | None) -> dict[str, Any]:
+    """What ``assess`` and ``evaluate`` read of a recipe, which a new one must not drop."""
+    return {key: value for key, value in (recipe or {}).items() if key in _READ_LATER}
+
+
+class _OwnRandomNumbers(TorchFunctionMode):
+    """Constructors draw first weights. In this thread, they get a generator that nobody shares."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.generator = torch.Generator()
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if _DRAWS.fullmatch(getattr(function, "__name__", "")) and kwargs.get("generator") is None:
+            kwargs = kwargs | {"generator": self.generator}
+        return function(*args, **kwargs)
+
+
 def _restore(
     metadata: Mapping[str, str], tensors: Mapping[str, Tensor], check_against: Network | None = None
 ) -> Network:
@@ -98,12 +126,14 @@ def _restore(
         tensor = tensors[entry["tensor"]]
         return torch.view_as_complex(tensor) if entry.get("complex") else tensor
 
-    # Constructors draw first weights, which should not disturb the caller's random numbers.
-    with torch.random.fork_rng(devices=[]):
-        net = build(json.loads(metadata["architecture"]), fetch)
+    architecture = json.loads(metadata["architecture"])
+    state = {name: fetch(entry) for name, entry in json.loads(metadata["state"]).items()}
+    for version in range(int(metadata["format_version"]), FORMAT_VERSION):
+        architecture, state = MIGRATIONS[version](architecture, state)
+    with _OwnRandomNumbers():
+        net = build(architecture, fetch)
     if not isinstance(net, Network):
         raise InputError(f"it holds a {type(net).__name__}, not a network.")
-    state = {name: fetch(entry) for name, entry in json.loads(metadata["state"]).items()}
     net.load_state_dict(state, assign=True)
     net.recipe = json.loads(metadata["recipe"])
     if check_against is not None:
@@ -152,7 +182,7 @@ def load(source: str | os.PathLike[str], device: torch.device | str = "cpu") -> 
 
 
 def _locate(source: str | os.PathLike[str]) -> Path:
-    path, shipped = Path(source), shipped_checkpoints()
+    path, shipped = Path(source).expanduser(), shipped_checkpoints()
     for candidate in (path, path / "model.safetensors", shipped.get(str(source))):
         if candidate is not None and candidate.is_file():
             return candidate
@@ -162,8 +192,8 @@ def _locate(source: str | os.PathLike[str]) -> Path:
 def _check_format(metadata: Mapping[str, str]) -> None:
     if metadata.get("format") != FORMAT:
         raise InputError("it is a safetensors file, but not one that unrolled-vamp saved.")
-    if metadata["format_version"] != str(FORMAT_VERSION):
+    if metadata["format_version"] not in map(str, (*MIGRATIONS, FORMAT_VERSION)):
         raise InputError(
-            f"its format version is {metadata['format_version']}, and this release reads version "
+            f"its format version is {metadata['format_version']}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade unrolled-vamp."
         )

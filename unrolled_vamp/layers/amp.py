@@ -1,29 +1,16 @@
 """One AMP iteration."""
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from unrolled_vamp.core.denoiser import Denoiser
-from unrolled_vamp.core.messages import Bounds, Message
+from unrolled_vamp.core.messages import Bounds, Groups, Message
 from unrolled_vamp.core.tensors import abs2, matmul
 from unrolled_vamp.core.values import Offset, Tunable
-from unrolled_vamp.operators.base import Measurement, Operator
-
-
-class AMPState(NamedTuple):
-    """What an AMP layer leaves: x, the (r, t) that gave it, α, and the corrected residual z.
-
-    ``step`` is the c of :func:`amp_step`, carried along so that it is found once.
-    """
-
-    estimate: Tensor
-    noisy: Message
-    divergence: Tensor
-    residual: Tensor
-    step: Tensor
+from unrolled_vamp.layers.base import Layer, State, has_moved
+from unrolled_vamp.operators.base import Operator, Problem
 
 
 def amp_step(operator: Operator, like: Tensor) -> Tensor:
@@ -42,68 +29,102 @@ class LearnedAdjoint(nn.Module):
         entry /= math.sqrt(operator.rows * operator.columns)
         self.change = Offset((operator.rows, operator.columns), operator.is_complex, 0.1 * entry)
 
-    def forward(self, residual: Tensor, operator: Operator) -> Tensor:
-        """B z."""
-        return operator.adjoint_product(residual) + matmul(residual, self.change.like(residual))
+    def forward(self, x: Tensor, residual: Tensor, step: Tensor, y: Tensor) -> Tensor:
+        """What it adds to r: c Δ z."""
+        return step * matmul(residual, self.change.like(residual))
 
 
-class AMPLayer(nn.Module):
-    """One AMP iteration, for A with unit columns:
+class AMPLayer(Layer):
+    """One AMP iteration, with c = 1 for a matrix of unit columns:
 
-        t = ‖z‖²/M;    r = x + Aᴴ z;    x = g(r, t);    z = y − A x + (α N/M) z
+        r = x + c Aᴴ z;    t = c ‖z‖²/M;    x = g(r, t);    z = y − A x + b z,  b = α N/M
 
-    ``noise`` is a tunable factor on t, ``damping`` the weight of the new x and z, and ``matrices``
-    replaces Aᴴ by LAMP's B, with a factor ``gain`` on it.
+    Args:
+        noise: a tunable factor on t. With None, t is no variance but the step t ← c + b t, under
+            which the fixed point of a proximal map is the minimum of its penalty.
+        damping: the weight of the new x, z and step.
+        matrices: learned additions to r, with a factor ``gain`` on c.
+        corrected: False for b = 0, which is a proximal gradient step.
+        momentum: μ, to go on from x + μ (x − the x before).
 
     >>> from unrolled_vamp import AMP, IIDGaussian, SoftThreshold
     >>> net = AMP(IIDGaussian(20, 40), SoftThreshold())
-    >>> measurement = net.measure(torch.ones(20))
-    >>> AMPLayer(SoftThreshold())(net.start(measurement), measurement).estimate.shape
+    >>> problem = net.measure(torch.ones(20))
+    >>> AMPLayer(SoftThreshold(), Tunable(1.0))(net.start(problem), problem).estimate.shape
     torch.Size([40])
     """
 
     def __init__(
         self,
         denoiser: Denoiser,
-        noise: Tunable | None = None,
+        noise: Tunable | None,
         damping: Tunable | None = None,
-        matrices: LearnedAdjoint | None = None,
+        matrices: nn.Module | None = None,
+        *,
+        corrected: bool = True,
+        momentum: float = 0.0,
     ) -> None:
         super().__init__()
-        self.denoiser = denoiser
-        self.noise = Tunable(1.0) if noise is None else noise
-        self.damping = damping
-        self.matrices = matrices
+        self.denoiser, self.noise, self.damping, self.matrices = denoiser, noise, damping, matrices
+        # Entry by entry, training would be slow to find the longer step that helps most.
         self.gain = None if matrices is None else Tunable(1.0)
-        self.bounds = Bounds()
+        self.corrected, self.momentum = corrected, momentum
 
-    def assumed(self, noisy: Message, power: Tensor) -> Message:
-        """The message as the denoiser is told it."""
-        variance = noisy.variance * self.noise.like(noisy.value)
-        return self.bounds.clip_variance(noisy._replace(variance=variance), power)
+    @staticmethod
+    def start(problem: Problem, step: Tensor, first: Tensor) -> State:
+        """x = 0 and z = y, with c = ``step`` and the ``first`` t."""
+        zeros = Message(problem.zeros(), first, Groups(len(problem.operator.input_shape)))
+        return State.before(zeros, problem, output=Message(problem.y, step))
 
-    def forward(self, state: AMPState, measurement: Measurement) -> AMPState:
-        operator, z = measurement.operator, state.residual
-        step = operator.per_signal(state.step)
-        variance = step * operator.per_signal(operator.sum_measurements(abs2(z))) / operator.rows
-        if self.matrices is None or self.gain is None:
-            r = torch.addcmul(state.estimate, step, operator.adjoint_product(z))
-        else:
-            r = torch.addcmul(state.estimate, step * self.gain.like(z), self.matrices(z, operator))
-        noisy = self.assumed(Message(r, variance, state.noisy.groups), measurement.power)
-        x, divergence = self.denoiser(noisy)
-        batch = z.shape[: -len(operator.output_shape)]
-        onsager = divergence.reshape(*batch, *(1,) * len(operator.output_shape))
-        residual = torch.addcmul(
-            measurement.y - operator.product(x), onsager * (operator.columns / operator.rows), z
-        )
+    def forward(self, state: State, problem: Problem) -> State:
+        assert state.message is not None and state.output is not None
+        (x, t, groups), (z, step, _), operator = state.message, state.output, problem.operator
+        longer = step if self.gain is None else step * self.gain.like(z)
+        r = torch.addcmul(x, longer, operator.adjoint_product(z))
+        if self.matrices is not None:
+            r = r + self.matrices(x, z, longer, problem.y)
+        noisy = Message(r, t, groups)
+        if self.noise is not None:
+            energy = operator.per_signal(operator.sum_measurements(abs2(z)))
+            variance = step * energy / operator.rows * self.noise.like(z)
+            noisy = Bounds().clip_variance(Message(r, variance, groups), problem.power)
+        new = self.denoise(noisy, state, problem)
+        point, next_t = new.denoised, t
+        if self.momentum:
+            point = torch.lerp(point, state.estimate, -self.momentum)
+        residual = problem.y - operator.product(point)
+        if self.corrected:
+            assert new.divergence is not None
+            b = new.divergence * (operator.columns / operator.rows)
+            batch = operator.per_measurement(b.flatten(-groups.axes))
+            residual = torch.addcmul(residual, batch, z)
+            next_t = step + b * t if self.noise is None else t
         if self.damping is not None:
             weight = self.damping.like(z)
-            x = torch.lerp(state.estimate, x, weight.to(x.dtype))
-            residual = torch.lerp(z, residual, weight.to(z.dtype))
-        return AMPState(x, noisy, divergence, residual, state.step)
+            pairs = (x, point), (z, residual), (t, next_t)
+            point, residual, next_t = (torch.lerp(a, b, weight.to(b.dtype)) for a, b in pairs)
+        # A proximal map's own output is the one that is exactly sparse.
+        estimate = new.denoised if self.noise is None else point
+        message, output = Message(point, next_t, groups), Message(residual, step)
+        return new._replace(estimate=estimate, message=message, output=output)
 
-    def clipped(self, state: AMPState, measurement: Measurement) -> Tensor:
-        """Where a guard acted in the step that left this state, shaped as a variance."""
-        low, high = self.bounds.variance_limits(measurement.power)
-        return (state.noisy.variance <= low) | (state.noisy.variance >= high)
+    def clipped(self, state: State, problem: Problem) -> Tensor:
+        low, high = Bounds().variance_limits(problem.power)
+        outside = (state.noisy.variance <= low) | (state.noisy.variance >= high)
+        return outside & (self.noise is not None)
+
+    @property
+    def mixes_layers(self) -> bool:
+        return self.damping is not None
+
+    def outside_theory(self) -> str | None:
+        if not self.corrected or self.momentum:
+            return "its layers have no Onsager term"
+        if self.noise is None:
+            return "its variances are step sizes; theory.lasso_risk gives its limit"
+        if has_moved(self.matrices) or has_moved(self.gain):
+            return "its learned matrices are no longer independent of the errors they act on"
+        return None
+
+    def extra_repr(self) -> str:
+        return f"corrected={self.corrected}, momentum={self.momentum:g}"

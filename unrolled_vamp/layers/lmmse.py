@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from unrolled_vamp.core.messages import Correction, Message
 from unrolled_vamp.core.tensors import matmul
 from unrolled_vamp.core.values import Offset, Tunable
-from unrolled_vamp.operators.base import Measurement
+from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.matrices.dense import Dense
-from unrolled_vamp.operators.spectral import SpectralOperator, wiener_filter
+from unrolled_vamp.operators.spectral import wiener_filter
 
 _GAIN_TERMS = 4
 
@@ -22,13 +22,17 @@ class SpectralGains(nn.Module):
     d s stays in (0, 1), so the stage's variances stay positive and state evolution holds.
     """
 
+    suits_one_matrix = True
+
     def __init__(self) -> None:
         super().__init__()
         self.theta = nn.Parameter(torch.zeros(_GAIN_TERMS), requires_grad=False)
 
-    def forward(self, operator: SpectralOperator, like: Tensor) -> Tensor:
-        """w(s), shaped (R,)."""
-        squares = operator.singular_values.like(like).square()
+    def forward(self, operator: Operator, like: Tensor) -> Tensor:
+        """w(s), shaped (R,); 1 for an operator that has no singular values."""
+        if (modes := operator.modes(like)) is None:
+            return like.new_ones(())
+        squares = modes.square()
         position = squares / (squares + operator.energy(like) / operator.columns)
         orders = torch.arange(1, _GAIN_TERMS + 1, dtype=like.dtype, device=like.device)
         waves = torch.cos(math.pi * position.unsqueeze(-1) * orders)
@@ -56,11 +60,11 @@ class LearnedFactors(nn.Module):
 class LMMSEStage(nn.Module):
     """x₂ = (AᴴA/σ² + I/t₂)⁻¹ (Aᴴy/σ² + r₂/t₂), returned as the step x₂ − r₂ with its divergence.
 
-    ``noise`` is a tunable factor on σ². ``gains`` and ``matrices`` exist only if learned.
+    ``noise`` is a tunable factor on σ², ``gains`` one for each mode, ``matrices`` a learned solve.
 
     >>> from unrolled_vamp import VAMP, Gaussian
-    >>> measurement = VAMP(torch.eye(2), Gaussian(), 1.0).measure(torch.tensor([2.0, 4.0]))
-    >>> LMMSEStage()(Message(torch.zeros(2), torch.ones(1)), measurement).step
+    >>> problem = VAMP(torch.eye(2), Gaussian(), 1.0).measure(torch.tensor([2.0, 4.0]))
+    >>> LMMSEStage()(Message(torch.zeros(2), torch.ones(1)), problem).step
     tensor([1., 2.])
     """
 
@@ -71,16 +75,20 @@ class LMMSEStage(nn.Module):
         matrices: LearnedFactors | None = None,
     ) -> None:
         super().__init__()
-        self.noise = Tunable(1.0) if noise is None else noise
+        self.noise = noise
         self.gains = gains
         self.matrices = matrices
 
-    def forward(self, message: Message, measurement: Measurement) -> Correction:
-        operator = measurement.operator
-        noise = measurement.noise_variance * self.noise.like(measurement.y)
+    def forward(self, message: Message, problem: Problem, measures: bool = True) -> Correction:
+        """Unless it ``measures``, only the step is found, and α and 1 − α are placeholders."""
+        operator, noise = problem.operator, problem.noise_variance
+        if self.noise is not None:
+            noise = noise * self.noise.like(noise)
         # The network refuses another operator once either of these has moved from its start.
-        if self.gains is not None and isinstance(operator, SpectralOperator):
+        if self.gains is not None:
             noise = noise * self.gains(operator, noise)
         if self.matrices is not None and isinstance(operator, Dense):
-            return self.matrices(message, operator, measurement.y, noise)
-        return operator.solve(message, measurement.prepared, noise)
+            return self.matrices(message, operator, problem.y, noise)
+        if measures:
+            return operator.solve(message, problem.prepared, noise)
+        return Correction(operator.step(message, problem.prepared, noise), noise, noise)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from unrolled_vamp.core.checks import check_positive
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.messages import Correction, Message
+from unrolled_vamp.core.messages import Correction, Groups, Message
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.core.values import Tunable
@@ -29,7 +29,9 @@ class GaussianNoise(Likelihood):
         gain = message.variance / total
         return Correction(gain * (y - message.value), noise_variance / total, gain)
 
-    def forward(self, y: Tensor, message: Message, noise_variance: Tensor) -> Message:
+    def forward(
+        self, y: Tensor, message: Message, noise_variance: Tensor, *fitted: Tensor
+    ) -> Message:
         # The belief cancels from the Onsager step, and so must its rounding error.
         return Message(y, noise_variance.expand(message.variance.shape), message.groups)
 
@@ -59,17 +61,52 @@ class Outliers(Likelihood):
         hit = torch.rand(noisy.shape, generator=generator).to(noisy.device) < odds / (1 + odds)
         return noisy + hit * float(self.outlier_variance) ** 0.5 * normal_like(noisy, generator)
 
-    def correct(self, y: Tensor, message: Message, noise_variance: Tensor) -> Correction:
-        v, residual, extra = message.variance, y - message.value, self.outlier_variance.like(y)
-        narrow = v + noise_variance
-        wide = narrow + extra
-        gap = extra / wide / narrow  # 1/narrow − 1/wide
+    def power(self, y: Tensor, groups: Groups) -> Tensor:
+        """Three rounds of the mean of those squares that are below nine times the last."""
+        squares = abs2(y)
+        # The geometric mean of a Gaussian's squares is 0.28 of their mean.
+        level = groups.mean((squares + 1e-12 * groups.mean(squares) + 1e-30).log()).exp() / 0.28
+        for _ in range(3):
+            kept = (squares <= 9 * level).to(squares.dtype)
+            level = groups.mean(kept * squares) / groups.mean(kept)
+        return level
+
+    def _weigh(
+        self, y: Tensor, message: Message, noise: Tensor, odds: Tensor, extra: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """P(outlier | y), P(clean | y), and the share of v that doubt between the two adds."""
+        narrow = message.variance + noise
+        gap = extra / (narrow + extra) / narrow  # 1/narrow − 1/wide
         # Beyond this the entry is an outlier for certain, and the product below would overflow.
-        surprise = (abs2(residual) * gap).clamp(max=1e4)
+        surprise = (abs2(y - message.value) * gap).clamp(max=1e4)
         half = 1.0 if y.is_complex() else 0.5
-        log_odds = self.odds.like(y).log() + half * (surprise - torch.log1p(extra / narrow))
+        log_odds = odds.log() + half * (surprise - torch.log1p(extra / narrow))
         hit, clean = log_odds.sigmoid(), (-log_odds).sigmoid()
+        return hit, clean, hit * clean * surprise * (message.variance * gap)
+
+    def correct(
+        self, y: Tensor, message: Message, noise_variance: Tensor, *fitted: Tensor
+    ) -> Correction:
+        odds, extra = fitted or (self.odds.like(y), self.outlier_variance.like(y))
+        hit, clean, scatter = self._weigh(y, message, noise_variance, odds, extra)
+        v, narrow = message.variance, message.variance + noise_variance
+        wide = narrow + extra
         gain = clean * (v / narrow) + hit * (v / wide)
-        scatter = hit * clean * surprise * (v * gap)
         divergence = clean * noise_variance / narrow + hit * (noise_variance + extra) / wide
-        return Correction(gain * residual, divergence + scatter, gain - scatter)
+        return Correction(gain * (y - message.value), divergence + scatter, gain - scatter)
+
+    def refit(
+        self, y: Tensor, belief: Message, noise_variance: Tensor, fitted: tuple[Tensor, ...]
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """EM for the two components of y − p. A guess too far off to learn from is brought near."""
+        mean, narrow = belief.groups.mean, belief.variance + noise_variance
+        odds, extra = fitted or (
+            self.odds.like(y).clamp(0.01, 0.3),
+            self.outlier_variance.like(y).clamp(3 * narrow, 30 * narrow),
+        )
+        hit, clean, _ = self._weigh(y, belief, noise_variance, odds, extra)
+        squares = abs2(y - belief.value)
+        hits, cleans = mean(hit).clamp_min(1e-12), mean(clean).clamp_min(1e-12)
+        noise_variance = noise_variance * (mean(clean * squares) / cleans / narrow).clamp(0.25, 4)
+        extra = (mean(hit * squares) / hits - narrow).maximum(3 * narrow)
+        return noise_variance, ((hits / cleans).clamp(1e-3, 1.0), extra)

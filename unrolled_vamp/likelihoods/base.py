@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from unrolled_vamp.core.checks import check_number
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.messages import Correction, Message, extrinsic
-from unrolled_vamp.core.tensors import TensorLike, as_tensor, is_concrete, seeded
+from unrolled_vamp.core.messages import Correction, Groups, Message, extrinsic
+from unrolled_vamp.core.tensors import TensorLike, abs2, as_tensor, is_concrete, seeded
 
 
 class Likelihood(nn.Module):
@@ -15,6 +15,9 @@ class Likelihood(nn.Module):
     A new likelihood defines :meth:`distort`, which is f and may be random, and :meth:`correct`.
     Sampling, training and state evolution follow from those two.
     """
+
+    keeps_parts: bool = False
+    """Whether the real and the imaginary part of z each give their own part of y."""
 
     def __init__(self, noise_variance: float = 0.0) -> None:
         super().__init__()
@@ -35,6 +38,26 @@ class Likelihood(nn.Module):
         """y in the form that :meth:`correct` takes, or an error if f cannot give such values."""
         return y
 
+    def power(self, y: Tensor, groups: Groups) -> Tensor | None:
+        """The mean square of z that y suggests, or None if y says nothing of z's size."""
+        return groups.mean(abs2(y))
+
+    def misfit(self, y: Tensor, belief: Message, noise_variance: Tensor) -> Tensor:
+        """Each entry's squared distance from the z that fit y, under a vague belief around it."""
+        return abs2(self.correct(y, belief, noise_variance).step)
+
+    def refit(
+        self, y: Tensor, belief: Message, noise_variance: Tensor, fitted: tuple[Tensor, ...]
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """A step of EM for each signal: σ² ← σ² ⟨|E[z | y] − p|²⟩ / (v ⟨1 − α⟩), and ``fitted``.
+
+        That holds any further arguments of :meth:`correct`. It is empty at first.
+        """
+        step, _, complement = self.correct(y, belief, noise_variance)
+        moved = belief.groups.mean(abs2(step)) / belief.variance
+        expected = belief.groups.mean(complement.expand(step.shape)).clamp_min(1e-12)
+        return noise_variance * (moved / expected).clamp(0.25, 4), fitted
+
     def sample(
         self,
         z: TensorLike,
@@ -47,9 +70,11 @@ class Likelihood(nn.Module):
         deviation = check_number("noise_variance", variance, low=0) ** 0.5
         return self.distort(z + deviation * normal_like(z, generator), generator)
 
-    def forward(self, y: Tensor, message: Message, noise_variance: Tensor) -> Message:
+    def forward(
+        self, y: Tensor, message: Message, noise_variance: Tensor, *fitted: Tensor
+    ) -> Message:
         """The Onsager step from (p₁, v₁) to (p₂, v₂): y, restated as z plus Gaussian noise."""
-        step, *shares = self.correct(y, message, noise_variance)
+        step, *shares = self.correct(y, message, noise_variance, *fitted)
         divergence, complement = (message.groups.mean(s.expand(step.shape)) for s in shares)
         # Where y widens the belief instead of narrowing it, step well back from α = 1.
         usable = complement > torch.finfo(complement.dtype).eps ** 2

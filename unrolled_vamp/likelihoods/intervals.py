@@ -8,8 +8,9 @@ from torch import Tensor
 
 from unrolled_vamp.core.checks import check_count, check_number, check_positive
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.messages import Correction, Message
+from unrolled_vamp.core.messages import Correction, Groups, Message
 from unrolled_vamp.core.registry import register
+from unrolled_vamp.core.tensors import to_precision
 from unrolled_vamp.likelihoods.base import Likelihood, refuse
 from unrolled_vamp.likelihoods.truncation import truncate
 
@@ -21,6 +22,8 @@ class IntervalLikelihood(Likelihood):
 
     On complex data the real and the imaginary part each pass through a converter of their own.
     """
+
+    keeps_parts = True
 
     def convert(self, values: Tensor) -> Tensor:
         """The converter's output for real inputs."""
@@ -70,6 +73,15 @@ class Sign(IntervalLikelihood):
     def interval(self, y: Tensor) -> tuple[Tensor, Tensor]:
         zeros = torch.zeros_like(y)
         return zeros.where(y > 0, -math.inf), zeros.where(y <= 0, math.inf)
+
+    def power(self, y: Tensor, groups: Groups) -> None:
+        return None
+
+    def refit(
+        self, y: Tensor, belief: Message, noise_variance: Tensor, fitted: tuple[Tensor, ...]
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """Signs tell only the size of x beside σ, so σ² stays and the prior is fitted."""
+        return noise_variance, fitted
 
     def check(self, y: Tensor) -> Tensor:
         parts = _parts(y)
@@ -153,7 +165,7 @@ class Quantizer(IntervalLikelihood):
         return lower, ((cell + 1) * self.step).where(cell < self.reach - 1, math.inf)
 
     def check(self, y: Tensor) -> Tensor:
-        parts = _parts(y)
+        parts = _parts(to_precision(y, y))
         top = (self.reach - 0.5) * self.step
         refuse(
             y,
@@ -195,6 +207,9 @@ class Clipping(IntervalLikelihood):
         return lower, y.where(y < self.high - self._slack(self.high), math.inf)
 
     def check(self, y: Tensor) -> Tensor:
+        if y.element_size() < 4:  # Sixteen bits move the limits too.
+            low, high = (float(y.new_tensor(edge)) for edge in (self.low, self.high))
+            y = y.float().masked_fill(y == low, self.low).masked_fill(y == high, self.high)
         parts = _parts(y)
         low, high = self.low - self._slack(self.low), self.high + self._slack(self.high)
         expected = f"clipped measurements lie between {self.low:g} and {self.high:g}."

@@ -4,19 +4,18 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.messages import Groups, Message
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.values import Tunable
 from unrolled_vamp.denoisers.probed import as_denoiser
-from unrolled_vamp.layers.amp import AMPLayer, AMPState, LearnedAdjoint, amp_step
-from unrolled_vamp.networks.base import Network, zero_signals
+from unrolled_vamp.layers.amp import AMPLayer, LearnedAdjoint, amp_step
+from unrolled_vamp.layers.base import State
+from unrolled_vamp.networks.base import Network
 from unrolled_vamp.networks.parts import Names, Parts
-from unrolled_vamp.operators.base import Measurement
+from unrolled_vamp.operators.base import Problem
 from unrolled_vamp.operators.diagnosis import amp_warning
 
 _PARTS = ("denoiser", "noise", "damping", "matrices")
@@ -38,6 +37,7 @@ class AMP(Network):
         tied: the parts that all layers share, by the same names. Tied LAMP is ``tied="matrices"``.
         damping: the weight of each new estimate and residual; 1 is no damping.
 
+    >>> import torch
     >>> from unrolled_vamp import BernoulliGaussian, IIDGaussian, SoftThreshold
     >>> net = AMP(IIDGaussian(250, 500), SoftThreshold(1.14), depth=50)
     >>> x = BernoulliGaussian(density=0.05).sample((4, 500), generator=0)
@@ -89,9 +89,29 @@ class AMP(Network):
             raise InputError('learn="matrices" needs one fixed matrix that acts on vectors.')
         return parts.deal("matrices", LearnedAdjoint(operator))
 
-    def start(self, measurement: Measurement, message: Message | None = None) -> AMPState:
-        if message is not None:
-            raise InputError("AMP starts from x = 0. Only VAMP takes a start.")
-        operator, y, power = measurement.operator, measurement.y, measurement.power
-        zeros = Message(zero_signals(measurement), power, Groups(len(operator.input_shape)))
-        return AMPState(zeros.value, zeros, torch.zeros_like(power), y, amp_step(operator, y))
+    def first_state(self, problem: Problem) -> State:
+        operator = problem.operator
+        step = operator.per_signal(amp_step(operator, problem.y))
+        return AMPLayer.start(problem, step, problem.power)
+
+
+@register
+class UncorrectedAMP(AMP):
+    """AMP without its Onsager term: x ← g(x + Aᴴ z, ‖z‖²/M) with z = y − A x.
+
+    On one matrix its error is correlated with A, and it stalls or diverges. On a fresh matrix at
+    each step it follows AMP's state evolution: see ``theory.fresh_matrix_estimates``.
+
+    >>> from unrolled_vamp import BernoulliGaussian, IIDGaussian
+    >>> prior = BernoulliGaussian(0.1)
+    >>> net, x = UncorrectedAMP(IIDGaussian(250, 500), prior), prior.sample(500, generator=0)
+    >>> bool(net.trace(net.operator(x)).diverged[-1])
+    True
+    """
+
+    def __init__(
+        self, operator: Any, denoiser: Denoiser | Callable[..., Tensor], depth: int = 25
+    ) -> None:
+        super().__init__(operator, denoiser, depth)
+        for layer in self.layers:
+            layer.corrected = False

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import itertools
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
@@ -22,23 +24,22 @@ from unrolled_vamp.core.tensors import (
     to_complex,
     to_precision,
 )
+from unrolled_vamp.layers.base import Layer, State
+from unrolled_vamp.likelihoods.base import Likelihood
+from unrolled_vamp.networks.claims import Claim, denoiser_claim
+from unrolled_vamp.networks.health import Run, has_settled, health
 from unrolled_vamp.networks.trace import Trace, record
-from unrolled_vamp.operators.base import Measurement, Operator
+from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.convert import as_operator
-
-# Once it has freed a block this large, glibc keeps smaller ones instead of returning them to the
-# system, and the layers' temporaries stop costing page faults. The block is never touched.
-torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
 
 _PIECE_ENTRIES = 2**19
 _PIECE_SIGNALS = 256  # With fewer, a matrix product waits for memory.
 
 
 class Network(nn.Module):
-    """A stack of layers, each a step ``layer(state, measurement) -> state``, and their operator.
+    """A stack of layers, each a step ``layer(state, problem) -> state``, and their operator.
 
-    Subclasses call :meth:`stack` and define :meth:`start`. A state has an ``estimate`` and the
-    ``noisy`` message that gave it.
+    Subclasses call :meth:`stack` and define :meth:`first_state`.
     """
 
     solves: bool = True
@@ -75,16 +76,45 @@ class Network(nn.Module):
         self.layers.extend(layers)
         if self.operator is not None:
             self.layers.to(self.operator.device)
+            self.denoiser.check_shape(self.operator.input_shape)
 
-    def start(self, measurement: Measurement, message: Message | None = None) -> Any:
-        """The state before the first layer."""
+    @property
+    def likelihood(self) -> Likelihood | None:
+        """The likelihood of the first layer that has one. None means Gaussian noise."""
+        return next(
+            filter(None, (getattr(layer, "likelihood", None) for layer in self.layers)), None
+        )
+
+    def first_state(self, problem: Problem) -> State:
+        """The network's own start."""
         raise NotImplementedError
+
+    def start(self, problem: Problem, message: Message | None = None) -> State:
+        """The state before the first layer: its own, or one at a ``message`` for the denoiser."""
+        if message is not None:
+            raise InputError(f"{type(self).__name__} makes its own start. Only VAMP takes one.")
+        return self.first_state(problem)
 
     def matrix_weights(self) -> Iterator[Tensor]:
         """The weights that, once trained, suit the network's own matrix and no other."""
-        for name, weight in self.layers.named_parameters():
-            if ".gains." in name or ".matrices." in name:
-                yield weight
+        for module in self.layers.modules():
+            if getattr(module, "suits_one_matrix", False):
+                yield from module.parameters()
+
+    def outside_theory(self, operator: Any = None) -> str | None:
+        """Why state evolution does not hold for it under this operator, if it does not."""
+        for layer in self.layers:
+            if not isinstance(layer, Layer):
+                return f"it has layers of type {type(layer).__name__}"
+            if reason := layer.outside_theory():
+                return reason
+        return None
+
+    def claim(self, run: Run) -> Claim | None:
+        """What it expects of the last layer's error. None if it cannot know."""
+        denoiser = self.layers[-1].denoiser
+        assert isinstance(denoiser, Denoiser)
+        return denoiser_claim(denoiser, run)
 
     def forward(
         self,
@@ -100,16 +130,38 @@ class Network(nn.Module):
         for this call. ``start`` is a message for the first denoiser, in place of the usual start.
         """
         uses_own_settings = operator is None and noise_variance is None and start is None
-        estimates = []
+        runs = []
         for piece in self._cache_sized_pieces(y) if uses_own_settings else [y]:
-            for state in self.states(self.measure(piece, operator, noise_variance), start):
-                estimate = state.estimate
-            estimates.append(estimate)
-        if len(estimates) > 1:
-            estimate = torch.cat(estimates)
+            run = self.run(self.measure(piece, operator, noise_variance), start)
+            runs.append(run)
+        estimate = run.state.estimate
+        if len(runs) > 1:
+            estimate = torch.cat([run.state.estimate for run in runs])
+        if is_at_hand(estimate) and not (self.training and estimate.requires_grad):
+            self.warn(runs)
         if isinstance(y, Tensor) and y.dtype in (torch.float16, torch.bfloat16):
             return estimate if estimate.is_complex() else estimate.to(y.dtype)
         return estimate
+
+    @torch.no_grad()
+    def warn(self, runs: Sequence[Run]) -> None:
+        """Say so if a call's runs diverged or oscillate."""
+        failures = 0
+        for run in itertools.filterfalse(has_settled, runs):
+            operator, y = run.problem[:2]
+            is_finite = operator.sum_measurements(abs2(y)).isfinite().squeeze(-1)
+            failures += int((health(run, self.likelihood).failed & is_finite).sum())
+        if failures:
+            operator = runs[0].problem.operator
+            count = sum(run.state.estimate.numel() for run in runs) // operator.columns
+            may_be_real = operator.is_complex and not (operator.real_signals or self.is_complex)
+            warnings.warn(
+                f"{type(self).__name__} diverged or oscillates on {failures:,} of {count:,} "
+                "signals: assess(net, y) says which. Check the matrix, the prior and the noise, or "
+                "use VAMP with damping=0.5."
+                + (" If the signals are real, pass RealDense(A)." if may_be_real else ""),
+                stacklevel=5,
+            )
 
     def _cache_sized_pieces(self, y: TensorLike) -> Sequence[TensorLike]:
         """On a CPU, a batch of many vectors runs faster in pieces whose temporaries stay cached."""
@@ -137,32 +189,52 @@ class Network(nn.Module):
         start: Message | None = None,
     ) -> Trace:
         """Run as a call does, and keep every layer's estimate, message, variance and flags."""
-        measurement = self.measure(y, operator, noise_variance)
-        with _full_precision(measurement.y):
-            return record(self.layers, self.states(measurement, start), measurement)
+        problem = self.measure(y, operator, noise_variance)
+        with _full_precision(problem.y):
+            return record(self.layers, self.runs(problem, start), self.likelihood)
 
-    def states(self, measurement: Measurement, start: Message | None = None) -> Iterator[Any]:
+    def runs(self, problem: Problem, start: Message | None = None) -> Iterator[Run]:
+        """The run after each layer."""
+        earlier: tuple[Tensor, ...] = ()
+        for state in self.states(problem, start):
+            yield Run(problem, state, earlier)
+            earlier = (*earlier[-1:], state.estimate.detach())
+
+    def run(self, problem: Problem, start: Message | None = None) -> Run:
+        """The run after the last layer."""
+        for run in self.runs(problem, start):
+            last = run
+        return last
+
+    def states(self, problem: Problem, start: Message | None = None) -> Iterator[State]:
         """Each layer's state in turn."""
-        with _full_precision(measurement.y):
-            state = self.start(measurement, start)
+        with _full_precision(problem.y):
+            state = self.start(problem, start)
         for layer in self.layers:
-            with _full_precision(measurement.y):
+            with _full_precision(problem.y):
                 if self.activation_checkpointing and torch.is_grad_enabled():
                     state = torch.utils.checkpoint.checkpoint(
-                        layer, state, measurement, use_reentrant=False
+                        layer, state, problem, use_reentrant=False
                     )
                 else:
-                    state = layer(state, measurement)
+                    state = layer(state, problem)
             yield state
 
     def measure(
         self, y: TensorLike, operator: Any = None, noise_variance: TensorLike | None = None
-    ) -> Measurement:
+    ) -> Problem:
         """Check one call's arguments and do the work that its layers share."""
-        operator = self.operator_for(operator)
+        given, operator = operator, self.operator_for(operator)
         if not isinstance(y, Tensor):
             y = as_tensor(y, "y").to(next(self.parameters(), torch.empty(0)).device)
-        y = operator.check_measurements(y)
+        if operator.device != y.device and not isinstance(given, Operator | Tensor | None):
+            operator = operator.to(y.device)  # An array that is no tensor follows y.
+        return self.pose(operator.check_measurements(y), operator, noise_variance)
+
+    def pose(self, y: Tensor, operator: Operator, noise_variance: TensorLike | None) -> Problem:
+        """The problem for a y of the right shape."""
+        # Rounding to sixteen bits is noise too.
+        rounding = torch.finfo(y.dtype).eps ** 2 / 12
         y = to_precision(y, y)
         if operator.is_complex or self.is_complex:
             y = to_complex(y)
@@ -171,9 +243,14 @@ class Network(nn.Module):
             noise = self.noise_per_signal(noise_variance, energy)
             # With y = 0 nothing sets a scale, and any will do.
             energy = torch.where(energy > 0, energy, torch.where(noise > 0, noise, 1.0))
-            noise = noise.clamp_min(energy * (resolution(energy.dtype) / operator.rows))
+            least = max(rounding, resolution(energy.dtype)) / operator.rows
             power = operator.per_signal(energy / operator.energy(y))
-            return Measurement(operator, y, operator.prepare(y) if self.solves else y, noise, power)
+            prepared = operator.prepare(y) if self.solves else y
+            return Problem(operator, y, prepared, noise.clamp_min(energy * least), power)
+
+    def adapt(self, operator: Operator) -> Operator:
+        """The form of an operator that suits the layers."""
+        return operator
 
     def operator_for(self, given: Any) -> Operator:
         """The operator that a call uses: the given one, or else the network's own."""
@@ -182,12 +259,13 @@ class Network(nn.Module):
             if own is None:
                 raise InputError("This network has no matrix of its own: call net(y, operator).")
             return own
-        operator = as_operator(given, self.solves)
+        converted = as_operator(given, self.solves)
+        operator = self.adapt(converted)
         if own is None:
             return operator
         is_fitted = any(weight.any() for weight in self.matrix_weights())
         # The network's own form of a matrix, such as a balanced one, is more than its array says.
-        is_richer = operator is not given and type(operator) is not type(own)
+        is_richer = converted is not given and type(converted) is not type(own)
         if (is_fitted or is_richer) and _same_map(own, operator):
             return own
         if is_fitted:
@@ -233,14 +311,6 @@ class Network(nn.Module):
                 f"per signal: {tuple(batch)}."
             ) from None
         return noise.unsqueeze(-1).to(energy.device, real_dtype(energy))
-
-
-def zero_signals(measurement: Measurement) -> Tensor:
-    """Zeros in the shape and dtype of this call's estimates, as a read-only view."""
-    operator, y = measurement.operator, measurement.y
-    batch = y.shape[: -len(operator.output_shape)]
-    zeros = (y.real if operator.real_signals else y).new_zeros(operator.input_shape)
-    return zeros.expand(*batch, *operator.input_shape)
 
 
 def _full_precision(y: Tensor) -> contextlib.AbstractContextManager[Any]:

@@ -15,7 +15,7 @@ MAX_DEPTH = 10_000
 MAX_WEIGHTS = 2**28
 
 Names = bool | str | Collection[str]
-Part = TypeVar("Part", bound=nn.Module)
+Part = TypeVar("Part", bound=nn.Module | None)
 
 
 class Parts:
@@ -42,6 +42,8 @@ class Parts:
 
     def deal(self, name: str, part: Part) -> list[Part]:
         """One for each layer. The original is left alone, so training never changes it."""
+        if part is None:
+            return [part] * self.depth
         count = 1 if name in self.tied else self.depth
         weights = count * sum(tensor.numel() for tensor in (*part.parameters(), *part.buffers()))
         if weights > MAX_WEIGHTS:

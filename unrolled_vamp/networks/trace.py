@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from unrolled_vamp.core.tensors import abs2
-from unrolled_vamp.operators.base import Measurement
+from unrolled_vamp.layers.base import State
+from unrolled_vamp.likelihoods.base import Likelihood
+from unrolled_vamp.networks.health import Run, health
 
 
 class Trace(NamedTuple):
@@ -22,29 +23,20 @@ class Trace(NamedTuple):
     clipped: Tensor
     """Whether a guard or a bound acted on a signal, shaped (depth, *batch)."""
     diverged: Tensor
-    """Whether an estimate is not finite or fits y worse than zero does, shaped (depth, *batch)."""
-    states: tuple[Any, ...]
+    """Whether the run has diverged, oscillates or fits y worse than zero does: (depth, *batch)."""
+    states: tuple[State, ...]
     """The layers' whole states."""
 
 
-def diverged(estimate: Tensor, measurement: Measurement) -> Tensor:
-    """Whether ‖y − A x̂‖ ≤ ‖y‖ fails, as it also does for NaN. Shaped (*batch,)."""
-    operator, y = measurement.operator, measurement.y
-    misfit = operator.sum_measurements(abs2(y - operator.product(estimate)))
-    fits = (misfit <= operator.sum_measurements(abs2(y))) & misfit.isfinite()
-    return ~fits.squeeze(-1)
-
-
-def record(layers: Iterable[nn.Module], states: Iterable[Any], measurement: Measurement) -> Trace:
-    """Stack the layers' states, each with an ``estimate`` and a ``noisy`` message."""
-    states = tuple(states)
-    axes = len(measurement.operator.input_shape)
+def record(layers: Iterable[Any], runs: Iterable[Run], likelihood: Likelihood | None) -> Trace:
+    """Stack the runs, one for each layer."""
+    runs = tuple(runs)
+    problem, states = runs[0].problem, tuple(run.state for run in runs)
+    axes = len(problem.operator.input_shape)
     shape = states[0].estimate.shape
 
     def clipped(layer: Any, state: Any) -> Tensor:
-        if not hasattr(layer, "clipped"):
-            return state.estimate.new_zeros(shape[:-axes], dtype=torch.bool)
-        return layer.clipped(state, measurement).flatten(-axes).any(-1).expand(shape[:-axes])
+        return layer.clipped(state, problem).flatten(-axes).any(-1).expand(shape[:-axes])
 
     variances = [state.noisy.variance for state in states]
     if all(variance.shape[-axes:].numel() == 1 for variance in variances):
@@ -56,6 +48,6 @@ def record(layers: Iterable[nn.Module], states: Iterable[Any], measurement: Meas
         torch.stack([state.noisy.value for state in states]),
         torch.stack(variances),
         torch.stack([clipped(*pair) for pair in zip(layers, states, strict=True)]),
-        torch.stack([diverged(state.estimate, measurement) for state in states]),
+        torch.stack([health(run, likelihood).failed for run in runs]),
         states,
     )

@@ -1,8 +1,8 @@
 """VAMP and learned VAMP."""
 
-import math
+import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -10,21 +10,26 @@ from torch import Tensor
 from unrolled_vamp.core.checks import check_interval
 from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.messages import Bounds, Message
+from unrolled_vamp.core.messages import Bounds, Message, resolution
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import as_tensor, is_at_hand, to_precision
+from unrolled_vamp.core.tensors import TensorLike, abs2, to_precision
 from unrolled_vamp.core.values import Tunable
 from unrolled_vamp.denoisers.probed import as_denoiser
+from unrolled_vamp.layers import tuning
+from unrolled_vamp.layers.base import State
 from unrolled_vamp.layers.lmmse import LearnedFactors, LMMSEStage, SpectralGains
-from unrolled_vamp.layers.self_tuning import SelfTuningLayer
-from unrolled_vamp.layers.vamp import VAMPLayer, VAMPState
-from unrolled_vamp.networks.base import Network, zero_signals
+from unrolled_vamp.layers.onsager import Measured
+from unrolled_vamp.layers.output import checked
+from unrolled_vamp.layers.starts import given_start, moment_start
+from unrolled_vamp.layers.vamp import VAMPLayer
+from unrolled_vamp.likelihoods.base import Likelihood
+from unrolled_vamp.networks.base import Network
 from unrolled_vamp.networks.parts import Names, Parts
-from unrolled_vamp.operators.base import Measurement
+from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.matrices.dense import Dense
-from unrolled_vamp.operators.spectral import SpectralOperator
+from unrolled_vamp.priors.bernoulli_gaussian import BernoulliGaussian
 
-_PARTS = ("denoiser", "noise", "gains", "damping", "matrices")
+_PARTS = ("denoiser", "likelihood", "noise", "gains", "damping", "matrices")
 
 
 @register
@@ -37,17 +42,20 @@ class VAMP(Network):
     Args:
         operator: A, as an (M, N) array, an operator or an ensemble; None to give it at each call.
         denoiser: a prior, a denoiser, or any module or function. The network works on copies.
-        noise_variance: σ², 0 for none; None to give it at each call.
-        learn: True for the parts that keep state evolution valid ("denoiser", "noise", "gains"),
-            or names from those, "damping" and "matrices".
+        noise_variance: σ², 0 for none; None to give it at each call. It replaces a likelihood's.
+        likelihood: how y comes from A x, such as ``Sign()``; by default, by Gaussian noise.
+        learn: True for the parts that keep state evolution valid ("denoiser", "noise", and
+            "likelihood" or else "gains"), or names from those, "damping" and "matrices".
         tied: the parts that all layers share, by the same names.
         damping: the weight of each new message; 1, the default, is no damping.
         variance_bounds: an interval for t₁ and t₂.
         divergence_bounds: an interval for the denoiser's α.
         measure_variance: read t₂ off the residual, as suits a denoiser that is no posterior mean.
         final_lmmse: end with one more LMMSE stage.
-        self_tuning: fit the noise variance and the prior to each signal as the layers run (see
-            :class:`SelfTuningLayer`). The damping is then 0.5 by default.
+        self_tuning: fit the noise, the prior and the likelihood to each signal as the layers run
+            (see :class:`Tuning`). The damping is then 0.5 by default.
+        balance: where the columns differ in length, give each entry a variance of its own (see
+            :class:`Balanced`). False is the textbook algorithm on any matrix.
 
     >>> from unrolled_vamp import BernoulliGaussian, IIDGaussian
     >>> prior = BernoulliGaussian(density=0.1)
@@ -64,6 +72,7 @@ class VAMP(Network):
         noise_variance: float | None = None,
         depth: int = 10,
         *,
+        likelihood: Likelihood | None = None,
         learn: Names = False,
         tied: Names | None = None,
         damping: float | None = None,
@@ -72,46 +81,72 @@ class VAMP(Network):
         measure_variance: bool = False,
         final_lmmse: bool = False,
         self_tuning: bool = False,
+        balance: bool = True,
     ) -> None:
-        super().__init__(
-            operator, 0.0 if self_tuning and noise_variance is None else noise_variance
-        )
-        if damping is None:
-            damping = 0.5 if self_tuning else 1.0
+        if not isinstance(likelihood, Likelihood | None):
+            raise InputError(
+                "likelihood must be a Likelihood, such as Sign() or GaussianNoise(noise_variance), "
+                f"not a {type(likelihood).__name__}."
+            )
+        if noise_variance is None and (likelihood or self_tuning):
+            noise_variance = likelihood.noise_variance if likelihood else 0.0
+        super().__init__(operator, noise_variance)
         denoiser = as_denoiser(denoiser)
-        default = _PARTS[:3] if isinstance(self.operator, SpectralOperator) else _PARTS[:2]
         if self_tuning and tied is None:
             tied = "denoiser"  # Only the first layer's prior is read, to start the fit.
-        parts = Parts(depth, learn, tied, denoiser, _PARTS, default)
-        self.self_tuning = bool(self_tuning)
-        self.learn, self.tied = parts.learn, parts.tied
-        self.is_complex = denoiser.is_complex
+        has_modes = self.operator is not None and self.operator.modes(torch.empty(0)) is not None
+        usual = ("denoiser", "noise", *(("likelihood",) if likelihood else ("gains",) * has_modes))
+        parts = Parts(depth, learn, tied, denoiser, _PARTS, usual)
+        if likelihood is None and "likelihood" in parts.learn:
+            raise InputError('learn names "likelihood", but the network has none.')
+        self.learn, self.tied, self.is_complex = parts.learn, parts.tied, denoiser.is_complex
+        self.self_tuning, self.balance = bool(self_tuning), bool(balance)
         self.measure_variance, self.final_lmmse = bool(measure_variance), bool(final_lmmse)
-        bounds = Bounds(
-            check_interval("variance_bounds", variance_bounds or (0, math.inf)),
-            check_interval("divergence_bounds", divergence_bounds or (0, 1), high=1),
+        self._balances = balance and denoiser.takes_entry_variances and "matrices" not in self.learn
+        if self.operator is not None and not self.operator.has_gradient:
+            self.operator = self.adapt(self.operator)
+        usual_bounds = tuning.BOUNDS if self_tuning else Bounds()
+        bounds = usual_bounds._replace(
+            variance=check_interval("variance_bounds", variance_bounds or usual_bounds.variance),
+            divergence=check_interval(
+                "divergence_bounds", divergence_bounds or usual_bounds.divergence, high=1
+            ),
         )
         self.variance_bounds = bounds.variance if variance_bounds else None
         self.divergence_bounds = bounds.divergence if divergence_bounds else None
-        layer_type = SelfTuningLayer if self_tuning else VAMPLayer
+        damping = (0.5 if self_tuning else 1.0) if damping is None else damping
         layers = [
-            layer_type(own_denoiser, stage, own_damping, bounds, self.measure_variance)
-            for own_denoiser, stage, own_damping in zip(
+            VAMPLayer(
+                own_denoiser,
+                stage,
+                Measured(own_damping, bounds, self.measure_variance),
+                likelihood=own_likelihood,
+                noise=noise,
+                tuning=tuning.Tuning() if self_tuning else None,
+            )
+            for own_denoiser, stage, own_damping, own_likelihood, noise in zip(
                 parts.deal("denoiser", denoiser),
-                self._stages(parts),
+                self._stages(parts, learns_noise=likelihood is None),
                 parts.dampings(damping),
+                parts.deal("likelihood", likelihood),
+                parts.deal("noise", likelihood and Tunable(1.0)),
                 strict=True,
             )
         ]
         if final_lmmse:
-            layers[-1].final = LMMSEStage().requires_grad_("noise" in self.learn)
+            layers[-1].final = LMMSEStage(Tunable(1.0)).requires_grad_("noise" in self.learn)
         self.damping = float(damping)
         self.stack(layers)
+        self._tell_likelihoods()
+        for layer in layers if self_tuning else ():
+            if isinstance(layer.denoiser, BernoulliGaussian):  # Each signal sets the scale.
+                layer.denoiser.variance.requires_grad_(False)
 
-    def _stages(self, parts: Parts) -> list[LMMSEStage]:
-        stages = [LMMSEStage(noise) for noise in parts.deal("noise", Tunable(1.0))]
+    def _stages(self, parts: Parts, learns_noise: bool) -> list[LMMSEStage]:
+        noises = parts.deal("noise", Tunable(1.0))
+        stages = [LMMSEStage(n if learns_noise else n.requires_grad_(False)) for n in noises]
         if "gains" in parts.learn:
-            if not isinstance(self.operator, SpectralOperator):
+            if self.operator is None or self.operator.modes(torch.empty(0)) is None:
                 raise InputError('learn="gains" needs a fixed matrix with known singular values.')
             for stage, gains in zip(stages, parts.deal("gains", SpectralGains()), strict=True):
                 stage.gains = gains
@@ -123,47 +158,75 @@ class VAMP(Network):
                 stage.matrices = matrices
         return stages
 
-    def first_message(self, zeros: Message, power: Tensor) -> Message:
-        """The first (r₂, t₂): the prior's mean and variance, or else 0 and the signal's power."""
-        message = zeros._replace(variance=power)
-        if (moments := self.denoiser.moments()) is not None:
-            mean, variance = (to_precision(moment, power) for moment in moments)
-            message = Message(zeros.value + mean, variance.expand(power.shape), zeros.groups)
-        first = self.layers[0]
-        assert isinstance(first, VAMPLayer)
-        return first.bounds.clip_variance(message, power)
+    def _tell_likelihoods(self) -> None:
+        for module in self.layers.modules():
+            if isinstance(module, Likelihood):
+                module.noise_variance = self.noise_variance or 0.0
 
-    def start(self, measurement: Measurement, message: Message | None = None) -> VAMPState:
-        power = measurement.power
-        zeros = Message(zero_signals(measurement), power, measurement.operator.groups)
-        if message is None:
-            if not isinstance(measurement.operator, Dense):
-                first = self.first_message(zeros, power)
-            else:  # All signals start at one r₂, so the first product is needed only once.
-                one = zeros.value.new_zeros(measurement.operator.input_shape)
-                first = self.first_message(zeros._replace(value=one), power)
-            return VAMPState(zeros.value, zeros, torch.zeros_like(power), first)
-        given = _check_start(message, zeros)
-        return VAMPState(given.value, given, torch.zeros_like(power), None)
+    def for_operator(self, operator: Any, noise_variance: float | None = None) -> Self:
+        fixed = super().for_operator(operator, noise_variance)
+        fixed._tell_likelihoods()
+        return fixed
+
+    def adapt(self, operator: Operator) -> Operator:
+        return operator.balanced() if self._balances else operator
+
+    def pose(self, y: Tensor, operator: Operator, noise_variance: TensorLike | None) -> Problem:
+        if operator.has_gradient:  # Its columns may have changed since the last call.
+            operator = self.adapt(operator)
+        if (likelihood := self.likelihood) is None:
+            return super().pose(y, operator, noise_variance)
+        rounding, is_real = torch.finfo(y.dtype).eps ** 2 / 12, not y.is_complex()
+        problem = super().pose(checked(likelihood, y, operator), operator, noise_variance)
+        if is_real and problem.y.is_complex() and likelihood.keeps_parts:
+            raise InputError(
+                "A x is complex, but y is real. Pass both converters' outputs, as real + 1j * imag."
+            )
+        # A converter's output has a scale of its own, so the prior sets the power if it can.
+        power, noise = problem.power, self.noise_per_signal(noise_variance, problem.noise_variance)
+        shown = likelihood.power(problem.y, operator.output_groups(problem.y))
+        if shown is not None:
+            shown = shown.reshape(noise.shape)
+            noise = noise.maximum(max(rounding, resolution(noise.dtype)) * shown)
+        if self.self_tuning and shown is not None:
+            power = power * operator.per_signal(shown / problem.output_power).clamp_min(1e-12)
+        elif (moments := self.denoiser.moments()) is not None:
+            mean, variance = (to_precision(moment.detach(), power) for moment in moments)
+            power = (abs2(mean).mean() + variance.mean()).expand(power.shape)
+        return problem._replace(noise_variance=noise, power=power)
+
+    def start(self, problem: Problem, message: Message | None = None) -> State:
+        return self.first_state(problem) if message is None else given_start(message, problem)
+
+    def first_state(self, problem: Problem) -> State:
+        # A tuned prior's units are unknown, so it starts at y's.
+        moments = None if self.self_tuning else self.denoiser.moments()
+        return moment_start(moments, problem, Bounds(self.variance_bounds or Bounds().variance))
 
 
-def _check_start(message: Message, zeros: Message) -> Message:
-    value = as_tensor(message[0], "start's value").to(zeros.value.device)
-    variance = as_tensor(message[1], "start's variance").to(zeros.variance)
-    if variance.shape == zeros.value.shape[: -zeros.groups.axes]:
-        variance = variance.reshape(zeros.variance.shape)
-    if value.is_complex() and not zeros.value.is_complex():
-        raise InputError("start is complex, but A and y are real. Pass a complex y.")
-    if is_at_hand(variance) and not (variance > 0).all():
-        raise InputError("start's variance must be above 0.")
-    try:
-        return Message(
-            value.to(zeros.value.dtype).expand(zeros.value.shape),
-            variance.expand(zeros.variance.shape),
-            zeros.groups,
-        )
-    except RuntimeError:
-        raise InputError(
-            f"start must be a value of shape {tuple(zeros.value.shape)} and one variance per "
-            f"signal, not of shapes {tuple(value.shape)} and {tuple(variance.shape)}."
-        ) from None
+@register
+class GeneralizedVAMP(VAMP):
+    """``VAMP`` with a ``likelihood`` and 20 layers (Schniter, Rangan and Fletcher 2016).
+
+    >>> from unrolled_vamp import BernoulliGaussian, IIDGaussian, Sign
+    >>> prior = BernoulliGaussian(density=0.1)
+    >>> net = GeneralizedVAMP(IIDGaussian(400, 100), prior, Sign())
+    >>> x = prior.sample(100, generator=0)
+    >>> bool(torch.cosine_similarity(net(net.operator(x) > 0), x, dim=0) > 0.99)
+    True
+    """
+
+    def __init__(
+        self,
+        operator: Any,
+        denoiser: Denoiser | Callable[..., Tensor],
+        likelihood: Likelihood,
+        depth: int = 20,
+        **options: Any,
+    ) -> None:
+        if likelihood is None:
+            raise InputError("GeneralizedVAMP needs a likelihood. For Gaussian noise, use VAMP.")
+        super().__init__(operator, denoiser, depth=depth, likelihood=likelihood, **options)
+
+    def config(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in inspect.signature(VAMP).parameters}

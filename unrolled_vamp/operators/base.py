@@ -7,9 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.messages import Correction, Groups, Message
+from unrolled_vamp.core.errors import InputError, OutsideTheory
+from unrolled_vamp.core.messages import Correction, Groups, Kept, Message
 from unrolled_vamp.core.tensors import TensorLike, abs2, as_tensor
+from unrolled_vamp.operators.random.ensembles import Spectrum
+
+# Keeps the noise's fit steady where the residual's degrees of freedom are few, or only estimated.
+_INERTIA = 0.05
 
 
 class Operator(nn.Module):
@@ -25,6 +29,10 @@ class Operator(nn.Module):
     """Whether its signals are real even when y is complex."""
     isotropic: bool = False
     """Whether its right singular vectors act as uniformly random ones, as state evolution needs."""
+    is_stand_in: bool = False
+    """Whether it is state evolution's stand-in for a large random matrix, not to be probed."""
+    broadcasts: bool = False
+    """Whether :meth:`solve` takes one r for a whole batch of y."""
     batch_shape: tuple[int, ...] = ()
     """The leading axes, if it is a different map for each sample."""
 
@@ -40,9 +48,24 @@ class Operator(nn.Module):
         return math.prod(self.output_shape)
 
     @property
+    def equations(self) -> int:
+        """M, or 2 M where each complex measurement tells of a real signal twice."""
+        return self.rows * (2 if self.real_signals and self.is_complex else 1)
+
+    @property
+    def rank(self) -> int:
+        """The number of modes that it measures, at most."""
+        return min(self.equations, self.columns)
+
+    @property
     def columns(self) -> int:
         """N, the number of entries of one signal."""
         return math.prod(self.input_shape)
+
+    @property
+    def has_gradient(self) -> bool:
+        """Whether its entries may be learned."""
+        return False
 
     @property
     def device(self) -> torch.device:
@@ -73,12 +96,61 @@ class Operator(nn.Module):
         """
         raise NotImplementedError
 
-    def error_variance(self, message: Message, measurement: "Measurement") -> Tensor:
+    def step(self, message: Message, prepared: Any, noise_variance: Tensor) -> Tensor:
+        """The step of :meth:`solve` alone. Override it where the divergence is costly."""
+        return self.solve(message, prepared, noise_variance).step
+
+    def observe(self, prepared: Any, y: Tensor) -> Any:
+        """What :meth:`prepare` gives for other measurements, with no more work than that needs."""
+        return self.prepare(y)
+
+    def unreachable(self, problem: "Problem") -> Tensor | None:
+        """The energy of y outside the range of A, if :meth:`fit_noise` needs it."""
+        return None
+
+    def fit_noise(
+        self, message: Message, problem: "Problem", unreachable: Tensor | None
+    ) -> "Problem":
+        """The problem with σ² ← ‖y − A x₂‖² / (M − N (1 − α₂)), the fixed point of EM."""
+        step, _, complement = self.solve(message, problem.prepared, problem.noise_variance)
+        misfit = self.sum_measurements(abs2(problem.y - self.product(message.value + step)))
+        explained = self.signal_mean(complement) * (self.columns / self.equations)
+        spread = misfit / self.rows + _INERTIA * problem.noise_variance
+        return problem._replace(noise_variance=spread / ((1 - explained).relu() + _INERTIA))
+
+    def modes(self, like: Tensor) -> Tensor | None:
+        """The singular values, if :meth:`solve` takes a noise variance for each."""
+        return None
+
+    def random_spectrum(self, rows_too: bool = False) -> Spectrum:
+        """Its spectrum, if its right singular vectors (``rows_too``: its left ones) seem random."""
+        raise OutsideTheory(
+            f"State evolution needs singular values, which a {type(self).__name__} operator does "
+            "not give. Pass an ensemble or a Spectrum as the matrix."
+        )
+
+    def check_unaligned(self, signals: Tensor) -> None:
+        """Raise ``OutsideTheory`` if these signals favour some of its modes beyond chance."""
+
+    def balanced(self) -> "Operator":
+        """The same map, solved with a variance for each entry if its columns differ in length."""
+        return self
+
+    def measured(self, like: Tensor) -> Tensor | None:
+        """1 at the entries of y that are measurements and 0 at the others, if there are others."""
+        return None
+
+    def output_groups(self, like: Tensor) -> Groups:
+        """The entries of A x that share a variance: all that are measured."""
+        mask = self.measured(like)
+        return Groups(len(self.output_shape)) if mask is None else Kept(mask)
+
+    def error_variance(self, message: Message, problem: "Problem") -> Tensor:
         """The variance of r − x that the residual shows: (‖y − A r‖² − M σ²) / ‖A‖_F²."""
-        y = measurement.y
+        y = problem.y
         residual = self.sum_measurements(abs2(y - self.product(message.value)))
         # Near the noise level the difference is mostly chance, and may be negative.
-        excess = torch.maximum(residual - self.rows * measurement.noise_variance, 0.05 * residual)
+        excess = torch.maximum(residual - self.rows * problem.noise_variance, 0.05 * residual)
         return self.per_signal(excess / self.energy(y))
 
     def forward(self, x: TensorLike) -> Tensor:
@@ -98,11 +170,20 @@ class Operator(nn.Module):
             size not in (1, wanted) for size, wanted in zip(own[::-1], batch[::-1], strict=False)
         ):
             raise InputError(f"The matrices have batch shape {own}, but y has batch shape {batch}.")
-        return y
+        mask = self.measured(y)
+        return y if mask is None else torch.where(mask.to(y.device) > 0, y, 0)
 
     def per_signal(self, statistic: Tensor) -> Tensor:
         """Reshape (*batch, 1) so that it broadcasts against signals."""
         return statistic.reshape(*statistic.shape[:-1], *(1,) * len(self.input_shape))
+
+    def per_measurement(self, statistic: Tensor) -> Tensor:
+        """Reshape (*batch, 1) so that it broadcasts against measurements."""
+        return statistic.reshape(*statistic.shape[:-1], *(1,) * len(self.output_shape))
+
+    def signal_mean(self, field: Tensor) -> Tensor:
+        """The mean over each whole signal, shaped (*batch, 1)."""
+        return field.flatten(-len(self.input_shape)).mean(-1, keepdim=True)
 
     def sum_measurements(self, field: Tensor) -> Tensor:
         """Sum (*batch, *output_shape) to (*batch, 1)."""
@@ -125,11 +206,12 @@ def _check_shape(name: str, array: TensorLike, shape: tuple[int, ...], side: str
     )
 
 
-class Measurement(NamedTuple):
+class Problem(NamedTuple):
     """One call's y = A x + w, with what its layers share.
 
     ``noise_variance`` is (*batch, 1) and never below y's rounding error. ``power`` is each signal's
-    mean square as y suggests it, ‖y‖² / ‖A‖_F²: guards are relative to it.
+    mean square as y suggests it, ‖y‖² / ‖A‖_F²: guards are relative to it. ``side`` is what
+    else is known of each signal, for the denoiser.
     """
 
     operator: Operator
@@ -137,3 +219,16 @@ class Measurement(NamedTuple):
     prepared: Any
     noise_variance: Tensor
     power: Tensor
+    side: Any = None
+
+    @property
+    def output_power(self) -> Tensor:
+        """The mean square of A x for signals of that power, shaped (*batch, 1)."""
+        operator = self.operator
+        return operator.signal_mean(self.power) * (operator.energy(self.power) / operator.rows)
+
+    def zeros(self) -> Tensor:
+        """Zeros in the shape and dtype of this call's estimates, as a read-only view."""
+        operator, y = self.operator, self.y
+        zeros = (y.real if operator.real_signals else y).new_zeros(operator.input_shape)
+        return zeros.expand(*y.shape[: -len(operator.output_shape)], *operator.input_shape)

@@ -1,4 +1,4 @@
-"""Whether a given matrix looks like the random ones that the theory assumes.
+"""Whether a given matrix has the independent entries that AMP assumes.
 
 Each function returns None, or the reason why not. Passing proves nothing, but the usual departures
 are caught.
@@ -11,7 +11,6 @@ import torch
 from unrolled_vamp.core.messages import Groups
 from unrolled_vamp.core.tensors import abs2, seeded
 from unrolled_vamp.operators.base import Operator
-from unrolled_vamp.operators.matrices.dense import Dense
 from unrolled_vamp.operators.random.ensembles import Spectrum
 from unrolled_vamp.operators.random.lazy import LazyEntries, LazyHaar
 
@@ -19,7 +18,6 @@ _PROBES = 32
 _POWER_STEPS = 20
 _TRIALS = 6
 _TRIAL_STEPS = 25
-_SAMPLED_COLUMNS = 512
 
 
 def spectrum_mismatch(spectrum: Spectrum) -> str | None:
@@ -49,7 +47,7 @@ def iid_mismatch(operator: Operator) -> str | None:
 def amp_warning(operator: Operator) -> str | None:
     """Why AMP is likely to diverge: an outlying singular value, or a short trial that did.
 
-    >>> from unrolled_vamp import Haar
+    >>> from unrolled_vamp import Dense, Haar
     >>> "VAMP" in amp_warning(Dense(Haar(100, 200, condition_number=10).sample()))
     True
     """
@@ -122,29 +120,4 @@ def _marchenko_pastur_mismatch(
         return reason
     if abs(fourth_moment / (1 + 1 / ratio) - 1) > 0.05 + 1 / math.sqrt(rank):
         return "its singular values are not spread as those of independent entries are"
-    return None
-
-
-@torch.no_grad()
-def haar_mismatch(operator: Operator) -> str | None:
-    """Why this operator's right singular vectors cannot pass for uniformly random ones."""
-    if not isinstance(operator, Dense):
-        kind = type(operator).__name__
-        return None if operator.isotropic else f"a {kind} operator is not known to mix its entries"
-    squares, right = operator.singular_values.value.square(), operator.right.value
-    columns = operator.columns
-    # For a random V, the entries of V diag(w) Vᴴ − mean(w) I have variance Var(w) / N.
-    weights = squares / (squares + squares.median())
-    mean = weights.sum() / columns
-    spread = weights.square().sum() / columns - mean**2 + 1e-6
-    if (weights @ abs2(right)).var(correction=0) > spread * (0.02 + 10 / columns):
-        return "some of its columns weigh much more than others"
-    chosen = torch.arange(0, columns, 1 + columns // _SAMPLED_COLUMNS, device=right.device)
-    rows = (right[:, chosen].mH * weights) @ right
-    rows[torch.arange(len(chosen)), chosen] -= mean
-    neighbours = (weights[:, None] * right[:, 1:].conj() * right[:, :-1]).sum() / columns
-    if abs2(rows).max() > spread / columns * 100 * (1 + 10 / len(squares)) or abs2(
-        neighbours
-    ) > spread * (0.01 + 50 / columns**2):
-        return "some of its columns are zero, repeated or strongly correlated"
     return None

@@ -1,7 +1,7 @@
 """The LMMSE solve of an operator that offers only its products."""
 
 import warnings
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from unrolled_vamp.core.checks import check_count, check_positive
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Correction, Groups, Message
 from unrolled_vamp.core.tensors import abs2, is_concrete, real_dtype, seeded
-from unrolled_vamp.operators.base import Measurement, Operator
+from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.conjugate_gradients import ridge_regression
 
 # Small signals and groups get several probes, so that the divergence is good to a few percent.
@@ -46,7 +46,7 @@ class IterativeOperator(Operator):
         self.iterations = check_count("iterations", iterations, high=10**6)
         self.tolerance = check_positive("tolerance", tolerance, high=0.1)
         self.groups = groups or self.groups
-        self.is_grouped = type(self.groups) is not Groups
+        self.is_grouped = not self.groups.is_whole
         size = min(self.columns, _TYPICAL_GROUP) if self.is_grouped else self.columns
         count = min(_MOST_PROBES, -(-_PROBED_ENTRIES // size))
         bits = torch.randint(2, (count, *input_shape), generator=seeded(0, "probes"))
@@ -67,21 +67,24 @@ class IterativeOperator(Operator):
     def energy(self, like: Tensor) -> Tensor:
         return self._energy.to(like.device, real_dtype(like))
 
-    def error_variance(self, message: Message, measurement: Measurement) -> Tensor:
+    def error_variance(self, message: Message, problem: Problem) -> Tensor:
         """For groups, the energy of each in Aᴴ(y − A r), against what a unit error would leave."""
         if not self.is_grouped:
-            return super().error_variance(message, measurement)
+            return super().error_variance(message, problem)
         mean = self.groups.mean
         probes = self._probes(self.batch_shape, message.value.dtype)
         echoes = self.adjoint_product(self.product(probes))
         per_error = mean(abs2(echoes).mean(0))
         per_noise = mean((probes * echoes).real.mean(0))
-        shown = mean(abs2(self.adjoint_product(measurement.y - self.product(message.value))))
-        excess = shown - per_noise * self.per_signal(measurement.noise_variance)
+        shown = mean(abs2(self.adjoint_product(problem.y - self.product(message.value))))
+        excess = shown - per_noise * self.per_signal(problem.noise_variance)
         return torch.maximum(excess, 0.05 * shown) / torch.where(per_error > 0, per_error, 1)
 
     def prepare(self, y: Tensor) -> Workspace:
         return Workspace(y, {})
+
+    def observe(self, prepared: Workspace, y: Tensor) -> Workspace:
+        return prepared._replace(y=y)
 
     def solve(self, message: Message, prepared: Workspace, noise_variance: Tensor) -> Correction:
         step = self.step(message, prepared, noise_variance)
@@ -93,7 +96,6 @@ class IterativeOperator(Operator):
         return Correction(step, 1 - complement, complement)
 
     def step(self, message: Message, prepared: Workspace, noise_variance: Tensor) -> Tensor:
-        """The step of :meth:`solve` without its divergence, which costs more than the step does."""
         residual = prepared.y - self.product(message.value)
         return self._fit("step", residual, message, prepared, noise_variance)
 
@@ -124,10 +126,3 @@ class IterativeOperator(Operator):
                 stacklevel=2,
             )
         return scale * solution
-
-
-def lmmse_step(operator: Operator, message: Message, prepared: Any, noise: Tensor) -> Tensor:
-    """``operator.solve(...).step`` for any operator, at the least cost."""
-    if isinstance(operator, IterativeOperator):
-        return operator.step(message, prepared, noise)
-    return operator.solve(message, prepared, noise).step

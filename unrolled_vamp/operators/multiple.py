@@ -5,11 +5,14 @@ from typing import Any
 from torch import Tensor
 
 from unrolled_vamp.core.checks import check_count
-from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.errors import InputError, OutsideTheory
 from unrolled_vamp.core.messages import Correction, Message
 from unrolled_vamp.core.registry import register
+from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.convert import as_operator
+from unrolled_vamp.operators.matrices.balanced import Balanced
+from unrolled_vamp.operators.random.ensembles import Spectrum
 
 
 @register
@@ -32,6 +35,7 @@ class MultipleVectors(Operator):
         super().__init__((vectors, inner.columns), (vectors, inner.rows))
         self.operator, self.vectors = inner, vectors
         self.is_complex, self.batch_shape = inner.is_complex, inner.batch_shape
+        self.real_signals = inner.real_signals
 
     # The rows go in front of the batch axes, where a matrix for each sample broadcasts over them.
     def product(self, x: Tensor) -> Tensor:
@@ -46,6 +50,30 @@ class MultipleVectors(Operator):
 
     def prepare(self, y: Tensor) -> Any:
         return self.operator.prepare(y.movedim(-2, 0))
+
+    def observe(self, prepared: Any, y: Tensor) -> Any:
+        return self.operator.observe(prepared, y.movedim(-2, 0))
+
+    def balanced(self) -> Operator:
+        inner = self.operator.balanced()
+        if not isinstance(inner, Balanced):
+            return self
+        scales = inner.scales.value.unsqueeze(-2)
+        return Balanced(MultipleVectors(inner.operator, self.vectors), scales)
+
+    def random_spectrum(self, rows_too: bool = False) -> Spectrum:
+        return self.operator.random_spectrum(rows_too)
+
+    def check_unaligned(self, signals: Tensor) -> None:
+        rows = signals / signals.norm(dim=-1, keepdim=True).clamp_min(1e-30)
+        overlaps = abs2(rows @ rows.mH).triu(1).sum((-2, -1)).mean()
+        chance = (rows.abs().square() @ rows.abs().square().mT).triu(1).sum((-2, -1)).mean()
+        if overlaps > 10 * chance + 0.01 * self.vectors:
+            raise OutsideTheory(
+                "State evolution needs a signal's vectors to be uncorrelated, since they share one "
+                "matrix, and these are not."
+            )
+        self.operator.check_unaligned(signals.flatten(0, -2))
 
     def solve(self, message: Message, prepared: Any, noise_variance: Tensor) -> Correction:
         rows = Message(message.value.movedim(-2, 0), message.variance.squeeze(-2))

@@ -1,12 +1,16 @@
 """Operators whose singular value decomposition is at hand, so that the LMMSE solve is exact."""
 
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
+from unrolled_vamp.core.errors import OutsideTheory
 from unrolled_vamp.core.messages import Correction, Message
-from unrolled_vamp.core.tensors import spare
+from unrolled_vamp.core.tensors import abs2, matmul, spare
 from unrolled_vamp.core.values import FixedArray
-from unrolled_vamp.operators.base import Operator
+from unrolled_vamp.operators.base import Operator, Problem
+from unrolled_vamp.operators.random.ensembles import Spectrum
 
 
 def wiener_filter(
@@ -33,8 +37,14 @@ def _weighted_sum(terms: Tensor, weights: Tensor) -> Tensor:
     if weights.shape[-1] == 1:
         return weights * terms.sum(-1, keepdim=True)
     if weights.ndim == 1 and not torch.compiler.is_compiling():  # A product cannot be fused.
-        return terms @ weights.unsqueeze(-1)
+        return matmul(terms, weights.unsqueeze(-1))
     return (terms * weights).sum(-1, keepdim=True)
+
+
+class Residual(NamedTuple):
+    """Uᴴ(y − A r), in place of Uᴴy for a solve at that r."""
+
+    value: Tensor
 
 
 class SpectralOperator(Operator):
@@ -49,6 +59,10 @@ class SpectralOperator(Operator):
     ) -> None:
         super().__init__(input_shape, output_shape)
         self.singular_values = FixedArray(singular_values)
+
+    @property
+    def rank(self) -> int:
+        return min(self.singular_values.shape[0], self.equations)
 
     def analyze(self, x: Tensor) -> Tensor:
         """Vᴴ x."""
@@ -78,11 +92,60 @@ class SpectralOperator(Operator):
     def prepare(self, y: Tensor) -> Tensor:
         return self.rotate(y)
 
-    def solve(self, message: Message, prepared: Tensor, noise_variance: Tensor) -> Correction:
+    def solve(self, message: Message, prepared: Any, noise_variance: Tensor) -> Correction:
         """The step V (d · (Uᴴy − s · Vᴴr)). The noise variance may differ by mode: (*batch, R)."""
         s = self.singular_values.like(noise_variance)
         variance = message.variance.flatten(-len(self.input_shape))
-        gains, divergence, complement = wiener_filter(s, variance, noise_variance, self.columns)
-        residual = torch.addcmul(prepared, s, self.analyze(message.value), value=-1)
+        gains, divergence, complement = self.filter(s, variance, noise_variance)
+        residual = self.residual(message.value, prepared)
         step = self.synthesize(torch.mul(residual, gains, out=spare(residual, gains)))
         return Correction(step, self.per_signal(divergence), self.per_signal(complement))
+
+    def filter(self, s: Tensor, variance: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """:func:`wiener_filter` over its modes."""
+        return wiener_filter(s, variance, noise, self.columns)
+
+    def residual(self, r: Tensor, prepared: Tensor | Residual) -> Tensor:
+        """Uᴴ(y − A r), shaped (*batch, R)."""
+        if isinstance(prepared, Residual):
+            return prepared.value
+        return torch.addcmul(prepared, self.singular_values.like(r), self.analyze(r), value=-1)
+
+    def unreachable(self, problem: Problem) -> Tensor:
+        if self.equations <= self.singular_values.shape[0]:
+            return torch.zeros_like(problem.noise_variance)
+        rest = self.sum_measurements(abs2(problem.y - self.unrotate(problem.prepared)))
+        return rest * (self.equations / self.rows)
+
+    def fit_noise(self, message: Message, problem: Problem, unreachable: Tensor | None) -> Problem:
+        """Exactly and with no product of its own: mode i leaves the share σ²/(s² t + σ²) of it."""
+        noise, residual = problem.noise_variance, self.residual(message.value, problem.prepared)
+        s, t = self.singular_values.like(noise), message.variance.flatten(-len(self.input_shape))
+        share = noise / (s.square() * t + noise)
+        misfit = (share.square() * abs2(residual)).sum(-1, keepdim=True)
+        misfit = misfit if unreachable is None else misfit + unreachable
+        noise = misfit / (share.sum(-1, keepdim=True) + (self.equations - len(s)))
+        return problem._replace(noise_variance=noise, prepared=Residual(residual))
+
+    def modes(self, like: Tensor) -> Tensor:
+        return self.singular_values.like(like)
+
+    def unmixed(self, left: bool) -> str | None:
+        """Why its right (or ``left``) singular vectors cannot pass for uniformly random ones."""
+        if self.isotropic and not left:
+            return None
+        return f"a {type(self).__name__} operator is not known to mix its entries"
+
+    def random_spectrum(self, rows_too: bool = False) -> Spectrum:
+        s = self.singular_values.value
+        if reason := self.unmixed(left=False):
+            raise OutsideTheory(
+                f"State evolution needs a matrix with random right singular vectors, but {reason}."
+            )
+        is_flat = len(s) == self.equations and s.max() <= 1.01 * s.min()
+        if rows_too and not is_flat and self.unmixed(left=True):
+            raise OutsideTheory(
+                "Under a likelihood, state evolution needs orthogonal rows of one length, or "
+                "random left singular vectors, and this matrix has neither."
+            )
+        return Spectrum.of(s, self.equations, self.columns)

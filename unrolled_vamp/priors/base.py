@@ -6,10 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from unrolled_vamp.core.denoiser import Denoiser
+from unrolled_vamp.core.denoiser import Denoiser, Limits
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Estimate, Message, Posterior
 from unrolled_vamp.core.tensors import abs2, seeded, to_double, to_precision
+from unrolled_vamp.priors.fitted import FittedMixture, FittedSparse
 
 
 class Components(NamedTuple):
@@ -27,7 +28,7 @@ class Prior(Denoiser):
     :meth:`components`; sampling, denoising and state evolution follow from that.
     """
 
-    separable = True
+    separable = is_posterior_mean = True
 
     def components(self) -> Components:
         """The current components, in double precision."""
@@ -43,6 +44,15 @@ class Prior(Denoiser):
         """E|x|²."""
         mean, variance = self.moments()
         return abs2(mean) + variance
+
+    def fitted(self, limits: Limits, like: Tensor) -> FittedMixture | FittedSparse:
+        """The prior, scaled to each signal's power unless an atom away from 0 fixes its units."""
+        power = limits.power
+        weights, means, variances = (to_precision(field, power) for field in self.components())
+        has_units = ((variances == 0) & (means != 0)).any()
+        scale = torch.where(has_units, 1.0, power / self.power().to(power)).unsqueeze(-1)
+        means = (means * scale.sqrt()).to(like.dtype)
+        return FittedMixture(weights.expand(means.shape), means, variances * scale)
 
     def turning_regions(self, variance: Tensor) -> tuple[Tensor, Tensor]:
         _, means, variances = self.components()
@@ -62,6 +72,10 @@ class Prior(Denoiser):
             dtype = dtype.to_complex()
         normal = torch.randn(size, generator=generator, dtype=dtype)
         uniform = torch.rand(size, generator=generator, dtype=dtype.to_real())
+        return self.transform(uniform, normal)
+
+    def transform(self, uniform: Tensor, normal: Tensor) -> Tensor:
+        """The draws that these numbers give: ``uniform`` ones pick the components."""
         weights, means, variances = (to_precision(f.cpu(), normal) for f in self.components())
         chosen = torch.bucketize(uniform, weights.cumsum(0)[:-1], right=True)
         return torch.addcmul(means.take(chosen), variances.sqrt().take(chosen), normal)

@@ -4,37 +4,14 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.checks import check_positive
+from unrolled_vamp.core.denoiser import Limits
 from unrolled_vamp.core.messages import Estimate, Message, Posterior
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.tensors import abs2, spare
 from unrolled_vamp.core.values import Tunable
 from unrolled_vamp.priors.base import Components, Prior
-
-# Beyond this logit a sigmoid is 1 even in float64, and computing it underflows, which is slow.
-_CERTAIN = 40.0
-
-
-def _weigh(message: Message, log_odds: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """P(x ≠ 0 | r), the gain v / (v + t), and the evidence: what |r| adds to the logit."""
-    half = 1.0 if message.value.is_complex() else 0.5
-    gain = variance / (variance + message.variance)
-    # A ratio of the two densities would overflow in float32, so stay with logits.
-    at_zero = torch.sub(log_odds, torch.log1p(variance / message.variance), alpha=half)
-    evidence = abs2(message.value)
-    rate = half * gain / message.variance
-    evidence = torch.mul(evidence, rate, out=spare(evidence, rate))
-    enough = (_CERTAIN - at_zero).detach()
-    evidence = torch.clamp_max(evidence, enough, out=spare(evidence, at_zero))
-    logits = evidence + at_zero
-    return torch.sigmoid(logits, out=spare(logits)), gain, evidence
-
-
-def inclusion(message: Message, log_odds: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
-    """P(x ≠ 0 | r) for each entry, and the Wiener gain v / (v + t) of the non-zero ones.
-
-    ``log_odds`` = logit ρ and ``variance`` = v broadcast as the message's variance does.
-    """
-    return _weigh(message, log_odds, variance)[:2]
+from unrolled_vamp.priors.fitted import FittedSparse
+from unrolled_vamp.priors.inclusion import inclusion, weigh
 
 
 @register
@@ -76,6 +53,11 @@ class BernoulliGaussian(Prior):
         variance = self.density * self.variance.value
         return torch.zeros_like(variance), variance
 
+    def fitted(self, limits: Limits, like: Tensor) -> FittedSparse:
+        power = limits.power
+        density = self.density.to(power).clamp(limits.least_share, limits.greatest_density)
+        return FittedSparse(density.expand(power.shape), power / density)
+
     def posterior(self, message: Message) -> Posterior:
         r = message.value
         active, gain = inclusion(message, self.odds.like(r).log(), self.variance.like(r))
@@ -86,7 +68,7 @@ class BernoulliGaussian(Prior):
     def forward(self, message: Message) -> Estimate:
         # ⟨Var[x|r]⟩ / t = k ⟨π + π (1 − π) k |r|² / t⟩, in few passes and with few temporaries.
         r = message.value
-        active, gain, evidence = _weigh(message, self.odds.like(r).log(), self.variance.like(r))
+        active, gain, evidence = weigh(message, self.odds.like(r).log(), self.variance.like(r))
         doubt = torch.addcmul(evidence, evidence, active, value=-1, out=spare(evidence, active))
         weight = 1 if r.is_complex() else 2
         slope = torch.addcmul(active, active, doubt, value=weight, out=spare(doubt))

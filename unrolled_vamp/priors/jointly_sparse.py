@@ -5,12 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from unrolled_vamp.core.denoiser import Limits
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Message, Posterior
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.tensors import abs2, seeded
 from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.priors.bernoulli_gaussian import BernoulliGaussian
+from unrolled_vamp.priors.fitted import FittedSparse
+from unrolled_vamp.priors.inclusion import check_two_axes, joint_log_odds
 
 
 @register
@@ -29,17 +32,20 @@ class JointlySparse(BernoulliGaussian):
     separable = False
     forward = Prior.forward  # through posterior, not the shortcut for independent entries
 
+    @property
+    def takes_entry_variances(self) -> bool:
+        return True
+
+    def check_shape(self, shape: tuple[int, ...]) -> None:
+        check_two_axes(len(shape))
+
+    def fitted(self, limits: Limits, like: Tensor) -> FittedSparse:
+        return super().fitted(limits, like)._replace(joint=True)
+
     def log_odds(self, message: Message) -> Tensor:
         """log P(active | r) − log P(inactive | r) for each column, shaped (*batch, N)."""
-        r, t = message.value, message.variance
-        if message.groups.axes != 2:
-            raise InputError(
-                "JointlySparse takes signals of shape (L, N). Give the network "
-                "MultipleVectors(A, L) in place of A, and y of shape (*batch, L, M)."
-            )
-        v = self.variance.like(r)
-        evidence = abs2(r) * (v / (v + t) / t) - torch.log1p(v / t)
-        return self.odds.like(r).log() + (1.0 if r.is_complex() else 0.5) * evidence.sum(-2)
+        r = message.value
+        return joint_log_odds(message, self.odds.like(r).log(), self.variance.like(r)).squeeze(-2)
 
     def activity(self, message: Message) -> Tensor:
         """P(active | r) for each column, shaped (*batch, N)."""
@@ -65,5 +71,9 @@ class JointlySparse(BernoulliGaussian):
             raise InputError(f"Jointly sparse signals have shape (*batch, L, N), not {shape}.")
         generator = seeded(generator, "signals")
         values = torch.randn(tuple(shape), generator=generator, dtype=dtype)
-        active = torch.rand((*shape[:-2], 1, shape[-1]), generator=generator) < float(self.density)
-        return values * active * float(self.variance) ** 0.5
+        uniform = torch.rand((*shape[:-2], 1, shape[-1]), generator=generator)
+        return self.transform(uniform, values)
+
+    def transform(self, uniform: Tensor, normal: Tensor) -> Tensor:
+        active = uniform[..., :1, :] < float(self.density.detach())
+        return normal * active * float(self.variance) ** 0.5

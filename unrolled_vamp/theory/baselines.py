@@ -96,5 +96,7 @@ def fresh_matrix_estimates(
         matrix = LazyGaussian(rows, x.shape[1], draw, is_complex=x.is_complex(), matrices=len(x))
         measurement = net.measure(matrix(x) + noise, matrix)
         state = state or net.start(measurement)
-        state = layer(state._replace(residual=measurement.y - matrix(state.estimate)), measurement)
+        assert state.output is not None
+        residual = measurement.y - matrix(state.estimate)
+        state = layer(state._replace(output=state.output._replace(value=residual)), measurement)
         yield state.estimate

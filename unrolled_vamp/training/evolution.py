@@ -9,10 +9,11 @@ from torch import Tensor
 
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.networks.base import Network
+from unrolled_vamp.operators.matrices.balanced import Balanced
 from unrolled_vamp.operators.random.ensembles import Ensemble
 from unrolled_vamp.priors.base import Prior
+from unrolled_vamp.theory.evolution.matrices import has_complex_signals, matrix_law
 from unrolled_vamp.theory.evolution.recursion import resolve_problem, state_evolution
-from unrolled_vamp.theory.evolution.stand_in import has_complex_signals, matrix_law
 from unrolled_vamp.training.data import Batch, Data
 from unrolled_vamp.training.fitting import FitOptions, Run, fit
 from unrolled_vamp.training.losses import Loss
@@ -59,7 +60,8 @@ class StateEvolution(Loss):
             raise InputError("The state-evolution loss needs data of the kind 'distribution'.")
         noise, matrix = resolve_problem(network, noise, matrix)
         is_complex = has_complex_signals(matrix)
-        law = _law(matrix, network.solves)
+        is_plain = network.likelihood is None and not isinstance(matrix, Balanced)
+        law = _law(matrix, network.solves) if is_plain else matrix
         return state_evolution(network, prior, noise, law, is_complex=is_complex).nmse
 
 

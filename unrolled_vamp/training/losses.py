@@ -122,7 +122,7 @@ class Decorrelation(Loss):
         columns = operator.product(signals)
         losses = []
         for matrix in matrices:
-            b = matrix(measurements, operator)
+            b = operator.adjoint_product(measurements) + matrix.change.like(measurements)
             misfits = abs2(step * columns @ b - signals)
             misfit = misfits.sum() + _DIAGONAL_WEIGHT * misfits.trace()
             losses.append(misfit + self.regularization * step * abs2(b).sum())

@@ -4,6 +4,7 @@ import pywt
 import torch
 
 import unrolled_vamp as uvamp
+from unrolled_vamp.denoisers.probed import ProbedDenoiser
 from unrolled_vamp.tasks.imaging.turned import Turned
 
 
@@ -67,7 +68,7 @@ def test_strips_give_the_same_result(unet, monkeypatch):
 
 @pytest.mark.parametrize("index", range(8))
 def test_a_turned_denoiser_turns_back(index):
-    class Weigh(uvamp.ProbedDenoiser):
+    class Weigh(ProbedDenoiser):
         def denoise(self, message):
             return message.value * message.variance
 

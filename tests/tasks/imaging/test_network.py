@@ -65,7 +65,8 @@ def test_a_run_that_diverges_is_flagged_though_it_fits_y():
     operator = OPERATORS["scrambled"]
     net = uvamp.ImageNetwork(operator, lambda r: r.roll(1, -1), depth=4)
     with pytest.warns(UserWarning, match="diverged"):
-        assert net.trace(operator(picture())).diverged[-1]
+        net(operator(picture()))
+    assert net.trace(operator(picture())).diverged[-1]
 
 
 def test_shipped_network_keeps_what_is_measured_without_noise_and_takes_no_pictures():

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import unrolled_vamp as uvamp
-from unrolled_vamp.layers.self_tuning import TunedState
+from unrolled_vamp.layers.base import State
 from unrolled_vamp.tasks.sparse.audit import support_error
 
 
@@ -30,7 +30,7 @@ def test_the_chance_of_an_exchange_matches_enumeration(phase):
     expected = np.average(errors, axis=0, weights=weights)
 
     measurement = uvamp.VAMP(A, uvamp.Gaussian(), noise).measure(y[None])
-    state = TunedState(torch.tensor(x[None]), *[None] * 4, measurement.noise_variance, None)
+    state = State(torch.tensor(x[None]), None, None, noise_variance=measurement.noise_variance)
     found = support_error(state, measurement, torch.tensor(x[None] != 0).double())[0].numpy()
     assert expected[0] > 0.1
     np.testing.assert_allclose(found[[0, 1, 3]], expected[[0, 1, 3]], rtol=0.25)

@@ -94,8 +94,10 @@ def test_unknowns_that_cannot_be_determined_are_named(name, hidden):
     assert result.undetermined.nonzero().flatten().tolist() == list(range(hidden))
     assert decibels(nmse(result.estimate[:, hidden:], x[:, hidden:]).mean()) < -44
     assert (
-        abs(decibels(result.predicted_nmse.mean().item() / nmse(result.estimate, x).mean())) < 1.5
+        abs(decibels(result.variance.sum().item() / np.square(result.estimate.numpy() - x).sum()))
+        < 1.5
     )
+    assert hidden > 10 or not result.reliable.any()
     lower, upper = (end.numpy() for end in result.interval())
     assert ((lower <= x) & (x <= upper))[:, :hidden].mean() > 0.93
 

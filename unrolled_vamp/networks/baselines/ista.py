@@ -10,18 +10,20 @@ from torch import Tensor
 
 from unrolled_vamp.core.checks import check_count, check_matrix_size, check_positive
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.messages import Groups, Message
+from unrolled_vamp.core.messages import Groups
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.tensors import abs2
-from unrolled_vamp.networks.base import Network, zero_signals
+from unrolled_vamp.layers.amp import AMPLayer
+from unrolled_vamp.layers.base import State
+from unrolled_vamp.networks.base import Network
 from unrolled_vamp.networks.baselines.proximal import (
-    GradientLayer,
-    GradientState,
     L1Proximal,
     LearnedGradient,
 )
+from unrolled_vamp.networks.claims import Claim
+from unrolled_vamp.networks.health import Run
 from unrolled_vamp.networks.parts import MAX_DEPTH
-from unrolled_vamp.operators.base import Measurement, Operator
+from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.spectral import SpectralOperator
 
 
@@ -57,18 +59,29 @@ class ISTA(Network):
         self.step = None if self.operator is None else float(gradient_step(self.operator).min())
         self.stack(itertools.islice(self._layers(), check_count("depth", depth, high=MAX_DEPTH)))
 
-    def _layers(self) -> Iterator[GradientLayer]:
-        return itertools.repeat(GradientLayer(L1Proximal(self.penalty)))
+    def _layers(self) -> Iterator[AMPLayer]:
+        return itertools.repeat(AMPLayer(L1Proximal(self.penalty), None, corrected=False))
 
-    def start(self, measurement: Measurement, message: Message | None = None) -> GradientState:
-        if message is not None:
-            raise InputError(f"{type(self).__name__} starts from x = 0. Only VAMP takes a start.")
-        operator, power, x = measurement.operator, measurement.power, zero_signals(measurement)
+    def claim(self, run: Run) -> Claim | None:
+        """Its validation error, or more if the residual shows it (Bayati et al. 2013)."""
+        problem, state, _ = run
+        operator, x = problem.operator, state.estimate
+        *_, validated_db = (self.recipe or {}).get("result", {}).get("nmse_db") or [None]
+        if validated_db is None or operator is not self.operator or state.divergence is None:
+            return None
+        used = operator.signal_mean(state.divergence) * (operator.columns / operator.rows)
+        misfit = operator.sum_measurements(abs2(problem.y - operator.product(x)))
+        shown = misfit / operator.energy(x) / (1 - used).clamp_min(0.1).square()
+        usual = operator.signal_mean(abs2(x)) * 10 ** (validated_db / 10)
+        return Claim(operator.per_signal(shown.maximum(usual)).expand(x.shape))
+
+    def first_state(self, problem: Problem) -> State:
+        operator, power = problem.operator, problem.power
         if operator is self.operator and self.step is not None:
             step = torch.full_like(power, self.step)
         else:
             step = operator.per_signal(gradient_step(operator)).to(power).expand(power.shape)
-        return GradientState(x, Message(x, step, Groups(len(operator.input_shape))), x)
+        return AMPLayer.start(problem, step, step)
 
 
 @register
@@ -81,12 +94,11 @@ class FISTA(ISTA):
     tensor([0.0000, 2.0000])
     """
 
-    def _layers(self) -> Iterator[GradientLayer]:
+    def _layers(self) -> Iterator[AMPLayer]:
         proximal, weight = L1Proximal(self.penalty), 1.0
-        yield GradientLayer(proximal)
         while True:
             last, weight = weight, (1 + math.sqrt(1 + 4 * weight**2)) / 2
-            yield GradientLayer(proximal, (last - 1) / weight)
+            yield AMPLayer(proximal, None, corrected=False, momentum=(last - 1) / weight)
 
 
 @register
@@ -105,7 +117,7 @@ class LISTA(ISTA):
         super().__init__(operator, penalty, depth)
         self.layers.requires_grad_()
 
-    def _layers(self) -> Iterator[GradientLayer]:
+    def _layers(self) -> Iterator[AMPLayer]:
         operator = self.operator
         if operator is None or operator.batch_shape or len(operator.input_shape) > 1:
             raise InputError("LISTA needs one fixed matrix that acts on vectors.")
@@ -113,4 +125,4 @@ class LISTA(ISTA):
         assert self.step is not None
         matrices = LearnedGradient(operator, self.step)
         while True:
-            yield GradientLayer(L1Proximal(self.penalty), matrices=matrices)
+            yield AMPLayer(L1Proximal(self.penalty), None, matrices=matrices, corrected=False)

@@ -1,22 +1,24 @@
 """AMP and VAMP whose fixed point is the LASSO's solution for a given penalty."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from unrolled_vamp.core.checks import check_count, check_positive
-from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.messages import Groups, Message
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import TensorLike, is_at_hand
-from unrolled_vamp.layers.amp import amp_step
-from unrolled_vamp.networks.base import Network, zero_signals
-from unrolled_vamp.networks.baselines.proximal import L1Proximal, LassoAMPLayer, LassoAMPState
+from unrolled_vamp.core.tensors import TensorLike
+from unrolled_vamp.core.values import Tunable
+from unrolled_vamp.layers.amp import AMPLayer, amp_step
+from unrolled_vamp.layers.base import State
+from unrolled_vamp.networks.base import Network
+from unrolled_vamp.networks.baselines.proximal import L1Proximal
+from unrolled_vamp.networks.health import Run
 from unrolled_vamp.networks.parts import MAX_DEPTH
 from unrolled_vamp.networks.vamp import VAMP
-from unrolled_vamp.operators.base import Measurement, Operator
+from unrolled_vamp.operators.base import Operator, Problem
 
 _TOLERATED_VIOLATION = 0.01
 
@@ -33,20 +35,21 @@ class _Solver(Network):
 
     penalty: float
 
-    def forward(
-        self, y: TensorLike, operator: Any = None, *arguments: Any, **options: Any
-    ) -> Tensor:
-        operator = self.operator_for(operator)
-        x = super().forward(y, operator, *arguments, **options)
-        if is_at_hand(x):
-            distance = violation(operator, operator.check_measurements(y), x, self.penalty)
-            if unsolved := int((~(distance <= _TOLERATED_VIOLATION)).sum()):
-                warnings.warn(
-                    f"{unsolved} of {distance.numel()} signals have not reached the LASSO's "
-                    f"solution in {self.depth} layers. Raise depth or the penalty.",
-                    stacklevel=4,
-                )
-        return x
+    def warn(self, runs: Sequence[Run]) -> None:
+        distances = [violation(p.operator, p.y, s.estimate, self.penalty) for p, s, _ in runs]
+        unsolved = torch.cat([~(each.flatten() <= _TOLERATED_VIOLATION) for each in distances])
+        if unsolved.any():
+            warnings.warn(
+                f"{int(unsolved.sum())} of {len(unsolved)} signals have not reached the LASSO's "
+                f"solution in {self.depth} layers. Raise depth or the penalty.",
+                stacklevel=5,
+            )
+
+    def claim(self, run: Run) -> None:
+        return None  # Its variances are step sizes.
+
+    def outside_theory(self, operator: Any = None) -> str:
+        return "its variances are step sizes; theory.lasso_risk gives its limit"
 
 
 @register
@@ -71,18 +74,15 @@ class LassoAMP(_Solver):
         super().__init__(operator)
         self.penalty = check_positive("penalty", penalty)
         self.damping = check_positive("damping", damping, high=1.0)
-        layer = LassoAMPLayer(L1Proximal(self.penalty), self.damping)
+        layer = AMPLayer(L1Proximal(self.penalty), None, Tunable(self.damping))
         self.stack([layer] * check_count("depth", depth, high=MAX_DEPTH))
 
-    def start(self, measurement: Measurement, message: Message | None = None) -> LassoAMPState:
-        if message is not None:
-            raise InputError("AMP starts from x = 0. Only VAMP takes a start.")
-        operator, y, power = measurement.operator, measurement.y, measurement.power
-        x, step = zero_signals(measurement), operator.per_signal(amp_step(operator, y))
+    def first_state(self, problem: Problem) -> State:
+        operator = problem.operator
+        step = operator.per_signal(amp_step(operator, problem.y))
         # The first threshold is one deviation of the first r − x above the least one.
-        scale = step + (power * (operator.columns / operator.rows)).sqrt() / self.penalty
-        noisy = Message(x, scale, Groups(len(operator.input_shape)))
-        return LassoAMPState(x, noisy, x, y, scale, step)
+        deviation = (problem.power * (operator.columns / operator.rows)).sqrt()
+        return AMPLayer.start(problem, step, step + deviation / self.penalty)
 
 
 @register
@@ -104,14 +104,21 @@ class LassoVAMP(_Solver, VAMP):
         bounds = (1e-3, 0.99)
         proximal = L1Proximal(self.penalty)
         super().__init__(
-            operator, proximal, 1.0, depth, tied=True, damping=damping, divergence_bounds=bounds
+            operator,
+            proximal,
+            1.0,
+            depth,
+            tied=True,
+            damping=damping,
+            divergence_bounds=bounds,
+            balance=False,
         )
 
     def measure(
         self, y: TensorLike, operator: Any = None, noise_variance: TensorLike | None = None
-    ) -> Measurement:
+    ) -> Problem:
         """The variances here are step sizes, whose scale is 1/s² whatever y and the noise are."""
-        measurement = super().measure(y, operator)
-        operator, ones = measurement.operator, torch.ones_like(measurement.noise_variance)
-        step = operator.per_signal(ones * operator.columns / operator.energy(measurement.y))
-        return measurement._replace(noise_variance=ones, power=step)
+        problem = super().measure(y, operator)
+        operator, ones = problem.operator, torch.ones_like(problem.noise_variance)
+        step = operator.per_signal(ones * operator.columns / operator.energy(problem.y))
+        return problem._replace(noise_variance=ones, power=step)

@@ -1,6 +1,4 @@
-"""Iterations that solve the LASSO, ½‖y − A x‖² + λ‖x‖₁."""
-
-from typing import NamedTuple
+"""The parts of an iteration that solves the LASSO, ½‖y − A x‖² + λ‖x‖₁."""
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +7,7 @@ from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.messages import Estimate, Message
 from unrolled_vamp.core.tensors import matmul
 from unrolled_vamp.core.values import Offset, Tunable
-from unrolled_vamp.operators.base import Measurement, Operator
+from unrolled_vamp.operators.base import Operator
 
 
 class L1Proximal(Denoiser):
@@ -39,14 +37,6 @@ class L1Proximal(Denoiser):
         return torch.cat([-edge, edge])
 
 
-class GradientState(NamedTuple):
-    """What a proximal gradient step leaves: x, the (r, step size) that gave it, and the last x."""
-
-    estimate: Tensor
-    noisy: Message
-    previous: Tensor
-
-
 class LearnedGradient(nn.Module):
     """What LISTA adds to a gradient step: ΔB y + ΔS x."""
 
@@ -58,66 +48,5 @@ class LearnedGradient(nn.Module):
         self.input = Offset((rows, columns), operator.is_complex, entry)
         self.lateral = Offset((columns, columns), operator.is_complex, 0.2 / columns**0.5)
 
-    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+    def forward(self, x: Tensor, residual: Tensor, step: Tensor, y: Tensor) -> Tensor:
         return matmul(y, self.input.like(y)) + matmul(x, self.lateral.like(x))
-
-
-class GradientLayer(nn.Module):
-    """v = x + μ (x − x_previous);  r = v + η Aᴴ(y − A v);  x = soft(r, λ η), for momentum μ."""
-
-    def __init__(
-        self, denoiser: Denoiser, momentum: float = 0.0, matrices: LearnedGradient | None = None
-    ) -> None:
-        super().__init__()
-        self.denoiser, self.momentum, self.matrices = denoiser, momentum, matrices
-        # Entry by entry, training would be slow to find the longer step that helps most.
-        self.gain = None if matrices is None else Tunable(1.0)
-
-    def forward(self, state: GradientState, measurement: Measurement) -> GradientState:
-        operator, y, x = measurement.operator, measurement.y, state.estimate
-        point = torch.lerp(x, state.previous, -self.momentum) if self.momentum else x
-        gradient = operator.adjoint_product(y - operator.product(point))
-        step = state.noisy.variance
-        r = torch.addcmul(point, step if self.gain is None else step * self.gain.like(y), gradient)
-        if self.matrices is not None:
-            r = r + self.matrices(point, y)
-        noisy = state.noisy._replace(value=r)
-        return GradientState(self.denoiser(noisy).value, noisy, x)
-
-
-class LassoAMPState(NamedTuple):
-    """x and the (r, u) that gave it, then the damped x, z and u for the next step, and AMP's c."""
-
-    estimate: Tensor
-    noisy: Message
-    point: Tensor
-    residual: Tensor
-    scale: Tensor
-    step: Tensor
-
-
-class LassoAMPLayer(nn.Module):
-    """x = soft(x + c Aᴴz, λ u);  z = y − A x + b z;  u = c + b u, with b = ‖x‖₀/M.
-
-    At a fixed point Aᴴ(y − A x) = (1 − b) Aᴴz is λ times a subgradient of ‖x‖₁.
-    """
-
-    def __init__(self, denoiser: L1Proximal, damping: float) -> None:
-        super().__init__()
-        self.denoiser, self.damping = denoiser, damping
-
-    def forward(self, state: LassoAMPState, measurement: Measurement) -> LassoAMPState:
-        operator, z, step = measurement.operator, state.residual, state.step
-        r = torch.addcmul(state.point, step, operator.adjoint_product(z))
-        noisy = Message(r, state.scale, state.noisy.groups)
-        x, divergence = self.denoiser(noisy)
-        b, axes = divergence * (operator.columns / operator.rows), len(operator.output_shape)
-        memory = b.reshape(*z.shape[:-axes], *(1,) * axes) * z
-        return LassoAMPState(
-            x,
-            noisy,
-            torch.lerp(state.point, x, self.damping),
-            torch.lerp(z, measurement.y - operator.product(x) + memory, self.damping),
-            torch.lerp(state.scale, step + b * state.scale, self.damping),
-            step,
-        )

@@ -1,18 +1,25 @@
-"""A dense matrix whose columns differ in length."""
+"""A matrix whose columns differ in length."""
 
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from unrolled_vamp.core.checks import check_vector
+from unrolled_vamp.core.checks import check_finite
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Correction, Message
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.tensors import TensorLike, abs2
 from unrolled_vamp.core.values import FixedArray
-from unrolled_vamp.operators.base import Operator
-from unrolled_vamp.operators.matrices.dense import Dense
+from unrolled_vamp.operators.base import Operator, Problem
+from unrolled_vamp.operators.random.ensembles import Spectrum
+
+
+def column_scales(matrix: Tensor) -> Tensor:
+    """The columns' lengths over their RMS, shaped (..., N). A zero column gets 1."""
+    squares = abs2(matrix.detach()).sum(-2)
+    scales = (squares / squares.mean(-1, keepdim=True)).sqrt()
+    return torch.where(scales > 1e-8, scales, 1.0)
 
 
 @register
@@ -20,29 +27,54 @@ class Balanced(Operator):
     """A = B diag(d), on which VAMP runs as it would on B: entry n of a message has variance t/dₙ².
 
     One variance for all entries fails where some are measured much more strongly than others.
-    The denoiser must take a variance for each entry, as every scalar prior does.
+    The denoiser must take a variance for each entry, as every scalar prior does. ``VAMP`` makes
+    one by itself where that is needed.
 
+    >>> from unrolled_vamp import Dense
     >>> operator = Balanced.of(Dense([[1.0, 0.0], [0.0, 7.0]]))
     >>> operator(torch.ones(2)), operator.scales.like(torch.ones(1))
     (tensor([1., 7.]), tensor([0.2000, 1.4000]))
     """
 
-    def __init__(self, operator: Dense, scales: TensorLike) -> None:
-        scales = check_vector("scales", scales, low=0)
-        if not isinstance(operator, Dense) or len(scales) != operator.columns or not scales.all():
+    def __init__(self, operator: Operator, scales: TensorLike) -> None:
+        scales = check_finite("scales", scales)
+        if (
+            not isinstance(operator, Operator)
+            or scales.shape[-1:] != operator.input_shape[-1:]
+            or scales.is_complex()
+            or not (scales > 0).all()
+        ):
             raise InputError("Balanced takes a Dense operator and a scale above 0 for each column.")
         super().__init__(operator.input_shape, operator.output_shape)
-        self.operator, self.scales = operator, FixedArray(scales)
+        self.operator, self.scales, self.groups = operator, FixedArray(scales), operator.groups
         self.is_complex, self.real_signals = operator.is_complex, operator.real_signals
+        self.batch_shape = operator.batch_shape
+
+    @property
+    def rows(self) -> int:
+        return self.operator.rows
+
+    @property
+    def columns(self) -> int:
+        return self.operator.columns
+
+    @property
+    def rank(self) -> int:
+        return self.operator.rank
+
+    def sum_measurements(self, field: Tensor) -> Tensor:
+        return self.operator.sum_measurements(field)
 
     @classmethod
-    def of(cls, operator: Dense) -> Self:
-        """The same map, with B's columns all of one length. Zero columns stay as they are."""
+    def of(cls, operator: Any) -> Self:
+        """The same map as a :class:`Dense` operator, with B's columns all of one length."""
         matrix = operator.matrix()
-        squares = abs2(matrix).sum(0)
-        scales = (squares / squares.mean()).sqrt()
-        scales = torch.where(scales > 1e-8, scales, 1.0)
+        scales = column_scales(matrix)
         return cls(type(operator)(matrix / scales), scales)
+
+    def matrix(self) -> Tensor:
+        """A."""
+        return self.operator.matrix() * self.scales.value  # type: ignore[operator]
 
     def product(self, x: Tensor) -> Tensor:
         return self.operator.product(self.scales.like(x) * x)
@@ -53,14 +85,39 @@ class Balanced(Operator):
     def energy(self, like: Tensor) -> Tensor:
         return self.operator.energy(like)
 
-    def prepare(self, y: Tensor) -> Tensor:
+    def prepare(self, y: Tensor) -> Any:
         return self.operator.prepare(y)
 
-    def solve(self, message: Message, prepared: Tensor, noise_variance: Tensor) -> Correction:
-        scales = self.scales.like(noise_variance)
-        t = (message.variance * scales.square()).mean(-1, keepdim=True)
-        scaled = Message(scales * message.value, t, self.operator.groups)
+    def observe(self, prepared: Any, y: Tensor) -> Any:
+        return self.operator.observe(prepared, y)
+
+    def modes(self, like: Tensor) -> Tensor | None:
+        return self.operator.modes(like)
+
+    def random_spectrum(self, rows_too: bool = False) -> Spectrum:
+        return self.operator.random_spectrum(rows_too)
+
+    def check_unaligned(self, signals: Tensor) -> None:
+        self.operator.check_unaligned(self.scales.like(signals) * signals)
+
+    def _scaled(self, message: Message) -> Message:
+        scales = self.scales.like(message.variance)
+        variance = self.per_signal(self.signal_mean(message.variance * scales.square()))
+        return Message(scales * message.value, variance, self.groups)
+
+    def solve(self, message: Message, prepared: Any, noise_variance: Tensor) -> Correction:
+        scales, scaled = self.scales.like(noise_variance), self._scaled(message)
         step, divergence, complement = self.operator.solve(scaled, prepared, noise_variance)
         # The last factor is 1 but for the first message, whose variance it brings into the form.
-        divergence = divergence * (t / scales.square() / message.variance)
+        divergence = divergence * (scaled.variance / scales.square() / message.variance)
         return Correction(step / scales, divergence, complement)
+
+    def unreachable(self, problem: Problem) -> Tensor | None:
+        return self.operator.unreachable(problem)
+
+    def fit_noise(self, message: Message, problem: Problem, unreachable: Tensor | None) -> Problem:
+        return self.operator.fit_noise(self._scaled(message), problem, unreachable)
+
+    def error_variance(self, message: Message, problem: Problem) -> Tensor:
+        variance = self.operator.error_variance(self._scaled(message), problem)
+        return variance / self.scales.like(variance).square()

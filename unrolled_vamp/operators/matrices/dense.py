@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.checks import check_finite, check_matrix, check_vector
-from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.errors import InputError, OutsideTheory
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import TensorLike, matmul, to_double
+from unrolled_vamp.core.tensors import TensorLike, abs2, matmul, to_double
 from unrolled_vamp.core.values import FixedArray
+from unrolled_vamp.operators.base import Operator
+from unrolled_vamp.operators.matrices.balanced import Balanced
+from unrolled_vamp.operators.matrices.randomness import favours_modes, haar_mismatch, uneven_columns
 from unrolled_vamp.operators.spectral import SpectralOperator
 
 # The Gram matrix squares the condition number: up to this one, its factors are good to 1e-13.
@@ -43,6 +46,8 @@ class Dense(SpectralOperator):
     (tensor([3., 4.]), [4.0, 3.0])
     """
 
+    broadcasts = True
+
     def __init__(self, matrix: TensorLike) -> None:
         self._adopt(*factorize(check_matrix(matrix)))
 
@@ -51,6 +56,9 @@ class Dense(SpectralOperator):
         self.is_complex = left.is_complex() or right.is_complex()
         self.left = FixedArray(left)
         self.right = FixedArray(right)
+        squares = self.singular_values.value.square()
+        self.is_uneven = bool(uneven_columns(squares @ abs2(self.right.value), squares))
+        self._balanced: list[Operator] = []  # A list, so that it is no part of the state dict.
 
     def config(self) -> dict[str, FixedArray]:
         return {"left": self.left, "singular_values": self.singular_values, "right": self.right}
@@ -69,6 +77,27 @@ class Dense(SpectralOperator):
     def matrix(self) -> Tensor:
         """A, formed again from its factors."""
         return matmul(self.left.value * self.singular_values.value, self.right.value)
+
+    def balanced(self) -> Operator:
+        if not self.is_uneven:
+            return self
+        if not self._balanced or self._balanced[0].device != self.device:
+            with torch.inference_mode(False):
+                self._balanced = [Balanced.of(self)]
+        return self._balanced[0]
+
+    def unmixed(self, left: bool) -> str | None:
+        vectors = self.left.value.mH if left else self.right.value
+        return haar_mismatch(self.singular_values.value, vectors)
+
+    def check_unaligned(self, signals: Tensor) -> None:
+        x = to_double(signals).to(self.device)
+        if favours_modes(self.analyze(x), x):
+            raise OutsideTheory(
+                "State evolution needs a matrix that is random with respect to the signals, but "
+                "these signals favour some of its singular vectors, as an offset does under a 0/1 "
+                "matrix."
+            )
 
     def analyze(self, x: Tensor) -> Tensor:
         return matmul(x, self.right.like(x).T)

@@ -21,6 +21,8 @@ from unrolled_vamp.core.tensors import (
     to_precision,
 )
 from unrolled_vamp.operators.base import Operator
+from unrolled_vamp.operators.matrices.balanced import Balanced, column_scales
+from unrolled_vamp.operators.matrices.randomness import uneven_columns
 
 
 def times(matrices: Tensor, vectors: Tensor) -> Tensor:
@@ -90,6 +92,10 @@ class Matrix(Operator):
 
         return super()._apply(cast, recurse)
 
+    @property
+    def has_gradient(self) -> bool:
+        return self.entries.requires_grad
+
     def product(self, x: Tensor) -> Tensor:
         return times(to_precision(self.entries, x), x)
 
@@ -100,6 +106,18 @@ class Matrix(Operator):
         matrix = to_precision(self.entries, like).resolve_conj()
         parts = torch.view_as_real(matrix).flatten(-2) if self.is_complex else matrix
         return torch.linalg.vector_norm(parts, dim=(-2, -1)).square().unsqueeze(-1)
+
+    def balanced(self) -> Operator:
+        """Matrices whose columns are even keep a scale of 1, whatever the rest of the batch is."""
+        if not is_concrete(self.entries) or self.entries.is_meta:
+            return self
+        matrix = self.entries.detach()
+        gram = matrix.mH @ matrix if self.rows > self.columns else matrix @ matrix.mH
+        uneven = uneven_columns(abs2(matrix).sum(-2), gram.abs().flatten(-2))
+        if not uneven.any():
+            return self
+        scales = column_scales(matrix).where(uneven.unsqueeze(-1), 1.0)
+        return Balanced(Matrix(self.entries / scales.unsqueeze(-2)), scales)
 
     def prepare(self, y: Tensor) -> Any:
         tall = self.rows > self.columns
@@ -119,7 +137,6 @@ class Matrix(Operator):
         return self.observe(modes, y)
 
     def observe(self, prepared: Any, y: Tensor) -> Any:
-        """What :meth:`prepare` gives for other measurements, without factorizing again."""
         return prepared._replace(observed=adjoint_times(prepared.left, y))
 
     def solve(self, message: Message, prepared: Any, noise_variance: Tensor) -> Correction:

@@ -30,14 +30,14 @@ class Spectrum(NamedTuple):
     def of(cls, singular_values: Tensor, rows: int, columns: int) -> "Spectrum":
         """The spectrum of an M×N matrix with these singular values, the rest being zero."""
         values = to_double(singular_values).flatten()
-        return cls._padded(values, torch.full_like(values, 1 / columns), rows, columns, len(values))
+        weights = torch.full_like(values, 1 / columns)
+        return cls.padded(values, weights, rows / columns, len(values) / columns)
 
     @classmethod
-    def _padded(
-        cls, values: Tensor, weights: Tensor, rows: int, columns: int, rank: int
-    ) -> "Spectrum":
-        null = values.new_full((1,), (columns - rank) / columns)
-        return cls(torch.cat([values, null * 0]), torch.cat([weights, null]), rows / columns)
+    def padded(cls, values: Tensor, weights: Tensor, ratio: float, seen: float) -> "Spectrum":
+        """These values, whose weights sum to ``seen``, and zeros for the rest."""
+        null = values.new_full((1,), 1 - seen)
+        return cls(torch.cat([values, null * 0]), torch.cat([weights, null]), ratio)
 
 
 class Ensemble:
@@ -78,14 +78,17 @@ class IIDGaussian(Ensemble):
         return self._normal(self.rows, self.columns, generator) / math.sqrt(self.rows)
 
     def spectrum(self) -> Spectrum:
-        # With s² = 1 + c + 2√c cos θ, the law is smooth in θ and the midpoint rule converges fast.
-        c, rank = self.columns / self.rows, min(self.rows, self.columns)
-        steps = torch.arange(_MARCHENKO_PASTUR_NODES, dtype=torch.float64) + 0.5
-        angles = math.pi * steps / _MARCHENKO_PASTUR_NODES
-        squares = 1 + c + 2 * math.sqrt(c) * angles.cos()
-        density = angles.sin().square() / squares
-        weights = density / density.sum() * rank / self.columns
-        return Spectrum._padded(squares.sqrt(), weights, self.rows, self.columns, rank)
+        return marchenko_pastur(self.rows / self.columns)
+
+
+def marchenko_pastur(ratio: float, nodes: int = _MARCHENKO_PASTUR_NODES) -> Spectrum:
+    """The spectrum of large matrices of independent N(0, 1/M) entries, at M/N = ``ratio``."""
+    # With s² = 1 + c + 2√c cos θ, the law is smooth in θ and the midpoint rule converges fast.
+    c, seen = 1 / ratio, min(ratio, 1)
+    angles = math.pi * (torch.arange(nodes, dtype=torch.float64) + 0.5) / nodes
+    squares = 1 + c + 2 * math.sqrt(c) * angles.cos()
+    density = angles.sin().square() / squares
+    return Spectrum.padded(squares.sqrt(), density / density.sum() * seen, ratio, seen)
 
 
 @register

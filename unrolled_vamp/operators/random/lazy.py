@@ -40,8 +40,6 @@ class LazyHaar(SpectralOperator):
     True
     """
 
-    isotropic = True
-
     def __init__(
         self,
         singular_values: TensorLike,
@@ -55,10 +53,10 @@ class LazyHaar(SpectralOperator):
     ) -> None:
         values = check_vector("singular_values", singular_values, low=0)
         rows = check_count("rows", len(values) if rows is None else rows)
-        columns, self.rank = check_count("columns", columns), len(values)
-        if self.rank > min(rows, columns):
+        columns = check_count("columns", columns)
+        if len(values) > min(rows, columns):
             raise InputError(
-                f"A {rows} x {columns} matrix cannot have {self.rank} singular_values."
+                f"A {rows} x {columns} matrix cannot have {len(values)} singular_values."
             )
         if not values.any():
             raise InputError("The singular_values are all zero, so y says nothing about x.")
@@ -67,6 +65,9 @@ class LazyHaar(SpectralOperator):
         options = seed, matrices, is_complex, memory_limit
         self.left = HaarMatrix((rows, rows), *options, stream=0)
         self.right = HaarMatrix((columns, columns), *options)
+
+    def unmixed(self, left: bool) -> None:
+        return None
 
     def analyze(self, x: Tensor) -> Tensor:
         return self.right.product(x, adjoint=True)[..., : self.rank]

@@ -10,10 +10,11 @@ from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Correction, Message
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.shapes import Shape, check_shape
-from unrolled_vamp.core.tensors import TensorLike, real_dtype
+from unrolled_vamp.core.tensors import real_dtype
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.convert import as_operator
 from unrolled_vamp.operators.groups import Subbands
+from unrolled_vamp.operators.random.ensembles import Spectrum
 from unrolled_vamp.operators.transforms.fast import (
     dct,
     inverse_dct,
@@ -117,8 +118,11 @@ class InBasis(Operator):
     def rows(self) -> int:
         return self.operator.rows
 
-    def check_measurements(self, y: TensorLike) -> Tensor:
-        return self.operator.check_measurements(y)
+    def measured(self, like: Tensor) -> Tensor | None:
+        return self.operator.measured(like)
+
+    def random_spectrum(self, rows_too: bool = False) -> Spectrum:
+        return self.operator.random_spectrum(rows_too)
 
     def product(self, x: Tensor) -> Tensor:
         return self.operator.product(self.basis.product(x))

@@ -12,7 +12,7 @@ from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.shapes import Shape, check_shape
 from unrolled_vamp.core.tensors import TensorLike, abs2, matmul, to_double
 from unrolled_vamp.core.values import FixedArray
-from unrolled_vamp.operators.base import Measurement, Operator
+from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.groups import Blocks
 from unrolled_vamp.operators.matrices.dense import Dense
 from unrolled_vamp.operators.spectral import wiener_filter
@@ -87,10 +87,10 @@ class Blockwise(Operator):
     def energy(self, like: Tensor) -> Tensor:
         return self.block_energies.like(like).sum(0)
 
-    def error_variance(self, message: Message, measurement: Measurement) -> Tensor:
-        y = measurement.y
+    def error_variance(self, message: Message, problem: Problem) -> Tensor:
+        y = problem.y
         residual = abs2(y - self.product(message.value)).sum(-1, keepdim=True)
-        noise = y.shape[-1] * measurement.noise_variance.unsqueeze(-1)
+        noise = y.shape[-1] * problem.noise_variance.unsqueeze(-1)
         excess = torch.maximum(residual - noise, 0.05 * residual)
         energies = self.block_energies.like(y)
         return self.groups.spread(excess / torch.where(energies > 0, energies, 1))

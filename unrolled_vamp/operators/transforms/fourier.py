@@ -78,9 +78,8 @@ class MaskedFourier(FourierDiagonal):
     def rows(self) -> int:
         return self._measured
 
-    def check_measurements(self, y: TensorLike) -> Tensor:
-        y = super().check_measurements(y)
-        return torch.where(self.mask.like(y) > 0, y, 0)
+    def measured(self, like: Tensor) -> Tensor:
+        return self.mask.like(like)
 
     def product(self, x: Tensor) -> Tensor:
         if self.real and x.is_complex():

@@ -1,6 +1,5 @@
 """Missing samples."""
 
-import torch
 from torch import Tensor
 
 from unrolled_vamp.core.registry import register
@@ -14,6 +13,7 @@ from unrolled_vamp.operators.spectral import SpectralOperator
 class Mask(SpectralOperator):
     """y = mask · x. x and y are (*batch, *mask.shape); what y holds off the mask is ignored.
 
+    >>> import torch
     >>> Mask([True, False, True])(torch.tensor([1.0, 2.0, 3.0]))
     tensor([1., 0., 3.])
     """
@@ -28,9 +28,8 @@ class Mask(SpectralOperator):
     def rows(self) -> int:
         return self._measured
 
-    def check_measurements(self, y: TensorLike) -> Tensor:
-        y = super().check_measurements(y)
-        return torch.where(self.mask.like(y) > 0, y, 0)
+    def measured(self, like: Tensor) -> Tensor:
+        return self.mask.like(like)
 
     def analyze(self, x: Tensor) -> Tensor:
         return x.flatten(-len(self.input_shape))

@@ -1,47 +1,62 @@
 """One iteration for pictures, in the form that the operator allows."""
 
-from typing import Any
-
-import torch
 from torch import Tensor
 
 from unrolled_vamp.core.denoiser import Denoiser
-from unrolled_vamp.core.messages import Bounds, Groups
+from unrolled_vamp.core.messages import Bounds
 from unrolled_vamp.core.values import Tunable
+from unrolled_vamp.layers.base import Layer, State
 from unrolled_vamp.layers.lmmse import LMMSEStage
+from unrolled_vamp.layers.onsager import Measured
 from unrolled_vamp.layers.vamp import VAMPLayer
-from unrolled_vamp.operators.base import Measurement
-from unrolled_vamp.tasks.imaging.scheduled import ScheduledState, ScheduledStep
+from unrolled_vamp.likelihoods.base import Likelihood
+from unrolled_vamp.operators.base import Problem
+from unrolled_vamp.tasks.imaging.scheduled import Scheduled
 from unrolled_vamp.tasks.imaging.turned import Turned
 from unrolled_vamp.tasks.imaging.unet import UNetDenoiser
 
-DIVERGENCE_BOUNDS = (1e-4, 0.9)
+_BOUNDS = Bounds(divergence=(1e-4, 0.9))
 
 
-class ImageLayer(VAMPLayer):
-    """An undamped :class:`VAMPLayer`, with two other steps on the same denoiser.
+class ImageLayer(Layer):
+    """Three :class:`VAMPLayer` s on one denoiser, of which the operator picks one.
 
-    ``grouped`` is damped, for operators with a variance for each block: their blocks share one
-    matrix, so their errors are not independent. ``scheduled`` is for operators that do not mix.
+    ``mixing`` is undamped. ``grouped`` is damped, for operators with a variance for each block:
+    their blocks share one matrix, so their errors are not independent. ``scheduled`` is for
+    operators that do not mix.
     """
 
-    def __init__(self, denoiser: Denoiser, index: int, depth: int) -> None:
+    def __init__(
+        self, denoiser: Denoiser, index: int, depth: int, likelihood: Likelihood | None
+    ) -> None:
+        super().__init__()
         if index and isinstance(denoiser, UNetDenoiser):
             denoiser = Turned(denoiser, index)
-        bounds = Bounds(divergence=DIVERGENCE_BOUNDS)
-        final = LMMSEStage() if index == depth - 1 else None
-        super().__init__(denoiser, None, None, bounds, True, final)
-        self.grouped = VAMPLayer(denoiser, None, Tunable(0.8), bounds, True, final)
-        self.scheduled = ScheduledStep(index / max(depth - 1, 1))
+        self.denoiser, self.likelihood, is_last = denoiser, likelihood, index == depth - 1
+        final = LMMSEStage(Tunable(1.0)) if is_last else None
+        self.mixing, self.grouped = (
+            VAMPLayer(
+                denoiser,
+                LMMSEStage(Tunable(1.0)),
+                Measured(damping, _BOUNDS, True),
+                likelihood=likelihood,
+                final=final,
+            )
+            for damping in (None, Tunable(0.8))
+        )
+        rule = Scheduled(index / max(depth - 1, 1), is_last)
+        self.scheduled = VAMPLayer(denoiser, rule=rule, likelihood=likelihood)
 
-    def forward(self, state: Any, measurement: Measurement) -> Any:
-        if isinstance(state, ScheduledState):
-            return self.scheduled(state, measurement, self.denoiser, self.final is not None)
-        if type(measurement.operator.groups) is not Groups:
-            return self.grouped(state, measurement)
-        return super().forward(state, measurement)
+    def _form(self, state: State, problem: Problem) -> VAMPLayer:
+        if state.memory is not None:
+            return self.scheduled
+        return self.mixing if problem.operator.groups.is_whole else self.grouped
 
-    def clipped(self, state: Any, measurement: Measurement) -> Tensor:
-        if isinstance(state, ScheduledState):
-            return torch.zeros_like(state.noisy.variance, dtype=torch.bool)
-        return super().clipped(state, measurement)
+    def forward(self, state: State, problem: Problem) -> State:
+        return self._form(state, problem)(state, problem)
+
+    def clipped(self, state: State, problem: Problem) -> Tensor:
+        return self._form(state, problem).clipped(state, problem)
+
+    def outside_theory(self) -> None:
+        return None

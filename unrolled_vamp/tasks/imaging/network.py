@@ -7,22 +7,21 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from unrolled_vamp.core.checks import check_count
+from unrolled_vamp.core.checks import check_count, check_flag
 from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Message
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import TensorLike, abs2, as_tensor, is_at_hand, is_concrete
-from unrolled_vamp.networks.base import zero_signals
-from unrolled_vamp.networks.trace import Trace
+from unrolled_vamp.core.tensors import TensorLike, abs2, as_tensor, is_concrete
+from unrolled_vamp.layers.base import State
+from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.networks.vamp import VAMP
-from unrolled_vamp.operators.base import Measurement, Operator
-from unrolled_vamp.operators.iterative import lmmse_step
+from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.transforms.fast import dct, inverse_dct
 from unrolled_vamp.operators.transforms.fourier import MaskedFourier
-from unrolled_vamp.tasks.imaging.layer import DIVERGENCE_BOUNDS, ImageLayer
+from unrolled_vamp.tasks.imaging.layer import ImageLayer
 from unrolled_vamp.tasks.imaging.profile import Profile
-from unrolled_vamp.tasks.imaging.scheduled import ScheduledState, smooth_start
+from unrolled_vamp.tasks.imaging.scheduled import smooth_start
 from unrolled_vamp.tasks.imaging.unet import UNetDenoiser
 
 _MAX_DEPTH = 1000
@@ -34,7 +33,7 @@ class ImageNetwork(VAMP):
 
     An operator that mixes, such as a scrambled transform, gets plain VAMP. One that mixes within
     blocks gets a variance for each block, and damping. Masks, blurs and Fourier samples, on which
-    plain VAMP collapses, get a :class:`ScheduledStep`. All share one denoiser. The network maps y,
+    plain VAMP collapses, get a :class:`Scheduled` rule. All share one denoiser. The network maps y,
     shaped (*batch, *operator.output_shape), to pictures (*batch, H, W).
 
     ``noise_variance`` is 0 unless it is given here or to the call. A saved network loads frozen:
@@ -54,26 +53,21 @@ class ImageNetwork(VAMP):
         noise_variance: float | None = None,
         depth: int = 12,
         *,
+        likelihood: Likelihood | None = None,
         learn: bool = False,
     ) -> None:
         depth = check_count("depth", depth, high=_MAX_DEPTH)
         super().__init__(
-            operator,
-            denoiser,
-            noise_variance,
-            depth=1,
-            divergence_bounds=DIVERGENCE_BOUNDS,
-            measure_variance=True,
-            final_lmmse=True,
+            operator, denoiser, noise_variance, 1, likelihood=likelihood, balance=False
         )
-        shared = self.denoiser
+        shared, likelihood = self.denoiser, self.likelihood
         del self.layers[0]
-        self.stack(ImageLayer(shared, index, depth) for index in range(depth))
-        self.layers.requires_grad_(bool(learn))
+        self.stack(ImageLayer(shared, index, depth, likelihood) for index in range(depth))
+        self.layers.requires_grad_(check_flag("learn", learn))
         self.profile = None if self.operator is None else Profile(self.operator)
 
     def config(self) -> dict[str, Any]:
-        names = ("operator", "denoiser", "noise_variance", "depth")
+        names = ("operator", "denoiser", "noise_variance", "depth", "likelihood")
         return {name: getattr(self, name) for name in names}
 
     def for_operator(self, operator: Any, noise_variance: float | None = None) -> Self:
@@ -106,78 +100,58 @@ class ImageNetwork(VAMP):
 
     def measure(
         self, y: TensorLike, operator: Any = None, noise_variance: TensorLike | None = None
-    ) -> Measurement:
+    ) -> Problem:
         if noise_variance is None:
             noise_variance = self.noise_variance or 0.0
-        measurement = super().measure(y, operator, noise_variance)
-        given, y = measurement.operator, measurement.y
+        problem = super().measure(y, operator, noise_variance)
+        given, y = problem.operator, problem.y
         if (
             not self._owns(given)
             and isinstance(given, MaskedFourier)
             and not given.real
             and is_concrete(y)
-            and given.shows_real_signals(y, measurement.noise_variance)
+            and given.shows_real_signals(y, problem.noise_variance)
         ):
-            return measurement._replace(operator=MaskedFourier(given.mask.value, real=True))
-        return measurement
+            return problem._replace(operator=MaskedFourier(given.mask.value, real=True))
+        return problem
 
-    def start(self, measurement: Measurement, message: Message | None = None) -> Any:
-        own = self.profile if self._owns(measurement.operator) else None
-        profile = Profile(measurement.operator) if own is None else own
+    def start(self, problem: Problem, message: Message | None = None) -> State:
+        if problem.operator.is_stand_in:
+            return super().start(problem, message)
+        own = self.profile if self._owns(problem.operator) else None
+        profile = Profile(problem.operator) if own is None else own
         if profile.mixes:
-            return super().start(measurement, message)
+            return super().start(problem, message)
         if message is not None:
             raise InputError("Under this operator the network finds its own start. Leave it out.")
-        if not profile.sees_mean and is_concrete(measurement.y):
+        if not profile.sees_mean and is_concrete(problem.y):
             warnings.warn(
                 "The operator does not measure the picture's mean, so the estimate's is arbitrary. "
                 "If this is a Fourier mask with DC in its centre, pass torch.fft.ifftshift(mask).",
                 stacklevel=2,
             )
-        return smooth_start(measurement, profile, zero_signals(measurement))
+        return smooth_start(problem, profile, problem.zeros())
 
-    def states(self, measurement: Measurement, start: Message | None = None) -> Iterator[Any]:
+    def states(self, problem: Problem, start: Message | None = None) -> Iterator[State]:
         """Each layer's state. With a U-Net, the last estimate is the mean of the last third."""
         averaged = self.depth // 3 if isinstance(self.denoiser, UNetDenoiser) else 0
         last: list[Tensor] = []
-        for index, state in enumerate(super().states(measurement, start)):
-            if index == 0:
-                first = state
+        for index, state in enumerate(super().states(problem, start)):
             if index >= self.depth - averaged:
                 last.append(state.estimate)
             if len(last) == averaged > 1:
-                state = state._replace(estimate=_consensus(last, state, measurement))
-            if (
-                index == self.depth - 1
-                and is_at_hand(state.estimate)
-                and _ran_away(first, state).any()
-            ):
-                warnings.warn(
-                    "VAMP diverged on a picture: the trace says which. Check the operator, and "
-                    "that the denoiser is trained.",
-                    stacklevel=2,
-                )
+                mean = torch.stack(last).mean(0)
+                if self.likelihood is None:
+                    mean = _refitted(mean, state, problem)
+                state = state._replace(estimate=mean)
             yield state
 
-    def trace(self, *arguments: Any, **keywords: Any) -> Trace:
-        # Without noise the last step fits y exactly, so the misfit alone would hide a failure.
-        trace = super().trace(*arguments, **keywords)
-        ran_away = torch.stack([_ran_away(trace.states[0], state) for state in trace.states])
-        return trace._replace(diverged=trace.diverged | ran_away)
 
-
-def _ran_away(first: Any, state: Any) -> Tensor:
-    """Whether the denoiser's input is far noisier than in the first layer, which knew nothing."""
-    before, now = (
-        each.noisy.variance.flatten(-each.noisy.groups.axes).mean(-1) for each in (first, state)
+def _refitted(mean: Tensor, state: State, problem: Problem) -> Tensor:
+    """The mean after an LMMSE step as large as the disagreement: without noise, it fits y."""
+    operator = problem.operator
+    noise = problem.noise_variance if state.noise_variance is None else state.noise_variance
+    spread = operator.groups.mean(abs2(state.estimate - mean)) + 1e-8 * problem.power
+    return mean + operator.step(
+        Message(mean, spread.detach(), operator.groups), problem.prepared, noise
     )
-    return (now > 10 * before) & (not isinstance(state, ScheduledState))
-
-
-def _consensus(estimates: list[Tensor], state: Any, measurement: Measurement) -> Tensor:
-    """Their mean, after an LMMSE step as large as their disagreement: without noise, it fits y."""
-    operator, mean = measurement.operator, torch.stack(estimates).mean(0)
-    source = state.scene if isinstance(state, ScheduledState) else measurement
-    spread = operator.groups.mean(abs2(estimates[-1] - mean)) + 1e-8 * measurement.power
-    message = Message(mean, spread.detach(), operator.groups)
-    return mean + lmmse_step(operator, message, measurement.prepared, source.noise_variance)

@@ -11,7 +11,6 @@ from unrolled_vamp.core.messages import Message
 from unrolled_vamp.core.tensors import abs2, seeded, to_complex
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.groups import Blocks
-from unrolled_vamp.operators.iterative import lmmse_step
 from unrolled_vamp.operators.transforms.patterns import frequency_radius
 
 TRAITS = 4
@@ -26,21 +25,16 @@ def picture_spectrum(like: Tensor) -> Tensor:
     return (power / power.mean()).sqrt()
 
 
-def signal_mean(operator: Operator, field: Tensor) -> Tensor:
-    """The mean over each whole signal, shaped (*batch, 1)."""
-    return field.flatten(-len(operator.input_shape)).mean(-1, keepdim=True)
-
-
 def weak_energy(operator: Operator, y: Tensor, zeros: Tensor) -> Tensor:
     """The energy of y in the directions that A hardly reaches, where little but noise can be."""
-    step = lmmse_step(operator, *_ridge_problem(operator, y, zeros, _WEAK))
+    step = operator.step(*_ridge_problem(operator, y, zeros, _WEAK))
     return operator.sum_measurements(abs2(y - operator.product(step)))
 
 
 def _ridge_problem(
     operator: Operator, y: Tensor, zeros: Tensor, ridge: float
 ) -> tuple[Message, Any, Tensor]:
-    ones = torch.ones_like(signal_mean(operator, zeros.real))
+    ones = torch.ones_like(operator.signal_mean(zeros.real))
     message = Message(zeros, operator.per_signal(ones), operator.groups)
     noise = ones * operator.energy(y) * (ridge / operator.columns)
     return message, operator.prepare(y), noise
@@ -100,13 +94,13 @@ def _pass_on(operator: Operator, error: Tensor) -> tuple[Tensor, Tensor, Tensor]
     problem = _ridge_problem(operator, operator.product(error), torch.zeros_like(error), 0.1)
     step, _, complement = operator.solve(*problem)
     step = step / complement
-    along = signal_mean(operator, (error.conj() * step).real)
-    return step - error, along / signal_mean(operator, abs2(error)), complement
+    along = operator.signal_mean((error.conj() * step).real)
+    return step - error, along / operator.signal_mean(abs2(error)), complement
 
 
 def _probe(operator: Operator, picture: Tensor) -> tuple[bool, Tensor]:
     def mean(field: Tensor) -> Tensor:
-        return signal_mean(operator, field)
+        return operator.signal_mean(field)
 
     rows, columns = (torch.arange(length, device=picture.device) for length in picture.shape[-2:])
     half, stripes = (2 * rows >= len(rows))[:, None], columns % 10 >= 5

@@ -7,17 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unrolled_vamp.core.checks import check_count, check_positive
+from unrolled_vamp.core.checks import check_count, check_flag, check_positive
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.messages import Message
+from unrolled_vamp.core.messages import Bounds
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.denoisers.vector_mixture import VectorMixture
+from unrolled_vamp.layers.base import State
+from unrolled_vamp.layers.starts import moment_start
+from unrolled_vamp.layers.vamp import VAMPLayer
 from unrolled_vamp.networks.base import Network
+from unrolled_vamp.networks.claims import Claim, denoiser_claim
+from unrolled_vamp.networks.health import Run
 from unrolled_vamp.networks.parts import MAX_DEPTH
-from unrolled_vamp.operators.base import Measurement
+from unrolled_vamp.operators.base import Problem
 from unrolled_vamp.operators.matrices.dense import Dense
 from unrolled_vamp.tasks.signals.convolutional import ConvDenoiser
-from unrolled_vamp.tasks.signals.held import HeldLayer, PosteriorLayer
+from unrolled_vamp.tasks.signals.held import Held, PosteriorLayer
 
 
 @register
@@ -25,7 +30,7 @@ class WarmVAMP(Network):
     """A network for correlated signals and one dense matrix: y (*batch, M) to x̂ (*batch, N).
 
     Its first layer is the exact posterior mean under a :class:`VectorMixture`. For one Gaussian
-    that is the best linear estimator, and the other layers (see :class:`HeldLayer`) leave it as it
+    that is the best linear estimator, and the other layers (see :class:`Held`) leave it as it
     is until they are trained. State evolution does not cover this network.
 
     Args:
@@ -64,19 +69,32 @@ class WarmVAMP(Network):
                 f"The mixture's signals have {prior.length} entries, but the matrix has "
                 f"{dense.columns} columns."
             )
-        if not isinstance(learn, bool):
-            raise InputError(f"WarmVAMP's learn must be True or False, not {learn!r}.")
         if variance is None:
             variance = _matched_variance(dense, prior, self.noise_variance or 0.0) / 2
-        self.variance, self.learn = check_positive("variance", variance), learn
+        self.variance, self.learn = check_positive("variance", variance), check_flag("learn", learn)
         self.is_complex, shared = denoiser.is_complex, copy.deepcopy(denoiser)
         self.stack([PosteriorLayer(dense, prior, shared, self.variance)])
-        self.stack(HeldLayer(shared, self.variance) for _ in range(depth - 1))
+        self.stack(VAMPLayer(shared, rule=Held(self.variance)) for _ in range(depth - 1))
         self.layers.requires_grad_(learn)
 
-    def start(self, measurement: Measurement, message: Message | None = None) -> None:
-        if message is not None:
-            raise InputError("WarmVAMP makes its own start. To give one, use VAMP.")
+    def first_state(self, problem: Problem) -> State:
+        return moment_start(None, problem, Bounds())  # The first layer reads only y.
+
+    def claim(self, run: Run) -> Claim:
+        problem, first = run.problem, self.layers[0]
+        if self.depth > 1:
+            return Claim(denoiser_claim(self.denoiser, run).variance, assumes_mixing=False)
+        assert isinstance(first, PosteriorLayer)
+        prior = getattr(self.denoiser, "prior", self.denoiser)
+        y, noise = (
+            field.reshape(-1, field.shape[-1])
+            for field in (problem.prepared, problem.noise_variance)
+        )
+        variance = first.posterior.variance(y, noise, prior.diagonals().double())
+        return Claim(variance.reshape(run.state.estimate.shape).to(noise), assumes_mixing=False)
+
+    def outside_theory(self, operator: Any = None) -> str:
+        return "WarmVAMP starts at an exact posterior, and holds its Onsager coefficients"
 
     def matrix_weights(self) -> Iterator[Tensor]:
         yield self.layers[0].get_buffer("posterior.modes.exact")

@@ -10,10 +10,13 @@ from unrolled_vamp.core.messages import Message, resolution
 from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.core.values import Tunable
 from unrolled_vamp.evaluation.verdict import RELIABLE_NMSE
-from unrolled_vamp.layers.self_tuning import SelfTuningLayer, TunedState
-from unrolled_vamp.layers.vamp import VAMPState
-from unrolled_vamp.networks.base import zero_signals
-from unrolled_vamp.operators.base import Measurement
+from unrolled_vamp.layers.base import State
+from unrolled_vamp.layers.onsager import Measured
+from unrolled_vamp.layers.tuning import BOUNDS, Tuning
+from unrolled_vamp.layers.vamp import VAMPLayer
+from unrolled_vamp.likelihoods.base import Likelihood
+from unrolled_vamp.networks.health import Health, Run, health
+from unrolled_vamp.operators.base import Problem
 from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.priors.bernoulli_gaussian import BernoulliGaussian
 from unrolled_vamp.priors.mixtures import Gaussian, GaussianMixture
@@ -32,7 +35,7 @@ _UNEVEN_WEIGHTS = 9.0
 _UNSETTLED = 2.5
 
 Rows = TypeVar("Rows")
-Step = Callable[[Any, Measurement], TunedState]
+Step = Callable[[Any, Problem], State]
 
 
 class Attempt(NamedTuple):
@@ -45,15 +48,18 @@ class Attempt(NamedTuple):
     noise_share: float = 0.01
     ceiling: float = 1.0
 
-    def layer(self, design: Design) -> SelfTuningLayer:
+    def layer(self, design: Design, likelihood: Likelihood | None) -> VAMPLayer:
         operator = design.operator
         density = self.density * operator.singular_values.shape[0] / operator.columns
         prior: Prior = Gaussian() if self.prior == "gaussian" else BernoulliGaussian(density)
         if self.prior == "mixture":  # zeros, small entries, and large ones of either sign
             weights = [1 - 2 * density, density, density / 2, density / 2]
             prior = GaussianMixture(weights, [0, 0, 0.7, -0.7], [0, 0.02, 0.5, 0.5])
-        layer = SelfTuningLayer(prior, damping=Tunable(self.damping))
-        layer.first_noise_share, layer.density_ceiling = self.noise_share, self.ceiling
+        rule, tuning = (
+            Measured(Tunable(self.damping), BOUNDS),
+            Tuning(self.noise_share, self.ceiling),
+        )
+        layer = VAMPLayer(prior, rule=rule, likelihood=likelihood, tuning=tuning)
         return layer.to(operator.device)
 
 
@@ -62,7 +68,7 @@ GREEDY = Attempt("sparse", 0.5, 250, 0.2, 1e-4, ceiling=0.2)
 LINEAR = Attempt("gaussian", 1.0, 30)
 
 
-def plan(design: Design, prior: str) -> dict[Attempt, Step]:
+def plan(design: Design, prior: str, likelihood: Likelihood | None) -> dict[Attempt, Step]:
     """The attempts in order, with their layers. A signal goes on only while it is unreliable."""
     family = "mixture" if prior == "mixture" else "sparse"
     attempts = [] if design.is_coherent else [Attempt(family, 0.85, 60)]
@@ -71,7 +77,7 @@ def plan(design: Design, prior: str) -> dict[Attempt, Step]:
         attempts.append(Attempt("mixture", 0.6, 100))
     if design.operator.singular_values.shape[0] < design.operator.columns:
         attempts.append(GREEDY)
-    return {attempt: attempt.layer(design) for attempt in (*attempts, LINEAR)}
+    return {attempt: attempt.layer(design, likelihood) for attempt in (*attempts, LINEAR)}
 
 
 class Outcome(NamedTuple):
@@ -94,17 +100,24 @@ class Outcome(NamedTuple):
     """Whether most of the error comes from columns that stand in for each other."""
     weak: Tensor
     """Whether most of it comes from short columns."""
+    diverged: Tensor
+    oscillates: Tensor
+    misfits: Tensor
 
     @property
     def is_good(self) -> Tensor:
-        return self.error <= RELIABLE_NMSE * self.energy
+        return (self.error <= RELIABLE_NMSE * self.energy) & ~self.health.failed
+
+    @property
+    def health(self) -> Health:
+        return Health(self.diverged, self.oscillates, self.misfits)
 
 
 def take(tree: Rows, rows: Tensor) -> Rows:
     """The given signals of every tensor in nested named tuples."""
     if isinstance(tree, Tensor):
         return tree[rows]  # type: ignore[return-value]
-    if isinstance(tree, tuple):
+    if isinstance(tree, tuple) and tree:
         return type(tree)(*(take(field, rows) for field in tree))
     return tree
 
@@ -114,22 +127,26 @@ def join(trees: list[Rows]) -> Rows:
     first: Any = trees[0]
     if isinstance(first, Tensor):
         return torch.cat(trees)  # type: ignore[return-value,arg-type]
-    if isinstance(first, tuple):
+    if isinstance(first, tuple) and first:
         return type(first)(*(join(list(fields)) for fields in zip(*trees, strict=True)))  # type: ignore[return-value]
     return first
 
 
 def solve(
-    design: Design, steps: dict[Attempt, Step], measurement: Measurement, wanted: Tensor
+    design: Design,
+    steps: dict[Attempt, Step],
+    problem: Problem,
+    wanted: Tensor,
+    likelihood: Likelihood | None,
 ) -> Outcome:
     """For each signal, the attempt with the least expected error. Only ``wanted`` ones retry."""
     first, *later = steps
-    best = run(first, steps[first], design, measurement)
+    best = run(first, steps[first], design, problem, likelihood)
     for attempt in later:
         rows = (wanted & ~best.is_good).nonzero().squeeze(1)
         if not len(rows):
             break
-        outcome = run(attempt, steps[attempt], design, take(measurement, rows))
+        outcome = run(attempt, steps[attempt], design, take(problem, rows), likelihood)
         iterations = best.iterations.index_add(0, rows, outcome.iterations)
         if attempt is LINEAR:  # blind to sparsity, so only for estimates far worse than zero
             better = best.error[rows] >= 2 * (outcome.energy + outcome.error)
@@ -143,15 +160,15 @@ def solve(
     return best
 
 
-def iterate(layer: Step, measurement: Measurement, limit: int) -> tuple[TunedState, Tensor, Tensor]:
+def iterate(layer: Step, problem: Problem, limit: int) -> "_Stop":
     """Run each signal until it converges or blows up. Also: its iterations, and which it was."""
-    power = measurement.power
-    zeros = Message(zero_signals(measurement), power)
-    state: Any = VAMPState(zeros.value, zeros, torch.zeros_like(power), zeros)
+    power = problem.power
+    state: Any = State.before(Message(problem.zeros(), power), problem)
     rows = torch.arange(len(power), device=power.device)
-    finished = []
+    finished, before = [], state
     for iteration in range(1, limit + 1):
-        before, state = state, layer(state, measurement)
+        earlier = Earlier(before.estimate, state.estimate)
+        before, state = state, layer(state, problem)
         change, energy = (
             abs2(x).mean(1) for x in (state.estimate - before.estimate, state.estimate)
         )
@@ -163,29 +180,51 @@ def iterate(layer: Step, measurement: Measurement, limit: int) -> tuple[TunedSta
         done = converged | ~energy.isfinite() | (iteration == limit)
         if done.any() or not len(rows):
             stopped, going = done.nonzero().squeeze(1), (~done).nonzero().squeeze(1)
-            counts = torch.full_like(stopped, iteration)
-            finished.append(_Stop(rows[stopped], take(state, stopped), counts, converged[stopped]))
+            counts = torch.full_like(rows, iteration)
+            finished.append(take(_Stop(rows, state, earlier, counts, converged), stopped))
             if not len(going):
                 break
-            rows, state, measurement = rows[going], take(state, going), take(measurement, going)
+            rows, state, problem = rows[going], take(state, going), take(problem, going)
+            before = before._replace(estimate=before.estimate[going])
     stops = join(finished)
-    return take(stops, stops.rows.argsort())[1:]
+    return take(stops, stops.rows.argsort())
+
+
+class Earlier(NamedTuple):
+    before: Tensor
+    last: Tensor
 
 
 class _Stop(NamedTuple):
     rows: Tensor
-    state: TunedState
+    state: State
+    earlier: Earlier
     iterations: Tensor
     converged: Tensor
 
 
-def run(attempt: Attempt, layer: Step, design: Design, measurement: Measurement) -> Outcome:
+def run(
+    attempt: Attempt, layer: Step, design: Design, problem: Problem, likelihood: Likelihood | None
+) -> Outcome:
     """Make one attempt, and check what it says of its own error."""
-    state, iterations, converged = iterate(layer, measurement, attempt.iterations)
-    own, active = state.prior.posterior(state.noisy)
+    _, state, earlier, iterations, converged = iterate(layer, problem, attempt.iterations)
+    assert state.tuned is not None and state.noise_variance is not None
+    noise = state.noise_variance
+    checked = health(Run(problem._replace(noise_variance=noise), state, earlier), likelihood)
+    own, active = (
+        state.tuned.prior.posterior(state.noisy).variance,
+        state.tuned.prior.inclusion(state.noisy),
+    )
     weights = design.weights
     energy = abs2(state.estimate).double() @ weights
-    variance = own + (hidden_variance(state, measurement) + hidden_noise(state, measurement))
+    if likelihood is None:
+        variance = own + (hidden_variance(state, problem) + hidden_noise(state, problem))
+    else:  # The checks below then see y as the layers do: restated under Gaussian noise.
+        variance, (_, problem) = (
+            own.double(),
+            VAMPLayer(Gaussian(), likelihood=likelihood).observe(state, problem),
+        )
+        state = state._replace(noise_variance=problem.noise_variance)
     if not design.is_coherent and not converged.all():
         variance[~converged] *= _UNSETTLED
     centre_variance = state.noisy.variance.double().expand(own.shape).clone()
@@ -194,7 +233,7 @@ def run(attempt: Attempt, layer: Step, design: Design, measurement: Measurement)
     doubted = (before <= RELIABLE_NMSE * energy) & (~converged | design.is_coherent)
     if attempt is not LINEAR and doubted.any():
         rows = doubted.nonzero().squeeze(1)
-        audited = support_error(take(state, rows), take(measurement, rows), active[rows])
+        audited = support_error(take(state, rows), take(problem, rows), active[rows])
         variance[rows] = variance[rows].maximum(audited)
         centre_variance[rows] = centre_variance[rows].maximum(audited)
     audited_error = variance @ weights
@@ -210,11 +249,12 @@ def run(attempt: Attempt, layer: Step, design: Design, measurement: Measurement)
         active,
         state.noisy.value,
         centre_variance,
-        state.noise_variance,
+        noise,
         iterations,
         converged,
         error,
         energy.nan_to_num(0, 0),
         audited_error > 2 * before,
         error > 2 * audited_error,
+        *checked,
     )

@@ -9,10 +9,10 @@ from torch import Tensor
 from unrolled_vamp.core.messages import Message
 from unrolled_vamp.core.tensors import abs2, matmul, to_double
 from unrolled_vamp.evaluation.verdict import NOISY_SHARE
-from unrolled_vamp.layers.self_tuning import TunedState, spectral_residual
-from unrolled_vamp.operators.base import Measurement
+from unrolled_vamp.layers.base import State
+from unrolled_vamp.operators.base import Problem
 from unrolled_vamp.operators.matrices.dense import Dense
-from unrolled_vamp.priors.bernoulli_gaussian import inclusion
+from unrolled_vamp.priors.inclusion import inclusion
 
 _WORKING_ENTRIES = 2**20
 _STANDARD_ERRORS = 3.0
@@ -20,7 +20,7 @@ _DENSE = 0.9
 _FEW_MODES = 48
 
 
-def support_error(state: TunedState, measurement: Measurement, active: Tensor) -> Tensor:
+def support_error(state: State, problem: Problem, active: Tensor) -> Tensor:
     """The error under the exact posterior on the estimate's support and its neighbours.
 
     A neighbour has one column more, one fewer, or one exchanged. Where columns are alike, they
@@ -30,10 +30,10 @@ def support_error(state: TunedState, measurement: Measurement, active: Tensor) -
     error = torch.empty_like(active, dtype=torch.float64)
     count = max(1, _WORKING_ENTRIES // (int(sizes.max()) * active.shape[1]))
     for rows in sizes.argsort().split(count):
-        assert isinstance(measurement.operator, Dense)
+        assert isinstance(problem.operator, Dense)
         error[rows] = _audit(
-            measurement.operator,
-            to_double(measurement.prepared[rows]),
+            problem.operator,
+            to_double(problem.prepared[rows]),
             to_double(state.estimate[rows]),
             active[rows].topk(int(sizes[rows].max())).indices,
             sizes[rows, None],
@@ -85,19 +85,19 @@ def _audit(
     return error.scatter_add(1, support, stays * noise * spread + (1 - stays) * abs2(mean))
 
 
-def hidden_variance(state: TunedState, measurement: Measurement) -> Tensor:
+def hidden_variance(state: State, problem: Problem) -> Tensor:
     """The variance of a dense part of x that was taken for noise.
 
     Mode i of the residual has variance sᵢ² τ + σ². Noise is white but signal is not, so one step
     of Fisher scoring finds τ. It counts only where it exceeds t₂ beyond doubt. A few modes cannot
     tell the two apart, so there all strong noise counts.
     """
-    operator = measurement.operator
+    operator = problem.operator
     assert isinstance(operator, Dense)
     squares = operator.singular_values.value.square()
     noise = state.noise_variance.double()
     expected = squares * state.message.variance + noise
-    excess = abs2(spectral_residual(state.message, measurement)) / expected - 1
+    excess = abs2(operator.residual(state.message.value, problem.prepared)) / expected - 1
     slope, level = squares * noise / expected, noise / expected
     idle = operator.rows - len(squares)
 
@@ -105,34 +105,36 @@ def hidden_variance(state: TunedState, measurement: Measurement) -> Tensor:
         return (first * second).sum(1, keepdim=True)
 
     leak = dot(slope, level) / (dot(level, level) + idle)
-    score = dot(slope, excess) - leak * (dot(level, excess) + state.outside / noise - idle)
+    score = dot(slope, excess) - leak * (
+        dot(level, excess) + state.tuned.unreachable / noise - idle
+    )
     information = dot(slope, slope) - leak * dot(slope, level)
-    per_mode = 1.0 if measurement.y.is_complex() else 2.0
+    per_mode = 1.0 if problem.y.is_complex() else 2.0
     certain = (information > 1) & (score > _STANDARD_ERRORS * (per_mode * information).sqrt())
     found = torch.where(certain, noise * score / information, 0.0)
     if len(squares) > min(_FEW_MODES, operator.columns - 1):
         return found
     as_signal = noise * (operator.rows / operator.columns)
-    return torch.where(as_signal > NOISY_SHARE * measurement.power, found.maximum(as_signal), found)
+    return torch.where(as_signal > NOISY_SHARE * problem.power, found.maximum(as_signal), found)
 
 
-def hidden_noise(state: TunedState, measurement: Measurement) -> Tensor:
+def hidden_noise(state: State, problem: Problem) -> Tensor:
     """The error from noise that was taken for signal.
 
     A dense estimate from a square matrix fits any y, so σ² may be as large as its standard error.
     """
-    operator = measurement.operator
+    operator = problem.operator
     assert isinstance(operator, Dense)
     squares = operator.singular_values.value.square()
     noise, power = state.noise_variance.double(), abs2(state.estimate).double().mean(1, True)
     information = (squares * power + noise).pow(-2).sum(1, keepdim=True)
     information += (operator.rows - len(squares)) / noise.square()
-    doubt = ((1.0 if measurement.y.is_complex() else 2.0) / information).sqrt()
+    doubt = ((1.0 if problem.y.is_complex() else 2.0) / information).sqrt()
     error = (doubt * power / (squares * power + doubt)).sum(1, keepdim=True) / operator.columns
     return torch.where((state.divergence > _DENSE) & (doubt > noise), error, 0.0)
 
 
-def weak_column_error(state: TunedState, active: Tensor, weights: Tensor) -> Tensor:
+def weak_column_error(state: State, active: Tensor, weights: Tensor) -> Tensor:
     """The error if x has one size in the user's units, and 0 where y speaks against that.
 
     The fit assumes that short columns have large unknowns. If they do not, those unknowns lie

@@ -1,5 +1,6 @@
 """Recover x from A and y alone."""
 
+import math
 import warnings
 from typing import Any
 
@@ -8,10 +9,21 @@ from torch import Tensor
 
 from unrolled_vamp.core.checks import check_matrix, check_matrix_size, check_names, check_number
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.tensors import TensorLike, abs2, as_tensor, matmul, to_double, to_precision
+from unrolled_vamp.core.messages import WHOLE_VECTOR
+from unrolled_vamp.core.tensors import (
+    TensorLike,
+    abs2,
+    as_tensor,
+    matmul,
+    to_complex,
+    to_double,
+    to_precision,
+)
 from unrolled_vamp.deploy.compilation import compiled_if_repaid
 from unrolled_vamp.evaluation.result import Recovery, describe_undetermined
-from unrolled_vamp.evaluation.verdict import NOISY_SHARE, RELIABLE_NMSE, Verdict, decide
+from unrolled_vamp.evaluation.verdict import NOISY_SHARE, RELIABLE_NMSE, Verdict, judge
+from unrolled_vamp.likelihoods.base import Likelihood
+from unrolled_vamp.networks.health import Health
 from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.convert import as_operator
@@ -22,6 +34,8 @@ from unrolled_vamp.tasks.sparse.design import Design
 
 PRIORS = ("auto", "sparse", "mixture")
 _USUAL_ITERATIONS = 18
+_NOISE_SLACK = 2.0
+_SKIPPED = 30.0  # Where entries are skipped, only a fit to 30 dB shows that x is truly sparse.
 
 
 def reconstruct(
@@ -31,6 +45,7 @@ def reconstruct(
     prior: str = "auto",
     basis: str | TensorLike | None = None,
     noise_variance: float | None = None,
+    likelihood: Likelihood | None = None,
 ) -> Recovery:
     """Recover x from y = A x + w, with nothing else known, and say how good the answer is.
 
@@ -44,6 +59,8 @@ def reconstruct(
             the second where the first fails.
         basis: where x is sparse: "dct", a wavelet such as "db4", or a matrix Ψ with x = Ψ c.
         noise_variance: σ² if it is known. Tuning never goes below it.
+        likelihood: how y comes from A x, if not by Gaussian noise. Its parameters, the noise
+            among them, are only first guesses.
 
     >>> from unrolled_vamp import BernoulliGaussian
     >>> A = torch.randn(100, 200, generator=torch.Generator().manual_seed(0))
@@ -53,7 +70,7 @@ def reconstruct(
     (True, True)
     """
     device = y.device if isinstance(y, Tensor) else None
-    reconstructor = Reconstructor(A, prior=prior, basis=basis, device=device)
+    reconstructor = Reconstructor(A, prior=prior, basis=basis, likelihood=likelihood, device=device)
     result = reconstructor(y, noise_variance)
     if result.undetermined.any():
         warnings.warn(describe_undetermined(result.undetermined), stacklevel=2)
@@ -70,21 +87,42 @@ class Reconstructor:
         *,
         prior: str = "auto",
         basis: str | TensorLike | None = None,
+        likelihood: Likelihood | None = None,
         device: torch.device | str | None = None,
     ) -> None:
         check_names("prior", [prior], PRIORS)
         matrix, self.shapes = _as_matrix(A)
-        matrix = matrix.to(device)
+        self.likelihood = likelihood
+        matrix = self._equations(matrix.to(device).T).T
         rounding = torch.finfo(matrix.dtype).eps
         self.basis = None
+        # Entries that are never measured can hold a pulse that the basis does not foresee.
+        self._skips_entries = basis is not None and not matrix.any(0).all()
         if basis is not None:
             self.basis = basis_matrix(basis, self.shapes.input_shape).to(matrix.device)
             matrix = _in_basis(to_double(matrix), self.basis, rounding)
         self.design = Design(matrix, rounding)
-        self._network = VAMP(self.design.operator, Gaussian(), 0.0, depth=1)
-        self._steps = plan(self.design, prior)
+        self._network = VAMP(
+            self.design.operator,
+            Gaussian(),
+            depth=1,
+            likelihood=likelihood,
+            self_tuning=True,
+            balance=False,
+        )
+        self._steps = plan(self.design, prior, self._network.likelihood)
         self._compiled = False
         self.chunk_size = chunk_size(max(matrix.shape), matrix.device)
+
+    def _equations(self, y: Tensor) -> Tensor:
+        """The measurements among (count, entries of y). Of real x, each part is one of its own."""
+        if (mask := self.shapes.measured(y)) is not None:
+            y = y[:, mask.flatten().to(y.device) > 0]
+        if self.shapes.equations == self.shapes.rows:
+            return y
+        if self.likelihood is not None and not self.likelihood.keeps_parts:
+            raise InputError("With this likelihood, pass real x's complex matrix as a plain array.")
+        return torch.cat([to_complex(y).real, to_complex(y).imag], 1)
 
     def expect(self, count: int) -> None:
         """Compile the first attempt's layer, if ``count`` more signals will repay the wait."""
@@ -97,33 +135,41 @@ class Reconstructor:
     @torch.no_grad()
     def __call__(self, y: TensorLike, noise_variance: float | None = None) -> Recovery:
         """Recover each signal of y, a chunk at a time."""
-        floor = check_number("noise_variance", noise_variance or 0.0, low=0)
+        given = self._network.noise_variance if noise_variance is None else noise_variance
+        parts = self.shapes.equations // self.shapes.rows  # Each bears its share of the noise.
+        floor = check_number("noise_variance", given, low=0) / parts
         y = self.shapes.check_measurements(y)
         batch = y.shape[: -len(self.shapes.output_shape)]
-        rows = y.reshape(batch.numel(), self.shapes.rows)
+        rows = y.reshape(batch.numel(), math.prod(self.shapes.output_shape))
         self.expect(len(rows))
         fields: dict[str, Tensor] = {}
         for start in range(0, max(len(rows), 1), self.chunk_size):
             chunk = rows[start : start + self.chunk_size].to(self.design.operator.device)
-            for name, values in self._recover(chunk, floor).items():
+            for name, values in self._recover(self._equations(chunk), floor).items():
                 if name not in fields:
                     fields[name] = y.new_empty((len(rows), *values.shape[1:]), dtype=values.dtype)
                 fields[name][start : start + len(values)] = values
+        fields["noise_variance"] *= parts
         shaped = {name: f.reshape((*batch, *f.shape[1:])) for name, f in fields.items()}
         return Recovery(**shaped, undetermined=self.design.undetermined.to(y.device))
 
     def _recover(self, y: Tensor, floor: float) -> dict[str, Tensor]:
-        design, y = self.design, to_precision(y, y)
+        design, likelihood, eps = self.design, self._network.likelihood, torch.finfo(y.dtype).eps
         finite = y.isfinite().all(1, keepdim=True)
-        peak = y.abs().amax(1, keepdim=True)
+        if likelihood is None:
+            y = to_precision(y, y)
+            peak = y.abs().amax(1, keepdim=True)
+        else:  # It has units of its own.
+            peak = torch.ones_like(to_precision(y, y).real[:, :1])
         solvable = finite & (peak > 0)
         # The others get a stand-in, and a scale that gives 0 or NaN.
         scale = peak.double().where(finite, torch.nan)
-        measurement = self._network.measure(
-            torch.where(solvable, y / peak, 1.0),
-            noise_variance=(floor / scale / scale).where(solvable, 0).clamp_max(1),
-        )
-        best = solve(design, self._steps, measurement, solvable.squeeze(1))
+        noise = (floor / scale / scale).where(solvable, 0)
+        if likelihood is None:
+            y = torch.where(solvable, y / peak, 1.0)
+            noise = noise.clamp(eps**2 / 12 * abs2(y).mean(1, keepdim=True), scale.new_ones(()))
+        problem = self._network.measure(y, noise_variance=noise)
+        best = solve(design, self._steps, problem, solvable.squeeze(1), likelihood)
         estimate, variance = design.expand(best.estimate, best.variance)
         unbiased, spread = design.expand(best.centre, best.centre_variance)
         spread = spread.masked_fill(design.is_zero, torch.inf)
@@ -137,19 +183,37 @@ class Reconstructor:
 
         error, energy = variance.sum(1), abs2(estimate).sum(1)
         finite, solvable = finite.squeeze(1), solvable.squeeze(1)
-        predicted = (error / (error + energy)).nan_to_num(1.0) * solvable
-        noise_share = best.noise_variance.squeeze(1) / abs2(measurement.y).mean(1)
-        verdict = decide(
-            (~finite, Verdict.NOT_FINITE),
-            (~solvable | (error <= RELIABLE_NMSE * energy), Verdict.RELIABLE),
-            (
-                design.undetermined.any() & (best.is_good | (error > 2 * best.error)),
-                Verdict.UNDETERMINED,
-            ),
-            (best.ambiguous, Verdict.AMBIGUOUS),
-            (best.weak, Verdict.WEAK_COLUMNS),
-            (noise_share > NOISY_SHARE, Verdict.NOISY),
-            (solvable, Verdict.TOO_DENSE),
+        error, is_zero = error * solvable, design.is_zero.any()
+        noise_share = (best.noise_variance / problem.output_power).squeeze(1)
+        is_unscaled = (
+            likelihood is not None and likelihood.power(y, WHOLE_VECTOR) is None and not floor
+        )
+        # What was taken for noise, beyond the noise that is known, may be a dense part of x.
+        unseen = (
+            noise_share - _NOISE_SLACK * (problem.noise_variance / problem.output_power)[:, 0]
+        ).relu()
+        unseen = unseen * energy * solvable * (_SKIPPED if self._skips_entries else 1.0)
+        unseen = unseen * (likelihood is None and design.operator.rank < design.operator.columns)
+        predicted, verdict = judge(
+            error,
+            energy,
+            finite,
+            Health(*(flags & solvable for flags in best.health)),
+            causes=[
+                (
+                    design.undetermined.any() & (best.is_good | (error > 2 * best.error)),
+                    Verdict.UNDETERMINED,
+                ),
+                (best.ambiguous, Verdict.AMBIGUOUS),
+                (best.weak, Verdict.WEAK_COLUMNS),
+                (noise_share > NOISY_SHARE, Verdict.NOISY),
+                (True, Verdict.TOO_DENSE),
+            ],
+            blind_spots=[
+                (is_zero, Verdict.UNDETERMINED),
+                (is_unscaled, Verdict.UNSCALED),
+                (error + unseen > RELIABLE_NMSE * energy, Verdict.UNKNOWN),
+            ],
         )
         signals = {
             "estimate": estimate * scale,
@@ -159,7 +223,7 @@ class Reconstructor:
         }
         numbers = {name: s.unflatten(1, self.shapes.input_shape) for name, s in signals.items()} | {
             "inclusion": inclusion * scale.sign().where(scale >= 0, torch.nan),
-            "predicted_nmse": predicted.where(finite, torch.inf),
+            "predicted_nmse": predicted,
             "noise_variance": (best.noise_variance * scale * scale).squeeze(1),
         }
         counts = {"verdict": verdict, "iterations": best.iterations * solvable}
@@ -172,7 +236,7 @@ def chunk_size(length: int, device: torch.device) -> int:
 
 
 def _as_matrix(A: Any) -> tuple[Tensor, Operator]:
-    """A's entries, and an operator that holds only its shapes."""
+    """A's entries, and an operator that knows the shapes of x and y."""
     if hasattr(A, "toarray"):  # SciPy's sparse matrices
         check_matrix_size(*A.shape)
         A = A.toarray()
@@ -191,7 +255,7 @@ def _as_matrix(A: Any) -> tuple[Tensor, Operator]:
     matrix = torch.cat(columns).T
     # A transform leaves rounding errors where a column is zero.
     matrix = _without_dust(matrix, torch.finfo(matrix.dtype).eps * matrix.norm())
-    return check_matrix(matrix), Operator(operator.input_shape, operator.output_shape)
+    return check_matrix(matrix), operator
 
 
 def _in_basis(matrix: Tensor, basis: Tensor, rounding: float) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from unrolled_vamp.core.messages import Correction, Groups, Message, resolution
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import TensorLike, to_precision
+from unrolled_vamp.core.tensors import TensorLike, matmul, to_precision
 from unrolled_vamp.operators.matrices.matrix import Matrix, adjoint_times, times
 
 
@@ -19,10 +19,12 @@ class EachEntry(Groups):
 
 
 class NormalEquations(NamedTuple):
-    """AᴴA and Aᴴy."""
+    """AᴴA, Aᴴy and y, with a factorization for the next solve's variances if one is at hand."""
 
     gram: Tensor
     matched: Tensor
+    y: Tensor
+    factorization: "Factorization | None" = None
 
 
 class Factorization(NamedTuple):
@@ -52,10 +54,13 @@ class Channel(Matrix):
 
     def prepare(self, y: Tensor) -> NormalEquations:
         matrix = to_precision(self.entries, y)
-        return NormalEquations(matrix.mH @ matrix, self.adjoint_product(y))
+        return NormalEquations(matmul(matrix.mH, matrix), self.adjoint_product(y), y)
+
+    def balanced(self) -> "Channel":
+        return self
 
     def observe(self, prepared: NormalEquations, y: Tensor) -> NormalEquations:
-        return prepared._replace(matched=self.adjoint_product(y))
+        return prepared._replace(matched=self.adjoint_product(y), y=y)
 
     def rounding(self, prepared: NormalEquations) -> Tensor:
         """The rounding error of AᴴA in each column: σ²/t must exceed it for a factor to exist."""
@@ -91,9 +96,11 @@ class Channel(Matrix):
     def solve(
         self, message: Message, prepared: NormalEquations, noise_variance: Tensor
     ) -> Correction:
+        if prepared.factorization is not None:
+            return self.correct(message.value, prepared, prepared.factorization)
         variance = message.variance.expand(message.value.shape)
         whitener, _, divergence = self.factorize(variance, prepared, noise_variance)
-        inverse = whitener.mH @ whitener
+        inverse = matmul(whitener.mH, whitener)
         step = times(inverse, prepared.matched - times(prepared.gram, message.value))
         complement = (inverse * prepared.gram.conj()).real.sum(-1)
         return Correction(step, divergence, complement.clamp_min(resolution(complement.dtype)))

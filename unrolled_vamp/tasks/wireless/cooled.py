@@ -1,14 +1,16 @@
-"""One iteration of symbol detection."""
+"""The Onsager rule of symbol detection."""
 
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from unrolled_vamp.core.messages import Estimate, Message, extrinsic
+from unrolled_vamp.core.messages import Correction, Estimate, Message, extrinsic
 from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.core.values import Tunable
-from unrolled_vamp.operators.base import Measurement
+from unrolled_vamp.layers.base import State
+from unrolled_vamp.layers.onsager import Rule
+from unrolled_vamp.operators.base import Problem
 from unrolled_vamp.tasks.wireless.channel import Channel, Factorization
 from unrolled_vamp.tasks.wireless.constellations import Constellation
 
@@ -20,23 +22,29 @@ _MIN_VARIANCE = 1e-3  # of t₂ beside t₁: a symbol is never so sure that 1 �
 Role = Literal["always", "keep", "renew"]
 
 
-class DetectorState(NamedTuple):
-    """What a layer leaves: x₁, the tempered (r₁, T t₁) that gave it, and the next (r₂, t₂).
+class Alphabet(NamedTuple):
+    """What the rule needs to know of a constellation."""
 
-    ``linear`` is the untempered (r₁, t₁). ``factorization`` is there if t₂ was kept.
-    """
+    spacing: float
+    energy: float
+    bits_per_symbol: int
 
-    estimate: Tensor
-    noisy: Message
-    linear: Message
-    message: Message
+    @classmethod
+    def of(cls, points: Constellation) -> "Alphabet":
+        return cls(points.spacing, points.energy, points.bits_per_symbol)
+
+
+class Memory(NamedTuple):
+    """The untempered (r₁, t₁), and the factorization of t₂ where that was kept."""
+
+    linear: Message | None = None
     factorization: Factorization | None = None
 
 
-def misfit(estimate: Tensor, measurement: Measurement) -> Tensor:
+def misfit(estimate: Tensor, problem: Problem) -> Tensor:
     """‖y − H x̂‖² / (M σ²), shaped (*batch, 1). It is about 1 for the symbols that were sent."""
-    residual = abs2(measurement.y - measurement.operator.product(estimate))
-    return residual.mean(-1, keepdim=True) / measurement.noise_variance
+    residual = abs2(problem.y - problem.operator.product(estimate))
+    return residual.mean(-1, keepdim=True) / problem.noise_variance
 
 
 class Adviser(nn.Module):
@@ -53,11 +61,10 @@ class Adviser(nn.Module):
         nn.init.zeros_(self.output.weight)
         nn.init.zeros_(self.output.bias)
 
-    def forward(
-        self, state: DetectorState, noisy: Message, measurement: Measurement, points: Constellation
-    ) -> Tensor:
+    def forward(self, state: State, noisy: Message, problem: Problem, points: Alphabet) -> Tensor:
         """The logs of two factors, shaped (2, *batch, N)."""
-        t, operator = noisy.variance, measurement.operator
+        assert state.message is not None
+        t, operator = noisy.variance, problem.operator
         blur = torch.log(t / points.spacing**2).clamp(-8, 4) / 2 + 1
         surprise = torch.log1p(abs2(noisy.value - state.estimate) / t).clamp(max=5)
         size = (
@@ -71,7 +78,7 @@ class Adviser(nn.Module):
             surprise,
             surprise.mean(-1, keepdim=True),
             state.message.variance / (state.message.variance + t),
-            torch.log1p(misfit(state.estimate, measurement)).clamp(max=5),
+            torch.log1p(misfit(state.estimate, problem)).clamp(max=5),
             *(t.new_full((), min(number, 1.5)) for number in size),
         )
         inputs = torch.stack(features, -1).to(self.hidden.weight.dtype)
@@ -79,8 +86,8 @@ class Adviser(nn.Module):
         return 3 * torch.tanh(advice.movedim(-1, 0) / 3)
 
 
-class DetectorLayer(nn.Module):
-    """A VAMP iteration with a variance for each symbol, tempered and damped for small systems.
+class Cooled(Rule):
+    """The Onsager rule for a variance for each symbol, tempered and damped for small systems.
 
         (r₁, t₁) = extrinsic(LMMSE(r₂, t₂));    x₁, v₁ = the posterior moments given (r₁, T t₁)
         (r₂, t₂) = extrinsic of those moments, moved part of the way from the LMMSE stage's
@@ -99,45 +106,60 @@ class DetectorLayer(nn.Module):
         hidden: int = 0,
     ) -> None:
         super().__init__()
-        self.denoiser = constellation
+        self.alphabet = Alphabet.of(constellation)
         self.heat, self.role = heat, role
         self.damping_odds = Tunable(1.0)
         self.adviser = Adviser(hidden) if hidden else None
 
-    def forward(self, state: DetectorState, measurement: Measurement) -> DetectorState:
-        channel, old, y = measurement.operator, state.message, measurement.y
-        assert isinstance(channel, Channel)
-        factorization = state.factorization or channel.factorize(
-            old.variance, measurement.prepared, measurement.noise_variance
+    def plan(self, state: State, problem: Problem) -> tuple[State, Problem]:
+        channel, prepared = problem.operator, problem.prepared
+        assert isinstance(channel, Channel) and state.message is not None
+        factorization = state.memory.factorization or channel.factorize(
+            state.message.variance, prepared, problem.noise_variance
         )
-        linear = channel.correct(old.value, measurement.prepared, factorization)
-        noisy = extrinsic(linear, old)
+        return state, problem._replace(prepared=prepared._replace(factorization=factorization))
 
+    def _temperature(self, problem: Problem) -> float:
+        # Not learned: gradients miss the rare failures that heat prevents, and would cool it.
+        return 1 + self.heat * min(problem.operator.columns / problem.operator.rows, 1)
+
+    def to_denoiser(self, linear: Correction, state: State, problem: Problem) -> Message:
+        assert state.message is not None
+        noisy = extrinsic(linear, state.message)
+        return noisy._replace(variance=noisy.variance * self._temperature(problem))
+
+    def to_lmmse(
+        self, new: State, old: State, linear: Correction | None, problem: Problem
+    ) -> State:
+        assert old.message is not None and linear is not None and new.divergence is not None
+        channel, y, before = problem.operator, problem.y, old.message
+        temperature = self._temperature(problem)
+        noisy = new.noisy._replace(variance=new.noisy.variance / temperature)
         role = self.role if channel.rows >= 2 * channel.columns >= 16 else "always"
         odds = y.real.new_full((), _DAMPING[role] / (1 - _DAMPING[role]))
-        load = min(channel.columns / channel.rows, 1)
-        # Not learned: gradients miss the rare failures that heat prevents, and would cool it.
-        tempered = noisy._replace(variance=noisy.variance * (1 + self.heat * load))
         doubt: Tensor | float = 1.0
         # Learned steps gain nothing between factorizations, and can be unstable there.
         if role == "always":
             odds = odds * self.damping_odds.like(y)
         if role == "always" and self.adviser is not None:
-            bolder, doubt = self.adviser(state, noisy, measurement, self.denoiser).exp()
+            bolder, doubt = self.adviser(old, noisy, problem, self.alphabet).exp()
             odds = odds * bolder
-        mean, variance = self.denoiser.posterior(tempered)
-
         weight = odds / (1 + odds)
-        damped = torch.lerp(old.value + linear.step, mean, weight.to(mean.dtype))
+        damped = torch.lerp(before.value + linear.step, new.denoised, weight.to(new.denoised.dtype))
         if role == "keep":
             # The Onsager step at the α for which t₂ stays what it is.
-            new = old._replace(
-                value=damped + old.variance / noisy.variance * (damped - noisy.value)
-            )
-            return DetectorState(mean, tempered, noisy, new, factorization)
-        alpha = torch.lerp(linear.complement, doubt * variance / noisy.variance, weight)
-        new = extrinsic(Estimate(damped, alpha.clamp(max=_MAX_DIVERGENCE)), noisy)
-        energy = self.denoiser.energy
-        bounded = new.variance.clamp(min=_MIN_VARIANCE * noisy.variance.clamp(max=energy))
-        new = new._replace(variance=bounded.clamp(max=energy / _MIN_VARIANCE))
-        return DetectorState(mean, tempered, noisy, new)
+            value = damped + before.variance / noisy.variance * (damped - noisy.value)
+            memory = Memory(noisy, problem.prepared.factorization)
+            return new._replace(message=before._replace(value=value), memory=memory)
+        alpha = torch.lerp(linear.complement, new.divergence * (doubt * temperature), weight)
+        message = extrinsic(Estimate(damped, alpha.clamp(max=_MAX_DIVERGENCE)), noisy)
+        energy = self.alphabet.energy
+        bounded = message.variance.clamp(min=_MIN_VARIANCE * noisy.variance.clamp(max=energy))
+        message = message._replace(variance=bounded.clamp(max=energy / _MIN_VARIANCE))
+        return new._replace(message=message, memory=Memory(noisy))
+
+    def outside_theory(self) -> str:
+        return "a detector is cooled for few antennas; predicted_error_rate gives the limit of many"
+
+    def extra_repr(self) -> str:
+        return f"heat={self.heat:g}, role={self.role}"

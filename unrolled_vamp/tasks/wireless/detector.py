@@ -2,22 +2,25 @@
 
 import copy
 import math
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
-from unrolled_vamp.core.checks import check_count
+from unrolled_vamp.core.checks import check_count, check_flag
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Message
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.tensors import TensorLike, to_complex, to_precision
-from unrolled_vamp.networks.base import Network, zero_signals
-from unrolled_vamp.operators.base import Measurement
+from unrolled_vamp.core.values import twin
+from unrolled_vamp.layers.base import State
+from unrolled_vamp.layers.vamp import VAMPLayer
+from unrolled_vamp.networks.base import Network
+from unrolled_vamp.operators.base import Problem
 from unrolled_vamp.tasks.wireless.channel import Channel
 from unrolled_vamp.tasks.wireless.constellations import Constellation, log_add
-from unrolled_vamp.tasks.wireless.cooled import DetectorLayer, DetectorState, Role, misfit
+from unrolled_vamp.tasks.wireless.cooled import Alphabet, Cooled, Memory, Role, misfit
 
 MAX_DEPTH = 1000
 
@@ -27,8 +30,6 @@ _FAILURE_EXCESS = 1 / 32
 _FALLBACK_SHARE = 1 / 3
 _PAIR_ODDS = 0.03
 _PAIR_HEAT = 1.5
-
-Module = TypeVar("Module", bound=nn.Module)
 
 
 def hedge(llr: Tensor, fallback: Tensor, log_share: Tensor) -> Tensor:
@@ -41,26 +42,26 @@ def hedge(llr: Tensor, fallback: Tensor, log_share: Tensor) -> Tensor:
     return zero - log_add(rest + (own - llr), weight + (other - fallback))
 
 
-def failure_log_odds(estimate: Tensor, measurement: Measurement, spacing: float) -> Tensor:
+def failure_log_odds(estimate: Tensor, problem: Problem, spacing: float) -> Tensor:
     """How far the residual speaks for wrong symbols rather than for noise alone: (*batch, 1).
 
     When message passing fails on a small system, it is sure of wrong symbols. They add to the
     residual's variance in proportion to the squared distance between received neighbours.
     """
-    half = 1.0 if measurement.y.is_complex() else 0.5
-    gain = measurement.prepared.gram.diagonal(dim1=-2, dim2=-1).real.mean(-1, keepdim=True)
-    excess = _FAILURE_EXCESS * half * spacing**2 * gain / measurement.noise_variance
-    evidence = misfit(estimate, measurement) * (excess / (1 + excess)) - excess.log1p()
-    return math.log(_FAILURE_ODDS) + half * measurement.operator.rows * evidence
+    half = 1.0 if problem.y.is_complex() else 0.5
+    gain = problem.prepared.gram.diagonal(dim1=-2, dim2=-1).real.mean(-1, keepdim=True)
+    excess = _FAILURE_EXCESS * half * spacing**2 * gain / problem.noise_variance
+    evidence = misfit(estimate, problem) * (excess / (1 + excess)) - excess.log1p()
+    return math.log(_FAILURE_ODDS) + half * problem.operator.rows * evidence
 
 
-def excess_coherence(measurement: Measurement) -> Tensor:
+def excess_coherence(problem: Problem) -> Tensor:
     """A column's squared cosines with the others, summed, beyond those of independent columns.
 
     It is the mean over the columns, shaped (*batch, 1). Along such columns two wrong symbols can
     cancel in y, which a variance for each symbol alone does not foresee.
     """
-    gram, operator = measurement.prepared.gram, measurement.operator
+    gram, operator = problem.prepared.gram, problem.operator
     gains = gram.diagonal(dim1=-2, dim2=-1).real.clamp_min(1e-18)
     scaled = gram * gains.reciprocal().unsqueeze(-1)
     coherence = (scaled * scaled.mT).real.sum(-1).mean(-1, keepdim=True) - 1
@@ -72,7 +73,7 @@ class Detector(Network):
     """Detects the symbols x in y = H x + w, with a new H at every call. :func:`detect` runs it.
 
     ``net(y, H, noise_variance)`` is the symbols' posterior mean and ``net.llr`` gives the bits'
-    log-likelihood ratios; both are differentiable. The layers (:class:`DetectorLayer`) cool from
+    log-likelihood ratios; both are differentiable. The layers (see :class:`Cooled`) cool from
     a high temperature to 1. One layer alone is the LMMSE detector, whose vague but true
     probabilities are mixed into the LLRs as far as the last layer fits y badly. The LLRs also
     soften as far as the channel's columns are correlated.
@@ -102,22 +103,18 @@ class Detector(Network):
         super().__init__(None)
         depth = check_count("depth", depth, high=MAX_DEPTH)
         self.hidden = check_count("hidden", hidden, low=0, high=1024)
-        self.learn = bool(learn)
+        self.learn = check_flag("learn", learn)
+        own = copy.deepcopy(check_constellation(constellation))
+        self.is_complex = own.is_complex
         self.reuse = reuse = not self.learn if reuse is None else bool(reuse)
         for number in range(1, depth + 1):
             role: Role = "renew" if number in (depth // 3, 5 * depth // 6) else "keep"
             heat = (depth - number) / max(depth - 1, 1)
             # The last layers go unadvised, so that the variances behind the LLRs are true ones.
             width = hidden if number <= depth - 3 else 0
-            self.stack([DetectorLayer(constellation, heat, role if reuse else "always", width)])
-        self._adopt(constellation)
+            rule = Cooled(own, heat, role if reuse else "always", width)
+            self.stack([VAMPLayer(own, rule=rule)])
         self.requires_grad_(self.learn)
-
-    def _adopt(self, constellation: Constellation) -> None:
-        own = copy.deepcopy(check_constellation(constellation)).to(next(self.parameters()).device)
-        self.is_complex = own.is_complex
-        for layer in self.layers:
-            layer.denoiser = own
 
     @property
     def constellation(self) -> Constellation:
@@ -126,10 +123,16 @@ class Detector(Network):
 
     def with_constellation(self, constellation: Constellation) -> Self:
         """A detector of other symbols that shares this one's weights."""
-        other = _shallow(self)
-        other.layers = nn.ModuleList(map(_shallow, self.layers))
-        other._adopt(constellation)
-        return other
+        own = copy.deepcopy(check_constellation(constellation)).to(next(self.parameters()).device)
+        layers = [
+            twin(
+                layer,
+                denoiser=own,
+                rule=twin(layer.get_submodule("rule"), alphabet=Alphabet.of(own)),
+            )
+            for layer in self.layers
+        ]
+        return twin(self, layers=nn.ModuleList(layers), is_complex=own.is_complex)
 
     def operator_for(self, given: Any) -> Channel:
         given = self.operator if given is None else given
@@ -141,8 +144,8 @@ class Detector(Network):
 
     def measure(
         self, y: TensorLike, operator: Any = None, noise_variance: TensorLike | None = None
-    ) -> Measurement:
-        channel, y, prepared, noise, power = super().measure(y, operator, noise_variance)
+    ) -> Problem:
+        channel, y, prepared, noise, power, _ = super().measure(y, operator, noise_variance)
         assert isinstance(channel, Channel)
         if y.is_complex() and not self.is_complex:
             # Real symbols are seen twice, in the real and in the imaginary part of y.
@@ -150,43 +153,35 @@ class Detector(Network):
             stacked = torch.cat([matrix.real, matrix.imag], -2)
             return self.measure(torch.cat([y.real, y.imag], -1), stacked, noise / 2)
         rounding = channel.rounding(prepared).amin(-1, keepdim=True) * self.constellation.energy
-        return Measurement(channel, y, prepared, torch.maximum(noise, rounding), power)
+        return Problem(channel, y, prepared, torch.maximum(noise, rounding), power)
 
-    def start(self, measurement: Measurement, message: Message | None = None) -> DetectorState:
-        if message is not None:
-            raise InputError("A detector starts from its constellation, and takes no start.")
-        zeros = zero_signals(measurement)
+    def first_state(self, problem: Problem) -> State:
+        zeros = problem.zeros()
         mean, variance = (to_precision(moment, zeros) for moment in self.constellation.moments())
-        first = Message(zeros + mean, variance.expand(zeros.shape), measurement.operator.groups)
-        return DetectorState(first.value, first, first, first)
+        first = Message(zeros + mean, variance.expand(zeros.shape), problem.operator.groups)
+        return State(first.value, first, first.value, None, first, memory=Memory())
 
     def llr(self, y: TensorLike, operator: Any, noise_variance: TensorLike) -> Tensor:
         """log P(bit = 0 | y) / P(bit = 1 | y), shaped (*batch, N, bits_per_symbol)."""
-        measurement = self.measure(y, operator, noise_variance)
+        problem = self.measure(y, operator, noise_variance)
         points = self.constellation
-        for number, last in enumerate(self.states(measurement), start=1):
+        for number, last in enumerate(self.states(problem), start=1):
             if number == 1:
-                first = last.linear
+                first = last.memory.linear
             if number <= max(self.depth // 3, 1):
-                early = last.linear
+                early = last.memory.linear
         llr = points.llr(last.noisy)
         if self.depth == 1:
             return llr
         # On a tall system an early layer still allows for pairs of errors. On a square one it is
         # too vague to help, and the LLRs shrink instead.
-        coherence = excess_coherence(measurement)
-        load = min(measurement.operator.columns / measurement.operator.rows, 1)
+        coherence = excess_coherence(problem)
+        load = min(problem.operator.columns / problem.operator.rows, 1)
         llr = llr / (1 + _PAIR_HEAT * max(2 * load - 1, 0) * coherence).unsqueeze(-1)
         pair_odds = (_PAIR_ODDS * (1 - load) * coherence).clamp_min(1e-30)
         llr = hedge(llr, points.llr(early), logsigmoid(pair_odds.log()))
-        failure = logsigmoid(failure_log_odds(last.estimate, measurement, points.spacing))
+        failure = logsigmoid(failure_log_odds(last.estimate, problem, points.spacing))
         return hedge(llr, points.llr(first), failure + math.log(_FALLBACK_SHARE))
-
-
-def _shallow(module: Module) -> Module:
-    twin = copy.copy(module)
-    twin._modules = dict(module._modules)
-    return twin
 
 
 def check_constellation(constellation: Any) -> Constellation:

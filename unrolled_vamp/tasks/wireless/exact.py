@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.tensors import matmul
-from unrolled_vamp.operators.base import Measurement
+from unrolled_vamp.core.tensors import abs2, matmul, to_double, to_precision
+from unrolled_vamp.operators.base import Problem
+from unrolled_vamp.operators.matrices.matrix import adjoint_times
+from unrolled_vamp.tasks.wireless.channel import Channel
 from unrolled_vamp.tasks.wireless.constellations import Constellation, binary, bit_llrs
 
 MAX_BITS = 20
@@ -22,15 +24,20 @@ def check_enumerable(constellation: Constellation, senders: int) -> int:
     return 2**bits
 
 
-def exact_llr(measurement: Measurement, constellation: Constellation) -> Tensor:
+def exact_llr(problem: Problem, constellation: Constellation) -> Tensor:
     """Each bit's true log P(0 | y) / P(1 | y), shaped (*batch, N, bits_per_symbol)."""
-    channel, y = measurement.operator, measurement.y
+    channel, y = problem.operator, problem.y
     shape = (channel.columns, constellation.bits_per_symbol)
     count = check_enumerable(constellation, channel.columns)
     bits = binary(torch.arange(count, device=y.device), shape[0] * shape[1]).unflatten(-1, shape)
     candidates = constellation.values.like(y)[constellation.indices(bits)]
-    # ‖y − H x‖² − ‖y‖² = Re xᴴ (HᴴH x − 2 Hᴴy), whose cost does not grow with the receivers.
-    gram, matched = measurement.prepared
-    pull = matmul(candidates, gram.mT) - 2 * matched.unsqueeze(-2)
-    scores = (candidates.conj() * pull).real.sum(-1) / -measurement.noise_variance
+    # From the residuals themselves: through HᴴH, a strong sender would drown the weak ones.
+    assert isinstance(channel, Channel)
+    matrix, y = to_double(channel.entries), to_double(y)
+    if channel.rows > channel.columns:  # Then the cost does not grow with the receivers.
+        basis, matrix = torch.linalg.qr(matrix)
+        y = adjoint_times(basis, y)
+    residuals = matmul(to_double(candidates), matrix.mT) - y.unsqueeze(-2)
+    scores = abs2(residuals).sum(-1) / -problem.noise_variance
+    scores = to_precision(scores - scores.amax(-1, keepdim=True).detach(), problem.y)
     return bit_llrs(scores.movedim(-1, 0) * (1.0 if y.is_complex() else 0.5)).unflatten(-1, shape)

@@ -10,18 +10,17 @@ from torch import Tensor
 from unrolled_vamp.core.checks import check_count
 from unrolled_vamp.core.errors import InputError, OutsideTheory
 from unrolled_vamp.core.tensors import seeded
-from unrolled_vamp.networks.amp import AMP
 from unrolled_vamp.networks.base import Network
-from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.operators.base import Operator
+from unrolled_vamp.operators.matrices.balanced import Balanced
 from unrolled_vamp.operators.random.ensembles import Spectrum
 from unrolled_vamp.operators.random.lazy import LazyGaussian, LazyHaar, spectrum_quantiles
 from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.theory.concentration.deviations import Concentration, check_probability
+from unrolled_vamp.theory.evolution.matrices import has_complex_signals, matrix_law
 from unrolled_vamp.theory.evolution.noise import Noise, noise_power, sample_noise
 from unrolled_vamp.theory.evolution.prediction import Loss, apply_loss, squared_loss
 from unrolled_vamp.theory.evolution.recursion import is_separable, resolve_problem, state_evolution
-from unrolled_vamp.theory.evolution.stand_in import has_complex_signals, matrix_law
 
 SIZES = (1024, 2048, 4096, 16384, 32768)
 TRIALS = 200
@@ -55,21 +54,24 @@ def simulate(
     Each run has its own signal, noise and lazy matrix: Haar for VAMP and Gaussian for AMP, with
     the shape and the spectrum of ``matrix``. The arguments are as for :func:`state_evolution`.
 
-    >>> from unrolled_vamp import BernoulliGaussian, IIDGaussian
+    >>> from unrolled_vamp import VAMP, BernoulliGaussian, IIDGaussian
     >>> prior = BernoulliGaussian(density=0.1)
     >>> net = VAMP(IIDGaussian(25, 50), prior, 2e-5, depth=4)
     >>> simulate(net, prior, size=4096, trials=3).shape
     torch.Size([3, 4])
     """
-    if not isinstance(net, AMP | VAMP) or not is_separable(net) or not isinstance(prior, Prior):
+    if net.likelihood or not is_separable(net) or not isinstance(prior, Prior):
         raise OutsideTheory(
-            "Runs at another size need a prior, and AMP or VAMP whose denoisers act entry by entry."
+            "Runs at another size need a prior, Gaussian noise, and denoisers that act entry by "
+            "entry."
         )
-    if any(w.any() for name, w in net.named_parameters() if "matrices." in name):
-        raise OutsideTheory("Learned matrices fit one matrix, so they cannot run on others.")
+    if reason := net.outside_theory():
+        raise OutsideTheory(f"This network cannot run at another size: {reason}.")
     size = check_count("size", size, low=8, high=_MAX_SIZE)
     trials = check_count("trials", trials, high=_MAX_TRIALS)
     noise, matrix = resolve_problem(net, noise_variance, matrix)
+    if isinstance(matrix, Balanced):
+        raise OutsideTheory("Runs at another size need columns of one length.")
     law, generator = matrix_law(matrix, net.solves), seeded(seed, f"runs at {size}")
     is_complex = prior.is_complex or net.is_complex or has_complex_signals(matrix)
     dtype, device = torch.complex128 if is_complex else torch.float64, next(net.parameters()).device
@@ -115,7 +117,7 @@ def concentration_study(
 
     It calls :func:`simulate` at each of the ``sizes``, with the ``loss`` φ.
 
-    >>> from unrolled_vamp import BernoulliGaussian, IIDGaussian
+    >>> from unrolled_vamp import VAMP, BernoulliGaussian, IIDGaussian
     >>> prior = BernoulliGaussian(density=0.1)
     >>> net = VAMP(IIDGaussian(25, 50), prior, 2e-5, depth=1)
     >>> study = concentration_study(net, prior, sizes=[256, 4096], trials=100)
@@ -149,7 +151,7 @@ def finite_size_band(
 
     Its ends are quantiles of :func:`simulate`, so it is as lopsided as a small N makes it.
 
-    >>> from unrolled_vamp import BernoulliGaussian, IIDGaussian
+    >>> from unrolled_vamp import VAMP, BernoulliGaussian, IIDGaussian
     >>> prior = BernoulliGaussian(density=0.1)
     >>> net = VAMP(IIDGaussian(250, 500), prior, 2e-5, depth=2)
     >>> band = finite_size_band(net, prior, size=500, trials=100)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +9,10 @@ from torch import Tensor, nn
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Message
 from unrolled_vamp.core.tensors import abs2
+from unrolled_vamp.theory.evolution.driver import Evolution
 from unrolled_vamp.theory.evolution.innovations import innovation_variances, stopping_depth
 from unrolled_vamp.theory.evolution.quadrature import WeightedNodes
-from unrolled_vamp.theory.evolution.signals import Correlated, Integrated, Signals, prior_samples
-from unrolled_vamp.theory.evolution.steps import LayerLaw
+from unrolled_vamp.theory.evolution.signals import prior_samples
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 """φ(x̂, x), entry by entry."""
@@ -34,18 +33,6 @@ def apply_loss(loss: Loss, estimate: Tensor, x: Tensor) -> Tensor:
             f"returned {found}. Leave out any sum or mean."
         )
     return values.double()
-
-
-class Run(NamedTuple):
-    """The layers' laws for a prior, or for some of the given signals."""
-
-    signals: Signals
-    laws: list[LayerLaw]
-
-    def per_signal(self, statistics: Sequence[Tensor] | Tensor) -> Tensor:
-        """(len(statistics), signals), from statistics that are shaped as variances."""
-        rows = torch.stack([value.double().expand_as(self.signals.power) for value in statistics])
-        return rows.flatten(1)[:, : self.signals.count]
 
 
 class Prediction:
@@ -70,18 +57,18 @@ class Prediction:
 
     def __init__(
         self,
-        runs: list[Run],
-        rerun: Callable[[], Run] | None = None,
+        runs: list[Evolution],
+        rerun: Callable[[], Evolution] | None = None,
         sources: Sequence[nn.Module] = (),
     ) -> None:
         self._runs, self._rerun, self._sources = runs, rerun, sources
         self._weights = self._current_weights()
-        self.signal_mse = self._gather(lambda law: law.mse)
+        self.signal_mse = torch.cat([run.mse for run in runs], 1)
         self.mse = self.signal_mse.mean(1)
-        self.nmse = self.mse / _mean([run.per_signal([run.signals.power]) for run in runs])
-        self.true_variances = self._gather(lambda law: law.denoiser_row[-1]).mean(1)
-        self.assumed_variances = self._gather(lambda law: law.assumed).mean(1)
-        self.divergences = self._gather(lambda law: law.divergence).mean(1)
+        self.nmse = self.mse / torch.cat([run.signals.power.flatten() for run in runs]).mean()
+        self.true_variances = _mean([run.true_variances for run in runs])
+        self.assumed_variances = _mean([run.assumed_variances for run in runs])
+        self.divergences = _mean([run.divergences for run in runs])
 
     @property
     def nmse_db(self) -> Tensor:
@@ -95,21 +82,17 @@ class Prediction:
     @cached_property
     def error_covariance(self) -> Tensor:
         """(depth, depth): E[(x̂ⱼ − x)(x̂ₖ − x)]."""
-        return self._covariance(
-            lambda run, k: [
-                run.signals.inner(j.errors, run.laws[k].errors) for j in run.laws[: k + 1]
-            ]
-        )
+        return self._covariance(0)
 
     @cached_property
     def input_covariance(self) -> Tensor:
         """(depth, depth): the covariance of the Gaussians r − x that the denoisers meet."""
-        return self._covariance(lambda run, k: run.laws[k].denoiser_row)
+        return self._covariance(1)
 
     @cached_property
     def linear_covariance(self) -> Tensor:
         """(depth, depth): that of the errors which enter the linear steps, r₂ − x in VAMP."""
-        return self._covariance(lambda run, k: run.laws[k].linear_row)
+        return self._covariance(2)
 
     @property
     def innovations(self) -> Tensor:
@@ -124,9 +107,9 @@ class Prediction:
         return f"Prediction(nmse_db=[{', '.join(f'{x:.2f}' for x in self.nmse_db.tolist())}])"
 
     @cached_property
-    def _joint(self) -> list[Run]:
+    def _joint(self) -> list[Evolution]:
         """Runs that know how the layers' errors are correlated, made only when needed."""
-        if self._rerun is None or self._runs[0].signals.memory is None:
+        if self._rerun is None or self._runs[0].covariances is not None:
             return self._runs
         self._check_unchanged()
         return [self._rerun()]
@@ -140,33 +123,24 @@ class Prediction:
         if not all(map(torch.equal, self._weights, self._current_weights())):
             raise InputError("The weights have changed since this prediction. Make a new one.")
 
-    def _gather(self, field: Callable[[LayerLaw], Tensor]) -> Tensor:
-        return torch.cat([run.per_signal([*map(field, run.laws)]) for run in self._runs], 1)
-
-    def _covariance(self, row: Callable[[Run, int], Sequence[Tensor] | Tensor]) -> Tensor:
-        lower = nn.utils.rnn.pad_sequence(
-            [
-                _mean([run.per_signal(row(run, k)) for run in self._joint])
-                for k in range(len(self.mse))
-            ]
-        )
-        return lower + lower.triu(1).T
+    def _covariance(self, which: int) -> Tensor:
+        matrices = [run.covariances[which] for run in self._joint if run.covariances is not None]
+        mean = torch.cat(matrices).mean(0)
+        return (mean + mean.T) / 2
 
     def _expectation(self, loss: Loss, layer: int) -> Tensor:
-        signals, law = self._runs[0].signals, self._runs[0].laws[layer]
-        exact = signals.exact if isinstance(signals, Correlated) else signals
-        if isinstance(exact, Integrated) and law.denoiser is not None:
+        run = self._runs[0]
+        if (prior := run.signals.prior) is not None and (denoiser := run.direct[layer]) is not None:
             self._check_unchanged()
-            x, z, weights = prior_samples(exact.prior, exact.is_complex, widened=True)
-            noisy = Message(
-                x + law.denoiser_row[-1].sqrt() * z, law.assumed, WeightedNodes(weights)
-            )
-            return noisy.groups.mean(apply_loss(loss, law.denoiser(noisy).value, x))[0]
+            x, z, weights = prior_samples(prior, run.signals.x.is_complex(), widened=True)
+            r = x + run.true_variances[layer].sqrt() * z
+            noisy = Message(r, run.assumed_variances[layer], WeightedNodes(weights))
+            return noisy.groups.mean(apply_loss(loss, denoiser(noisy).value, x))[0]
         means = []
         for run in self._joint:
             x = run.signals.x
-            values = apply_loss(loss, x + run.laws[layer].errors, x)
-            means.append(run.per_signal([run.signals.groups.mean(values)]))
+            values = apply_loss(loss, x + run.errors[layer], x)
+            means.append(run.signals.groups.mean(values).reshape(1, -1))
         return _mean(means)[0]
 
 

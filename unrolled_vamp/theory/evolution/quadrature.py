@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.denoiser import Denoiser
-from unrolled_vamp.core.messages import Groups, Message, Posterior
-from unrolled_vamp.core.tensors import abs2
+from unrolled_vamp.core.messages import Groups, Message
 from unrolled_vamp.priors.base import Prior
 
 # Panel edges, in deviations. The odd spacing keeps them off round thresholds.
@@ -30,20 +29,26 @@ class WeightedNodes(Groups):
 
 
 def noisy_nodes(
-    prior: Prior, variance: Tensor, denoiser: Denoiser, assumed: Tensor, is_complex: bool
+    prior: Prior,
+    variance: Tensor,
+    denoiser: Denoiser,
+    assumed: Tensor,
+    is_complex: bool,
+    scale: Tensor | float = 1.0,
 ) -> Message:
     """Nodes for r = x + N(0, ``variance``), as the message that tells the denoiser ``assumed``.
 
     Each of the prior's components gets Gauss-Legendre panels in the distance from its mean. They
     are split at the denoiser's kinks, and refined wherever the denoiser or the true posterior
-    turns on a smaller scale. Fixed Gauss-Hermite nodes miss both by up to 1 dB.
+    turns on a smaller scale. Fixed Gauss-Hermite nodes miss both by up to 1 dB. The denoiser is
+    to meet ``scale`` times the nodes.
     """
     grid = (_COMPLEX_EDGES if is_complex else _REAL_EDGES).to(variance.device)
     weights, means, variances = prior.components()
     regions = denoiser.turning_regions(assumed)
-    centres = torch.cat([means, regions[0]]).detach()
-    widths = torch.cat([variances + variance, regions[1]]).detach().sqrt()
-    kinks = denoiser.kinks(assumed)
+    centres = torch.cat([means, regions[0] / scale]).detach()
+    widths = torch.cat([variances + variance, regions[1] / scale**2]).detach().sqrt()
+    kinks = denoiser.kinks(assumed) / scale
     directions = grid.new_tensor([1.0, -1.0])
     if is_complex:
         circular = not centres.any()
@@ -71,8 +76,3 @@ def _panels(edges: Tensor) -> tuple[Tensor, Tensor]:
     half = edges.diff().unsqueeze(-1) / 2
     points = edges[:-1, None] + half * (1 + _ABSCISSAE.to(edges.device))
     return points.flatten(), (half * _WEIGHTS.to(edges.device)).flatten()
-
-
-def squared_error(values: Tensor, truth: Posterior, nodes: Message) -> Tensor:
-    """E|f(r) − x|², shaped (1,), from f's values at the nodes and the true posterior there."""
-    return nodes.groups.mean(abs2(values - truth.mean) + truth.variance)

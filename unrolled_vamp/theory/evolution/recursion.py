@@ -1,42 +1,34 @@
-"""State evolution: each layer's error, from the layers' own half-steps on scalar stand-ins."""
+"""State evolution: each layer's error, from the layers themselves on scalar stand-ins."""
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from unrolled_vamp.core.checks import check_finite, check_positive
 from unrolled_vamp.core.errors import InputError, OutsideTheory
-from unrolled_vamp.core.tensors import TensorLike, seeded, to_complex
-from unrolled_vamp.layers.amp import AMPLayer
+from unrolled_vamp.core.tensors import TensorLike, decibels, seeded, to_complex
+from unrolled_vamp.layers.base import has_moved
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.networks.base import Network
-from unrolled_vamp.networks.baselines.lasso import LassoVAMP
-from unrolled_vamp.networks.generalized import GeneralizedVAMP
-from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.convert import as_operator
+from unrolled_vamp.operators.matrices.balanced import Balanced
 from unrolled_vamp.operators.random.ensembles import Ensemble, Spectrum
 from unrolled_vamp.priors.base import Prior
-from unrolled_vamp.theory.evolution.generalized import generalized_rows
+from unrolled_vamp.theory.evolution.driver import Evolution, Truth, evolve
+from unrolled_vamp.theory.evolution.matrices import condensed, has_complex_signals, matrix_law
 from unrolled_vamp.theory.evolution.noise import Noise, noise_power
-from unrolled_vamp.theory.evolution.prediction import Prediction, Run
-from unrolled_vamp.theory.evolution.signals import Correlated, Integrated, Sampled, Signals
-from unrolled_vamp.theory.evolution.stand_in import (
-    StandIn,
-    amp_shape,
-    check_unaligned,
-    condensed,
-    has_complex_signals,
-    vamp_spectrum,
-)
-from unrolled_vamp.theory.evolution.steps import LayerLaw, amp_laws, vamp_laws
+from unrolled_vamp.theory.evolution.prediction import Prediction
+from unrolled_vamp.theory.evolution.signals import PARTICLES, Signals, population, prior_samples
 
 MAX_CORRELATED_DEPTH = 200
-_SAMPLED_ENTRIES = 2**18
 _MAX_KEPT_ERRORS = 2**29
+_NODES = 64  # of a spectrum, where sampling limits the accuracy anyway
+_CHECKED_SIGNALS, _CHECKED_PARTICLES = 8, 2**13
 
 
 def state_evolution(
@@ -63,13 +55,13 @@ def state_evolution(
         matrix: an array, operator, ensemble or :class:`Spectrum`; by default the network's own.
         start: (t₁, τ₁), the assumed and the true variance, for VAMP started at the denoiser.
         is_complex: whether x is complex even though the matrix and the prior are real.
-        likelihood: for generalized VAMP, the true one; by default the network's own.
+        likelihood: the true one; by default the network's own.
         seed: of the samples that damping, covariances and given signals need.
 
     Raises:
         OutsideTheory: for a network or a matrix that the recursion would get wrong.
 
-    >>> from unrolled_vamp import BernoulliGaussian, IIDGaussian
+    >>> from unrolled_vamp import VAMP, BernoulliGaussian, IIDGaussian
     >>> prior = BernoulliGaussian(density=0.1)
     >>> net = VAMP(None, prior, noise_variance=2e-5, depth=3)
     >>> state_evolution(net, prior, matrix=IIDGaussian(250, 500)).nmse_db.round().tolist()
@@ -77,47 +69,51 @@ def state_evolution(
     """
     if likelihood is not None and noise_variance is None:
         noise_variance = likelihood.noise_variance
-    if not isinstance(net, GeneralizedVAMP):
-        _check_layers(net)
     noise, matrix = resolve_problem(net, noise_variance, matrix)
-    variance, device = noise_power(noise), next(net.parameters()).device
+    truth = _truth(net, matrix, noise_power(noise), likelihood, start)
+    like = next(net.parameters()).new_empty(0)
     is_complex |= net.is_complex or has_complex_signals(matrix)
     if isinstance(prior, Prior):
-        prior = prior if prior.power().device == device else copy.deepcopy(prior).to(device)
+        prior = (
+            prior if prior.power().device == like.device else copy.deepcopy(prior).to(like.device)
+        )
         is_complex |= prior.is_complex
-    if start is not None and not isinstance(net, VAMP):
-        raise InputError("Only VAMP takes a start.")
-    if isinstance(net, GeneralizedVAMP):
-        return _generalized(net, prior, likelihood, variance, matrix, is_complex)
-    if likelihood is not None:
-        raise InputError("Only a GeneralizedVAMP takes a likelihood.")
-    if start is not None:
-        start = check_positive("start", start[0]), check_positive("start", start[1])
-    if isinstance(net, VAMP):
-        values, weights, ratio = condensed(vamp_spectrum(matrix))
-        stand_in = StandIn(Spectrum(values.to(device), weights.to(device), ratio))
-        modes = stand_in.columns
-    else:
-        modes, (ratio, mean_square) = 1, amp_shape(matrix)
 
-    def run(signals: Signals) -> Run:
-        if signals.memory is None and net.depth > MAX_CORRELATED_DEPTH:
+    def run(signals: Signals, remembers: bool = True, ideal: bool = True) -> Evolution:
+        if not remembers:
+            return evolve(net, signals, truth, remembers)
+        if net.depth > MAX_CORRELATED_DEPTH:
             raise OutsideTheory(
                 f"Damping, covariances and given signals correlate every pair of layers: the limit "
                 f"is {MAX_CORRELATED_DEPTH} layers, and this network has {net.depth}."
             )
-        if isinstance(net, VAMP):
-            return Run(signals, list(vamp_laws(net, signals, variance, stand_in, start)))
-        return Run(signals, list(amp_laws(net, signals, variance / mean_square, ratio)))
+        nodes = _NODES if signals.prior is None else 4 * _NODES
+        coarse = truth._replace(spectrum=condensed(truth.spectrum, nodes)) if net.solves else truth
+        return evolve(net, signals, coarse, remembers, ideal)
 
-    if isinstance(prior, Prior) and is_separable(net):
-        damped = any(layer.damping is not None for layer in net.layers)
-        signals = Correlated(prior, is_complex, seed) if damped else Integrated(prior, is_complex)
-        return Prediction(
-            [run(signals)], lambda: run(Correlated(prior, is_complex, seed)), (net, prior)
-        )
-    chunks = _sampled(net, prior, matrix, modes, is_complex, seeded(seed, "state evolution"))
-    return Prediction([run(signals) for signals in chunks])
+    def generator() -> torch.Generator | None:
+        return seeded(seed, "state evolution")
+
+    if isinstance(prior, Prior) and prior.separable and is_separable(net) and truth.scales is None:
+
+        def particles(size: int = PARTICLES, exact: bool = True, prior: Prior = prior) -> Signals:
+            x, _, weights = prior_samples(prior, is_complex, size=size)
+            return Signals(
+                x.detach()[None, None], generator(), prior if exact else None, weights.detach()
+            )
+
+        remembers = any(layer.mixes_layers for layer in net.layers)
+        runs = [run(particles(PARTICLES if remembers else 16), remembers)]
+        _check_divergence(runs, lambda ideal: run(particles(exact=False), ideal=ideal))
+        return Prediction(runs, lambda: run(particles()), (net, prior))
+    x = _true_signals(prior, matrix, to_complex(like) if is_complex else like, generator())
+    draws = generator()
+    runs = [run(Signals(chunk, draws)) for chunk in _chunks(x, net.depth)]
+    few = x[:, :: math.ceil(x.numel() / max(PARTICLES // 2, x[:, 0].numel()))]
+    few = few[:, :: math.ceil(few.shape[1] / _CHECKED_SIGNALS)]
+    few = few.repeat(math.ceil(_CHECKED_PARTICLES / few[:, 0].numel()), *(1,) * (x.ndim - 1))
+    _check_divergence(runs, lambda ideal: run(Signals(few, generator()), ideal=ideal))
+    return Prediction(runs)
 
 
 def is_separable(net: Network) -> bool:
@@ -133,78 +129,96 @@ def resolve_problem(net: Network, noise: Noise | None, matrix: Any) -> tuple[Noi
         missing = "matrix" if matrix is None else "noise_variance"
         raise InputError(f"The network has no {missing} of its own, so a prediction needs one.")
     is_law = isinstance(matrix, Spectrum | Ensemble)
-    return noise, matrix if is_law else as_operator(matrix, net.solves)
+    return noise, matrix if is_law else net.adapt(as_operator(matrix, net.solves))
 
 
-def _generalized(
-    net: GeneralizedVAMP,
-    prior: Prior | TensorLike,
-    likelihood: Likelihood | None,
-    noise_variance: float,
-    matrix: Any,
-    is_complex: bool,
-) -> Prediction:
-    def refuse() -> Run:
-        raise OutsideTheory("For generalized VAMP only the MSE and the variances are predicted.")
-
-    if not isinstance(prior, Prior):
-        raise OutsideTheory("Generalized VAMP's state evolution needs a prior, not signals.")
-    rows = generalized_rows(net, prior, likelihood, noise_variance, matrix, is_complex)
-    laws = [LayerLaw(mse, t, alpha, tau[None], mse[None], mse, None) for mse, tau, t, alpha in rows]
-    return Prediction([Run(Integrated(prior, is_complex), laws)], refuse)
-
-
-def _check_layers(net: Network) -> None:
-    if isinstance(net, LassoVAMP):
-        raise OutsideTheory("State evolution does not cover LassoVAMP; lasso_risk gives its limit.")
-    for layer in net.layers:
-        if type(layer).__name__ not in ("AMPLayer", "VAMPLayer", "ImageLayer"):
-            raise OutsideTheory(
-                f"State evolution does not cover layers of type {type(layer).__name__}."
-            )
-        if any(w.any() for name, w in layer.named_parameters() if "matrices." in name):
-            raise OutsideTheory(
-                "State evolution does not hold for this network: its learned matrices are no "
-                "longer independent of the errors they act on."
-            )
-        if isinstance(layer, AMPLayer) and layer.gain is not None and float(layer.gain) != 1:
-            raise OutsideTheory("State evolution does not hold for a learned gain on Aᴴ.")
-
-
-def _sampled(
+def _truth(
     net: Network,
-    source: Prior | TensorLike,
     matrix: Any,
-    modes: int,
-    is_complex: bool,
-    generator: torch.Generator | None,
-) -> Iterator[Sampled]:
-    """The signals in chunks of bounded size. Few or short ones meet several draws of the noise."""
-    weight = next(net.parameters())
+    noise: float,
+    likelihood: Likelihood | None,
+    start: tuple[float, float] | None,
+) -> Truth:
+    if reason := net.outside_theory(matrix):
+        raise OutsideTheory(f"State evolution does not cover this network: {reason}.")
+    if likelihood is not None and net.likelihood is None:
+        raise InputError("Only a network with a likelihood, such as GeneralizedVAMP, takes one.")
+    if likelihood is None and has_moved(net.likelihood):
+        raise InputError(
+            "This network has learned its likelihood. Pass the true one as likelihood."
+        )
+    if start is not None:
+        start = check_positive("start", start[0]), check_positive("start", start[1])
+    likelihood = likelihood or net.likelihood
+    if likelihood and isinstance(matrix, Operator) and matrix.equations > matrix.rows:
+        raise OutsideTheory(
+            "Under a likelihood, state evolution does not cover real x with complex y."
+        )
+    spectrum = matrix_law(matrix, net.solves, rows_too=likelihood is not None)
+    if not net.solves:  # AMP scales A to unit columns.
+        mean_square = float(spectrum.weights @ spectrum.singular_values.square())
+        spectrum = spectrum._replace(singular_values=spectrum.singular_values / mean_square**0.5)
+        noise /= mean_square
+    scales = matrix.scales.value.double() if isinstance(matrix, Balanced) else None
+    return Truth(spectrum, noise, likelihood, scales, start)
+
+
+@torch.no_grad()
+def _check_divergence(runs: list[Evolution], rerun: Callable[[bool], Evolution]) -> None:
+    """Stein's identity gives each denoiser's true α. Where it differs, see what that does."""
+    mismatches = torch.cat([run.mismatches for run in runs], 1)
+    x, is_exact = runs[0].signals.x, runs[0].signals.prior is not None
+    chance = 0 if is_exact else (x.shape[1] / x.numel()) ** 0.5
+    shared, each = mismatches.mean(1).abs().max(), mismatches.square().mean(1).sqrt().max()
+    if shared <= 0.002 + chance / mismatches.shape[1] ** 0.5 and each <= 0.01 + chance:
+        return
+    ideal, real = (rerun(is_ideal) for is_ideal in (True, False))
+    floor = 1e-10 * ideal.signals.power.mean()
+    gaps = decibels((real.mse.mean(1) + floor) / (ideal.mse.mean(1) + floor)).abs()
+    if not (gaps <= 1).all():
+        raise OutsideTheory(
+            f"State evolution does not hold for this network: its Onsager coefficient is off the "
+            f"denoiser's true divergence by up to {each:.2g}, which moves the error by over 1 dB "
+            f"from layer {int((~(gaps <= 1)).nonzero()[0]) + 1}. The denoiser jumps (it must be "
+            "continuous and Lipschitz), claims a wrong divergence, or has one that bounds clip."
+        )
+
+
+def _true_signals(
+    source: Prior | TensorLike, matrix: Any, like: Tensor, generator: torch.Generator | None
+) -> Tensor:
+    """(draws, count, *shape): given signals, or one population that is drawn from the prior."""
     shape = matrix.input_shape if isinstance(matrix, Operator) else None
     if isinstance(source, Prior):
         if isinstance(matrix, Spectrum):
             raise InputError(
                 "This denoiser needs whole signals: pass them, or a matrix of their size."
             )
-        shape = shape or (matrix.columns,)
-        source = source.sample(
-            (-(-_SAMPLED_ENTRIES // math.prod(shape)), *shape), generator, weight.dtype
-        )
-    x = check_finite("The true signals (or their prior)", source).to(weight.device)
-    shape = shape or tuple(x.shape[-1:])
-    if x.ndim == 0 or tuple(x.shape[-len(shape) :]) != shape or not x.any():
+        x = population(source, shape or (matrix.columns,), like, generator)
+    else:
+        x = check_finite("The true signals (or their prior)", source).to(like.device)
+        shape = shape or tuple(x.shape[-1:])
+        if x.ndim == 0 or tuple(x.shape[-len(shape) :]) != shape or not x.any():
+            raise InputError(
+                f"prior must be a Prior, or signals whose shape ends in {shape} and that are not "
+                f"all zero, but it has shape {tuple(x.shape)}."
+            )
+        x = (to_complex(x) if like.is_complex() else x).reshape(1, -1, *shape)
+    if isinstance(matrix, Operator):
+        matrix.check_unaligned(x.flatten(0, 1))
+    return x
+
+
+def _chunks(x: Tensor, depth: int) -> Iterator[Tensor]:
+    """The signals in chunks of bounded size. Few or short ones meet several draws of the noise."""
+    size = x[:, 0].numel()
+    # Among few particles, a Gaussian that is orthogonal to all earlier ones is too mild.
+    wanted = min(math.ceil(2048 / size), 2**23 // x.numel())
+    draws = max(math.ceil(max(256, 8 * depth) / size), wanted, min(16, 2 * PARTICLES // x.numel()))
+    if x.numel() * draws * depth > _MAX_KEPT_ERRORS:
         raise InputError(
-            f"prior must be a Prior, or signals whose shape ends in {shape} and that are not all "
-            f"zero, but it has shape {tuple(x.shape)}."
-        )
-    x, size = (to_complex(x) if is_complex else x).reshape(-1, *shape), math.prod(shape)
-    check_unaligned(matrix, x)
-    draws = max(-(-256 // size), min(16, _SAMPLED_ENTRIES // x.numel()))
-    if x.numel() * draws * net.depth > _MAX_KEPT_ERRORS:
-        raise InputError(
-            f"{len(x):,} signals through {net.depth} layers are over the limit of "
+            f"{x.shape[1]:,} signals through {depth} layers are over the limit of "
             f"{_MAX_KEPT_ERRORS:,} errors. Pass fewer signals."
         )
-    for chunk in x.split(max(1, _SAMPLED_ENTRIES // (draws * max(size, modes)))):
-        yield Sampled(chunk, draws, generator)
+    for chunk in x.split(max(1, 2 * PARTICLES // max(draws * size, _NODES * (depth + 5))), 1):
+        yield chunk.repeat(draws, *(1,) * (x.ndim - 1))

@@ -12,7 +12,7 @@ from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError, OutsideTheory
 from unrolled_vamp.core.messages import Message
 from unrolled_vamp.core.tensors import TensorLike, abs2, seeded
-from unrolled_vamp.layers.amp import AMPLayer
+from unrolled_vamp.layers.amp import AMPLayer, amp_step
 from unrolled_vamp.layers.vamp import VAMPLayer
 from unrolled_vamp.networks.amp import AMP
 from unrolled_vamp.networks.base import Network
@@ -60,7 +60,8 @@ def vamp_as_orthogonal(net: VAMP, x: TensorLike, noise: TensorLike) -> Reduction
     if not isinstance(operator, Dense):
         raise InputError("The reduction needs a network with a dense matrix of its own.")
     measurement = net.measure(operator(x) + noise)
-    first = net.first_message(Message(torch.zeros_like(x), measurement.power), measurement.power)
+    first = net.start(measurement).message
+    assert first is not None
     seen = operator.right.value.T
     unseen = torch.linalg.qr(seen, mode="complete").Q[:, seen.shape[1] :]
     padding = (0, unseen.shape[1])
@@ -102,7 +103,7 @@ def amp_as_rectangular(net: AMP, x: TensorLike, noise: TensorLike) -> Reduction:
 
     errors = [partial(error, k) for k in range(net.depth)]
     recursion = RectangularRecursion(errors, lambda q, w: q - w, net.depth)
-    scale = states[0].step.sqrt()
+    scale = amp_step(operator, x).sqrt()
     return Reduction(recursion, scale * dense_matrix(operator), (0 * x, x, scale * noise))
 
 
@@ -149,13 +150,13 @@ def rectangular_as_symmetric(
 
 
 def _problem(net: Network, kind: type, x: TensorLike, noise: TensorLike) -> tuple[Tensor, Tensor]:
-    extras = ("damping", "final", "measure_variance", "matrices")
+    extras = ("final_lmmse", "measure_variance", "self_tuning", "likelihood")
+    is_plain = not (any(getattr(net, name, None) for name in extras) or net.outside_theory())
     for layer in net.layers:
-        plain = type(layer) is kind and not any(getattr(layer, name, None) for name in extras)
-        if not plain or not net.denoiser.separable or "matrices" in getattr(net, "learn", ()):
+        if not (is_plain and type(layer) is kind and net.denoiser.separable) or layer.mixes_layers:
             raise OutsideTheory(
                 f"The reduction covers {kind.__name__}s with separable denoisers, and no damping, "
-                "learned matrices, measured variances or final stage."
+                "learned matrices, measured variances, tuning, likelihood or final stage."
             )
     operator = net.operator_for(None)
     x, noise = arguments.vector(x, "x").double(), arguments.vector(noise, "noise").double()
@@ -168,7 +169,9 @@ def _problem(net: Network, kind: type, x: TensorLike, noise: TensorLike) -> tupl
 
 
 def _assumed_noise(layer: VAMPLayer, operator: SpectralOperator, variance: Tensor) -> Tensor:
-    noise = (variance * layer.lmmse.noise.value).expand(operator.singular_values.shape)
+    noise = (variance * (1 if layer.lmmse.noise is None else layer.lmmse.noise.value)).expand(
+        operator.singular_values.shape
+    )
     return noise if layer.lmmse.gains is None else noise * layer.lmmse.gains(operator, noise)
 
 

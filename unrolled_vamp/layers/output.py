@@ -1,0 +1,53 @@
+"""The Onsager steps on z = A x, by which a likelihood enters a VAMP layer."""
+
+import torch
+from torch import Tensor
+
+from unrolled_vamp.core.messages import Bounds, Correction, Message, extrinsic
+from unrolled_vamp.likelihoods.base import Likelihood
+from unrolled_vamp.operators.base import Operator, Problem
+
+
+def belief_from(message: Message, problem: Problem) -> Message:
+    """(p₁, v₁) = (A r₂, t₂ ‖A‖_F² / M), where no layer has left a better belief about z."""
+    operator, y = problem.operator, problem.y
+    variance = operator.per_measurement(problem._replace(power=message.variance).output_power)
+    mean = operator.product(message.value).expand(y.shape)
+    return Message(mean, variance, operator.output_groups(y))
+
+
+def restated_problem(restated: Message, problem: Problem) -> Problem:
+    """The problem with (p₂, v₂) in place of y and σ²."""
+    operator = problem.operator
+    p, variance, _ = _guarded(restated, problem)
+    if (mask := operator.measured(p)) is not None:
+        p = p * mask
+    noise = variance.flatten(-len(operator.output_shape))
+    return problem._replace(
+        y=p, prepared=operator.observe(problem.prepared, p), noise_variance=noise
+    )
+
+
+def belief_after(linear: Correction, r: Tensor, observed: Problem) -> Message:
+    """(p₁, v₁) = extrinsic(A x₂), whose divergence in p₂ is (1 − α₂) N / M."""
+    operator, p = observed.operator, observed.y
+    explained = operator.signal_mean(linear.complement) * (operator.columns / operator.equations)
+    share = operator.per_measurement(explained)
+    rest = (1 - share).clamp_min(128 * torch.finfo(share.dtype).eps)
+    variance = operator.per_measurement(observed.noise_variance)
+    restated = Message(p, variance, operator.output_groups(p))
+    step = operator.product(r + linear.step) - p
+    return _guarded(extrinsic(Correction(step, share, rest), restated), observed)
+
+
+def _guarded(message: Message, problem: Problem) -> Message:
+    return Bounds().clip_variance(message, problem.operator.per_measurement(problem.output_power))
+
+
+def checked(likelihood: Likelihood, y: Tensor, operator: Operator) -> Tensor:
+    """y as the likelihood takes it. Entries that are no measurements are not held against it."""
+    if (mask := operator.measured(y)) is None:
+        return likelihood.check(y)
+    flat = y.flatten(-mask.ndim)
+    first = flat.gather(-1, mask.flatten().argmax().expand(*flat.shape[:-1], 1))
+    return likelihood.check(torch.where(mask > 0, y, operator.per_measurement(first)))

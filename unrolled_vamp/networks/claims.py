@@ -1,0 +1,42 @@
+"""What a run says of its own error, checked against what it shows."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from unrolled_vamp.core.denoiser import Denoiser
+from unrolled_vamp.core.messages import Groups
+from unrolled_vamp.core.tensors import abs2
+from unrolled_vamp.networks.health import Run
+
+
+class Claim(NamedTuple):
+    """Each entry's expected squared error, shaped as the estimate."""
+
+    variance: Tensor
+    assumes_mixing: bool = True
+    """Whether it holds only under an operator that spreads each entry over many measurements."""
+
+
+def denoiser_claim(denoiser: Denoiser, run: Run) -> Claim:
+    """Var[x | r₁], raised as far as r₁ − x₁ is larger than t₁ (1 − α₁) says it should be."""
+    problem, state, _ = run
+    r, t, groups = noisy = state.noisy
+    if state.tuned is not None and state.tuned.prior is not None:
+        variance = state.tuned.prior.posterior(noisy).variance
+    elif state.divergence is not None and not denoiser.is_posterior_mean:
+        variance = (state.divergence.abs() * t).expand(r.shape)
+    else:
+        side = () if problem.side is None else (problem.side,)
+        variance = denoiser.posterior(noisy, *side).variance
+    mean = Groups(groups.axes).mean
+    surprise = mean(abs2(r - state.denoised) / t) / (1 - mean(variance / t)).clamp_min(0.05)
+    # A held t₁ is no measure of r₁'s error, so there the surprise may lower the claim too.
+    return Claim(variance * (surprise if state.divergence is None else surprise.clamp_min(1)))
+
+
+def raised_to(variance: Tensor, least: Tensor, run: Run) -> Tensor:
+    """The variances, with what their mean lacks of ``least`` (*batch, 1) added evenly."""
+    operator = run.problem.operator
+    return variance + operator.per_signal(torch.relu(least - operator.signal_mean(variance)))

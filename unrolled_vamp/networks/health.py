@@ -1,0 +1,85 @@
+"""The one rule for a run's health: it diverged, it oscillates, or it does not fit y."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from unrolled_vamp.core.messages import Message
+from unrolled_vamp.core.tensors import abs2
+from unrolled_vamp.layers.base import State
+from unrolled_vamp.likelihoods.base import Likelihood
+from unrolled_vamp.operators.base import Problem
+
+_FAR = 10.0  # times the misfit of x = 0
+_RUNAWAY = 1e4  # times the expected power, where y does not bound it
+_SWING = 0.03  # of the estimate's energy: a smaller swing counts only towards the predicted error
+_SETTLED = 1e-3
+
+
+class Run(NamedTuple):
+    """A run as it stands after some layer."""
+
+    problem: Problem
+    state: State
+    earlier: Sequence[Tensor]
+    """The estimates of up to two layers before, the latest last."""
+
+
+class Health(NamedTuple):
+    """What went wrong with each signal. Each field is shaped (*batch,)."""
+
+    diverged: Tensor
+    """x̂ is not finite, or has run away."""
+    oscillates: Tensor
+    """x̂ moves much, yet is hardly further from where it was two layers before."""
+    misfits: Tensor
+    """x̂ fits y worse than zero does."""
+
+    @property
+    def failed(self) -> Tensor:
+        return self.diverged | self.oscillates | self.misfits
+
+
+def health(run: Run, likelihood: Likelihood | None = None) -> Health:
+    """Judge a run without reading a value. y is that of the ``likelihood``, or else linear."""
+    problem, state, earlier = run
+    operator, x = problem.operator, state.estimate
+    energy = operator.signal_mean(abs2(x))
+    # A final LMMSE stage can fit y whatever went before, so the denoiser's output is judged.
+    z = operator.product(state.denoised)
+    if likelihood is None:
+        misfit = operator.sum_measurements(abs2(problem.y - z))
+        blank = operator.sum_measurements(abs2(problem.y))
+        allowed = torch.maximum(blank, 2 * operator.rows * problem.noise_variance)
+        allowed = allowed.where(blank > 0, torch.inf)  # Then the prior alone speaks.
+        ran_away = misfit > _FAR * allowed
+        if len(earlier) == 2:  # It may also grow where A does not look.
+            is_large = energy > _FAR * operator.signal_mean(problem.power)
+            before, last = (operator.signal_mean(abs2(each)) for each in earlier)
+            ran_away |= is_large & (energy > 2 * last) & (last > 2 * before)
+    else:
+        groups = operator.output_groups(z)
+        vague, noise = map(operator.per_measurement, (problem.output_power, problem.noise_variance))
+        misfit, allowed = (
+            groups.mean(likelihood.misfit(problem.y, Message(each, vague, groups), noise))
+            for each in (z, torch.zeros_like(z))
+        )
+        misfit, allowed = (each.reshape(energy.shape) for each in (misfit, 1.1 * allowed))
+        ran_away = energy > _RUNAWAY * operator.signal_mean(problem.power)
+    oscillates = torch.zeros_like(ran_away)
+    if len(earlier) == 2:
+        before, last = (operator.signal_mean(abs2(x - each)) for each in earlier)
+        oscillates = (last > _SWING * energy) & (before < 1.2 * last)
+    diverged = ran_away | ~(energy + misfit).isfinite()
+    return Health(*(flags.squeeze(-1) for flags in (diverged, oscillates, misfit > allowed)))
+
+
+def has_settled(run: Run) -> bool:
+    """Whether no estimate moved in the last layer, so that none diverges or oscillates."""
+    if not run.earlier:
+        return False
+    x, axes = run.state.estimate.detach(), tuple(range(-len(run.problem.operator.input_shape), 0))
+    change, size = (torch.linalg.vector_norm(each, dim=axes) for each in (x - run.earlier[-1], x))
+    return bool((change / size < _SETTLED**0.5).all())

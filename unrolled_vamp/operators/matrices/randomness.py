@@ -1,0 +1,53 @@
+"""Whether a matrix's singular vectors pass for uniformly random ones. Passing proves nothing."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from unrolled_vamp.core.tensors import abs2
+
+_SAMPLED_COLUMNS = 512
+
+
+def uneven_columns(lengths: Tensor, squares: Tensor) -> Tensor:
+    """Whether squared column ``lengths`` (..., N) vary more than a Haar matrix's would.
+
+    ``squares`` are the squared singular values, or anything with the same norm, as a Gram matrix's
+    entries. For a random V the lengths have the variance
+    2 Var(s²) / (N + 2); the factor on it is one that chance almost never reaches.
+    """
+    columns, mean = lengths.shape[-1], lengths.mean(-1)
+    chance = 2 * (squares.square().sum(-1) / columns - mean.square()) / (columns + 2)
+    allowed = chance * (1.5 + 14 / math.sqrt(columns)) + 1e-4 * mean.square()
+    return lengths.var(-1, correction=0) > allowed
+
+
+@torch.no_grad()
+def haar_mismatch(singular_values: Tensor, right: Tensor) -> str | None:
+    """Why the rows of ``right`` (R, N) cannot pass for random ones, or None."""
+    squares, columns = singular_values.square(), right.shape[1]
+    # For a random V, the entries of V diag(w) Vᴴ − mean(w) I have variance Var(w) / N.
+    weights = squares / (squares + squares.median())
+    mean = weights.sum() / columns
+    spread = weights.square().sum() / columns - mean**2 + 1e-6
+    if (weights @ abs2(right)).var(correction=0) > spread * (0.02 + 10 / columns):
+        return "some of its columns weigh much more than others"
+    chosen = torch.arange(0, columns, 1 + columns // _SAMPLED_COLUMNS, device=right.device)
+    rows = (right[:, chosen].mH * weights) @ right
+    rows[torch.arange(len(chosen)), chosen] -= mean
+    neighbours = (weights[:, None] * right[:, 1:].conj() * right[:, :-1]).sum() / columns
+    are_alike = abs2(rows).max() > spread / columns * 100 * (1 + 10 / len(squares))
+    if are_alike or abs2(neighbours) > spread * (0.01 + 50 / columns**2):
+        return "some of its columns are zero, repeated or strongly correlated"
+    return None
+
+
+def favours_modes(coefficients: Tensor, signals: Tensor) -> bool:
+    """Whether signals (count, N), with these coefficients Vᴴx, fill some modes beyond chance."""
+    columns = signals.shape[-1]
+    # For a random V each mode's share is χ²/N at its most scattered, when all signals are alike.
+    shares = abs2(coefficients).sum(0) / abs2(signals).sum() * columns
+    seen = len(shares) / columns
+    gap, chance = abs(shares.sum() / columns - seen), math.sqrt(2 * seen * (1 - seen) / columns)
+    return bool(shares.max() > 2 * math.log(len(shares)) + 20 or gap > 5 * chance + 0.01)

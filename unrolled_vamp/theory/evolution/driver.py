@@ -1,0 +1,129 @@
+"""One run of a network's own layers on stand-ins for the signal and the matrix."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from unrolled_vamp.core.denoiser import Denoiser
+from unrolled_vamp.core.messages import Message
+from unrolled_vamp.core.tensors import abs2, seeded
+from unrolled_vamp.core.values import twin
+from unrolled_vamp.layers.base import Layer
+from unrolled_vamp.likelihoods.base import Likelihood
+from unrolled_vamp.networks.base import Network
+from unrolled_vamp.operators.base import Operator, Problem
+from unrolled_vamp.operators.matrices.balanced import Balanced
+from unrolled_vamp.operators.random.ensembles import Spectrum
+from unrolled_vamp.theory.evolution.limit import Limit
+from unrolled_vamp.theory.evolution.rotation import split
+from unrolled_vamp.theory.evolution.signals import Signals
+from unrolled_vamp.theory.evolution.stand_in import StandIn
+
+
+class Truth(NamedTuple):
+    """The problem as it is, whatever the network assumes."""
+
+    spectrum: Spectrum
+    noise_variance: float
+    likelihood: Likelihood | None = None
+    scales: Tensor | None = None
+    """The columns' lengths, under a balanced matrix."""
+    start: tuple[float, float] | None = None
+
+
+class Evolution(NamedTuple):
+    """The layers' laws for some signals. Each statistic is shaped (depth, count)."""
+
+    signals: Signals
+    mse: Tensor
+    true_variances: Tensor
+    assumed_variances: Tensor
+    divergences: Tensor
+    mismatches: Tensor
+    direct: list[Denoiser | None]
+    """The function of r = x + Gaussian noise that gives each x̂, where one does."""
+    errors: list[Tensor]
+    """x̂ − x at the particles."""
+    covariances: Tensor | None
+    """(3, count, depth, depth): of x̂ − x, of r₁ − x and of r₂ − x, if the run remembers."""
+
+
+def evolve(
+    net: Network, signals: Signals, truth: Truth, remembers: bool, ideal: bool = True
+) -> Evolution:
+    """Run the layers. Unless it ``remembers``, each meets a matrix that is drawn afresh."""
+    rotates = truth.likelihood is not None
+    axes = 5 + (1 + rotates) * (net.depth if remembers else 1)
+    matrix = StandIn(signals, truth.spectrum, axes, rotates)
+    operator = matrix if truth.scales is None else Balanced(matrix, truth.scales)
+    limit = Limit(signals, matrix, 1.0 if truth.scales is None else truth.scales, remembers, ideal)
+    problem, x, mean = _pose(net, operator, matrix, signals, truth), signals.x, signals.groups.mean
+    start = None
+    if truth.start is not None:
+        noise = split(matrix.right.directions, signals.space.flat(signals.gaussian()))[2]
+        start = Message(
+            x + truth.start[1] ** 0.5 * signals.space.shaped(noise),
+            x.real.new_tensor(truth.start[0]),
+        )
+    # On a fresh matrix, AMP needs no Onsager term.
+    changes = {} if remembers or net.solves else {"corrected": False}
+    layers = nn.ModuleList(_in_the_limit(layer, limit, changes) for layer in net.layers)
+    states = twin(net, layers=layers, activation_checkpointing=False).states(problem, start)
+    rows, direct, kept = [], [], []
+    linear = net.start(problem, start).message
+    for layer, state in zip(net.layers, states, strict=True):
+        mse, errors, mismatch = limit.steps.pop()
+        is_direct = state.estimate is state.denoised
+        if not is_direct:
+            errors = state.estimate - x
+            mse = mean(abs2(errors))
+        noise = state.noisy.value - x
+        assert state.divergence is not None and isinstance(layer, Layer)
+        fields = abs2(noise), state.noisy.variance, state.divergence
+        statistics = mse, *(mean(field.expand(x.shape)) for field in fields), mismatch
+        rows.append(torch.stack([each.flatten() for each in statistics]))
+        direct.append(layer.denoiser if is_direct and not (rotates or state.tuned) else None)
+        if remembers:
+            kept.append((errors, noise, -x if linear is None else linear.value - x))
+        linear = state.message
+    covariances = None
+    if remembers:
+        flats = (
+            torch.stack([*map(signals.space.flat, each)], 1) for each in zip(*kept, strict=True)
+        )
+        covariances = torch.stack([flat @ flat.mT for flat in flats])
+    mse, true, assumed, divergences, mismatches = torch.stack(rows, 1)
+    return Evolution(
+        signals,
+        mse,
+        true,
+        assumed,
+        divergences,
+        mismatches,
+        direct,
+        [each[0] for each in kept],
+        covariances,
+    )
+
+
+def _pose(
+    net: Network, operator: Operator, matrix: StandIn, signals: Signals, truth: Truth
+) -> Problem:
+    z, noise = operator.product(signals.x), truth.noise_variance
+    if truth.likelihood is None:
+        y = z + noise**0.5 * next(matrix.axes)
+    else:
+        y = truth.likelihood.sample(z, seeded(0, "state evolution"), noise)
+    return net.pose(y, operator, noise if net.noise_variance is None else None)
+
+
+def _in_the_limit(layer: nn.Module, limit: Limit, changes: dict[str, bool]) -> nn.Module:
+    inner = {
+        name: _in_the_limit(part, limit, changes)
+        for name, part in layer.named_children()
+        if isinstance(part, Layer)
+    }
+    assert isinstance(layer, Layer)
+    return twin(layer, denoise=functools.partial(limit, layer), **inner, **changes)
