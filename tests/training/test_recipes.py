@@ -62,7 +62,7 @@ ALIASES = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" f
         ("0.05", ".nan", "learning_rate: must be a finite number"),
         ("0.05", "0,05", "decimal point"),
         ("steps: 2", "steps:2", "space after the colon"),
-        ("steps: 2", "steps: yes", "steps: .*not True"),
+        ("steps: 2", "steps: true", "steps: .*not True"),
         ("depth", "dept", "model: .*'dept'"),
         ("depth: 2", "depth: 1000000000", "depth must be between"),
         ("density: 0.1", "density: 1.5", "data: prior: density must be at most 1"),

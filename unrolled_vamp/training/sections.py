@@ -1,13 +1,22 @@
 """Sections of a recipe: settings that are checked alike, whether typed in YAML or in Python."""
 
+import contextlib
 import difflib
 import hashlib
+import inspect
 import os
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Self, TypeVar, get_args
 
 import numpy as np
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
 from torch import Tensor
 
 from unrolled_vamp.core import registry
@@ -82,7 +91,29 @@ def unknown(what: str, name: object, known: Iterable[str]) -> str:
 
 def build(tree: Any) -> Any:
     """Make what a registry tree describes, with each ``{"file": name}`` in it read as an array."""
-    return registry.build(_read_files(tree)) if isinstance(tree, Mapping) else tree
+    return registry.build(_read_files(_as_meant(tree))) if isinstance(tree, Mapping) else tree
+
+
+def _as_meant(tree: Any) -> Any:
+    """The tree with "10" as a number and "yes" as true, except in arguments that take text."""
+    if isinstance(tree, str):
+        for kind in (int, float, bool):
+            with contextlib.suppress(ValidationError):
+                return TypeAdapter(kind).validate_python(tree)
+    if isinstance(tree, Mapping):
+        texts = {"type", "file", *_text_arguments(str(tree.get("type")))}
+        return {key: value if key in texts else _as_meant(value) for key, value in tree.items()}
+    return [_as_meant(value) for value in tree] if isinstance(tree, list) else tree
+
+
+def _text_arguments(type_name: str) -> list[str]:
+    return [
+        parameter.name
+        for name, cls in registry.registered_types().items()
+        if name.lower() == type_name.lower()
+        for parameter in inspect.signature(getattr(cls, "from_config", cls)).parameters.values()
+        if parameter.annotation in (str, str | None, "str", "str | None")
+    ]
 
 
 def _read_files(tree: Any) -> Any:

@@ -1,11 +1,13 @@
-"""YAML as people mean it, within limits. It builds only numbers, text, lists and mappings."""
+"""A recipe's text as YAML 1.2, within limits. Reading it runs no code."""
 
-import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import yaml
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.scanner import ScannerError
 
 from unrolled_vamp.core.errors import InputError
 
@@ -13,56 +15,24 @@ MAX_BYTES = 2**20
 MAX_VALUES = 200_000
 
 
-class _Loader(yaml.SafeLoader):
-    """PyYAML by itself takes 1e-2 for text and 010 for 8, and drops a repeated key."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen: set[str] = set()
-        for key, value in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if problem := _mistake(key.value, value.value == "", seen):
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-    def construct_decimal(self, node: yaml.ScalarNode) -> int:
-        return int(node.value) if node.value.isdigit() else self.construct_yaml_int(node)
-
-
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float",
-    re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
-    list("-+.0123456789"),
-)
-
-
-def _mistake(key: str, has_no_value: bool, earlier_keys: set[str]) -> str | None:
-    if key in earlier_keys:
-        return f"{key!r} is given twice"
-    if has_no_value and key[:1].isdigit():
-        return f"a comma splits a number before {key}. Use a decimal point, and no other separator"
-    if has_no_value and ":" in key:
-        return f"{key!r} needs a space after the colon"
-    return None
-
-
 def read_tree(path: Path) -> dict[str, Any]:
     """The mapping in a recipe's file."""
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"a recipe is a YAML file of at most {MAX_BYTES:,} bytes.")
+    text = path.read_bytes()
     try:
-        tree = _unshare(yaml.load(path.read_bytes(), _Loader), iter(range(MAX_VALUES)))
-    except yaml.MarkedYAMLError as error:
+        _check(YAML(typ="safe", pure=True).compose(text), iter(range(MAX_VALUES)))
+        tree = _unshare(YAML(typ="safe", pure=True).load(text))
+    except MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        spacing = isinstance(error, yaml.scanner.ScannerError)
+        spacing = isinstance(error, ScannerError)
         hint = " Indent with plain spaces, and put one after each colon." if spacing else ""
         raise InputError(f"{line}{error.problem}.{hint}") from None
     except InputError:
         raise
     except RecursionError:
         raise InputError("it is nested too deeply, or refers to itself.") from None
-    except (yaml.YAMLError, ValueError) as error:
+    except (YAMLError, ValueError, TypeError, LookupError) as error:
         reason = str(error).partition("\n")[0]
         raise InputError(f"it is not YAML text in UTF-8 ({reason}).") from None
     if not isinstance(tree, dict):
@@ -70,12 +40,39 @@ def read_tree(path: Path) -> dict[str, Any]:
     return tree
 
 
-def _unshare(tree: Any, budget: Iterator[int]) -> Any:
-    """A copy with YAML's aliases written out, which could multiply a small file beyond memory."""
+def _check(node: Node, budget: Iterator[int]) -> None:
+    """Refuse slips that are valid YAML, and aliases that multiply a small file beyond memory."""
     if next(budget, None) is None:
         raise InputError(
             f"its values and aliases expand to over {MAX_VALUES:,}. Use {{file: ...}}."
         )
+    for item in node.value if isinstance(node, SequenceNode) else ():
+        _check(item, budget)
+    seen: set[str] = set()
+    for key, value in node.value if isinstance(node, MappingNode) else ():
+        if problem := _mistake(key, value.value == "", seen):
+            raise MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+        seen.add(key.value)
+        _check(value, budget)
+
+
+def _mistake(key: Node, has_no_value: bool, earlier_keys: set[str]) -> str | None:
+    if not isinstance(key, ScalarNode):
+        return "a key must be a name"
+    if key.value in earlier_keys:  # The library lets this pass beside a merge key.
+        return f"{key.value!r} is given twice"
+    if has_no_value and key.value[:1].isdigit():
+        return (
+            f"a comma splits a number before {key.value}. "
+            "Use a decimal point, and no other separator"
+        )
+    if has_no_value and ":" in key.value:
+        return f"{key.value!r} needs a space after the colon"
+    return None
+
+
+def _unshare(tree: Any) -> Any:
+    """A copy with the aliases written out, so that a change to one part leaves the others."""
     if isinstance(tree, dict):
-        return {str(key): _unshare(value, budget) for key, value in tree.items()}
-    return [_unshare(item, budget) for item in tree] if isinstance(tree, list | tuple) else tree
+        return {str(key): _unshare(value) for key, value in tree.items()}
+    return [_unshare(item) for item in tree] if isinstance(tree, list | tuple) else tree
