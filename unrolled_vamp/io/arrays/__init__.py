@@ -1,24 +1,40 @@
 """Read and write arrays in the formats that users have."""
 
-import os
-from collections.abc import Callable, Mapping
+import logging
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.io.arrays.binary import list_npz, list_pt, list_safetensors, read_npy
 from unrolled_vamp.io.arrays.matlab import list_mat
-from unrolled_vamp.io.arrays.text import read_text
+from unrolled_vamp.io.arrays.text import TextTable
 from unrolled_vamp.io.arrays.variables import Variables, check_size, describe_shape
-from unrolled_vamp.io.atomic import atomic_write, check_unused
+from unrolled_vamp.io.arrays.writing import (
+    TEXT_SEPARATORS,
+    check_writable,
+    write_array,
+    write_arrays,
+)
+from unrolled_vamp.io.atomic import PathLike, expand_home
 from unrolled_vamp.io.layout import Layout
 
-PathLike = str | os.PathLike[str]
+__all__ = [
+    "check_writable",
+    "orient",
+    "read_array",
+    "read_described",
+    "read_matrix",
+    "read_signals",
+    "write_array",
+    "write_arrays",
+]
 
-TEXT_SEPARATORS = {".csv": ",", ".tsv": "\t", ".txt": " "}
-SINGLE_READERS = {".npy": read_npy} | dict.fromkeys([*TEXT_SEPARATORS, ".dat"], read_text)
+MAX_TEXT_BYTES = 2**30
+TEXT_FORMATS = (*TEXT_SEPARATORS, ".dat")
+SINGLE_FORMATS = (".npy", *TEXT_FORMATS)
 CONTAINER_READERS: dict[str, Callable[[Path], Variables]] = {
     ".npz": list_npz,
     ".mat": list_mat,
@@ -26,13 +42,13 @@ CONTAINER_READERS: dict[str, Callable[[Path], Variables]] = {
     ".pth": list_pt,
     ".safetensors": list_safetensors,
 }
-WRITTEN_FORMATS = (".npy", ".npz", ".mat", *TEXT_SEPARATORS)
 
 
 def read_array(spec: PathLike) -> np.ndarray:
     """Read the array in a file; ``file.mat:name`` picks one of several.
 
     The result is dense and real or complex floating point: integers and booleans become float64.
+    What is skipped in a text file is logged, or raises a warning if it may have been data.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -40,19 +56,29 @@ def read_array(spec: PathLike) -> np.ndarray:
     ...     read_array(Path(folder, "y.csv"))
     array([[1.5, 2. ]])
     """
+    return read_described(spec)[0]
+
+
+def read_described(spec: PathLike) -> tuple[np.ndarray, str]:
+    """The array, and a name for it in messages that says what was skipped in a text file."""
     path, name = _split_spec(spec)
     suffix = path.suffix.lower()
-    if suffix not in SINGLE_READERS | CONTAINER_READERS:
-        known = ", ".join([*SINGLE_READERS, *CONTAINER_READERS])
+    if suffix not in (*SINGLE_FORMATS, *CONTAINER_READERS):
+        known = ", ".join([*SINGLE_FORMATS, *CONTAINER_READERS])
         raise InputError(f"{path} is not of a known type. Save it as one of {known}.")
-    if name is not None and suffix in SINGLE_READERS:
+    if name is not None and suffix in SINGLE_FORMATS:
         raise InputError(f"{path} holds one unnamed array. Leave out ':{name}'.")
     if path.stat().st_size == 0:
         raise InputError(f"{path} is empty.")
     try:
-        if suffix in SINGLE_READERS:
-            return _as_floating(path, SINGLE_READERS[suffix](path))
-        return _as_floating(path, _pick(path, CONTAINER_READERS[suffix](path), name))
+        if suffix in TEXT_FORMATS:
+            return _read_text(path)
+        array = (
+            read_npy(path)
+            if suffix == ".npy"
+            else _pick(path, CONTAINER_READERS[suffix](path), name)
+        )
+        return _as_floating(path, array), str(spec)
     except (InputError, PermissionError, Warning):
         raise
     except MemoryError:
@@ -62,6 +88,34 @@ def read_array(spec: PathLike) -> np.ndarray:
         raise InputError(
             f"{path} is truncated, damaged or not a {suffix} file ({cause}). Copy or save it again."
         ) from error
+
+
+def _read_text(path: Path) -> tuple[np.ndarray, str]:
+    if path.stat().st_size > MAX_TEXT_BYTES:
+        raise InputError(f"{path} is over the limit of 1 GiB for text. Save it as a .npy file.")
+    table = TextTable(path)
+    check_size(path, (max(table.tail) - table.top + 1, table.stop - table.first))
+    array = table.values()
+    if not (skipped := _describe_skipped(table)):
+        return array, str(path)
+    if table.is_doubtful or "empty" in table.skipped:
+        warnings.warn(f"{path}: skipped {skipped}.", stacklevel=4)
+    else:
+        logging.getLogger(__name__).info("%s: skipped %s.", path, skipped)
+    return array, f"{path}, without {skipped},"
+
+
+def _describe_skipped(table: TextTable) -> str:
+    parts = []
+    for kind, lines in table.skipped.items():
+        more = len(np.unique(lines)) - 1
+        parts.append(f"line {lines[0]}" + (f" and {more:,} more" if more else "") + f" ({kind})")
+    rows = table.tail.values()
+    columns = (*range(table.first), *range(table.stop, table.width))
+    labels = [
+        str(c + 1) for c in columns if c >= table.stop or any(any(r[c : c + 1]) for r in rows)
+    ]
+    return ", ".join(parts + [f"column {column} (labels)" for column in labels])
 
 
 def read_matrix(spec: PathLike) -> np.ndarray:
@@ -80,7 +134,8 @@ def read_matrix(spec: PathLike) -> np.ndarray:
 
 def read_signals(spec: PathLike, length: int, layout: str | None = None) -> np.ndarray:
     """Read signals of ``length`` entries, stored as rows or as columns, as ``(count, length)``."""
-    return orient(read_array(spec), length, layout, source=str(spec)).reshape(-1, length)
+    array, source = read_described(spec)
+    return orient(array, length, layout, source).reshape(-1, length)
 
 
 def orient(array: np.ndarray, length: int, layout: str | None, source: str) -> np.ndarray:
@@ -108,54 +163,9 @@ def orient(array: np.ndarray, length: int, layout: str | None, source: str) -> n
     )
 
 
-def check_writable(path: PathLike, overwrite: bool = False) -> None:
-    """Raise now what writing to ``path`` would raise after a long computation."""
-    path = Path(path)
-    if path.suffix.lower() not in WRITTEN_FORMATS:
-        raise InputError(f"Cannot write {path}. End its name in {', '.join(WRITTEN_FORMATS)}.")
-    if not overwrite:
-        check_unused(path)
-
-
-def write_array(path: PathLike, array: ArrayLike, name: str = "x", overwrite: bool = False) -> None:
-    """Write an array, whole or not at all. ``name`` is its name in a ``.npz`` or ``.mat``."""
-    path, array = Path(path), np.asarray(array)
-    suffix = path.suffix.lower()
-    if suffix in CONTAINER_READERS:
-        write_arrays(path, {name: array}, overwrite)
-        return
-    check_writable(path, overwrite)
-    with atomic_write(path, overwrite=overwrite) as temporary, temporary.open("wb") as stream:
-        if suffix == ".npy":
-            np.save(stream, array, allow_pickle=False)
-            return
-        digits = 9 if array.dtype in (np.float32, np.complex64) else 17
-        table = array.reshape(-1, array.shape[-1]) if array.ndim > 2 else np.atleast_1d(array)
-        # '#' keeps the decimal point, so that no row of values reads as a header.
-        np.savetxt(stream, table, fmt=f"%#.{digits}g", delimiter=TEXT_SEPARATORS[suffix])
-
-
-def write_arrays(path: PathLike, arrays: Mapping[str, ArrayLike], overwrite: bool = False) -> None:
-    """Write named arrays to one ``.npz`` or ``.mat`` file, whole or not at all."""
-    import scipy.io
-
-    path, suffix = Path(path), Path(path).suffix.lower()
-    if suffix not in (".npz", ".mat"):
-        raise InputError(f"Cannot write named arrays to {path}. End its name in .npz or .mat.")
-    check_writable(path, overwrite)
-    named = {name: np.asarray(array) for name, array in arrays.items()}
-    if suffix == ".mat" and any(array.nbytes >= 2**31 for array in named.values()):
-        raise InputError(f"{path}: a variable in a .mat file is limited to 2 GiB. Use .npz.")
-    with atomic_write(path, overwrite=overwrite) as temporary, temporary.open("wb") as stream:
-        if suffix == ".mat":
-            scipy.io.savemat(stream, named, oned_as="column")
-        else:
-            np.savez(stream, **named)  # type: ignore[arg-type]
-
-
 def _split_spec(spec: PathLike) -> tuple[Path, str | None]:
     """Split ``file:name``. A file whose own name holds the colon comes first."""
-    text = str(Path(spec).expanduser())
+    text = str(expand_home(spec))
     file, _, name = text.rpartition(":")
     if Path(text).is_file():
         return Path(text), None

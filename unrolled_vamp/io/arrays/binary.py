@@ -11,6 +11,7 @@ import numpy as np
 import safetensors
 import torch
 from numpy.lib import format as npy
+from numpy.typing import ArrayLike
 
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.io.arrays.variables import LIMIT, Variable, Variables, check_size, densify
@@ -77,8 +78,11 @@ def list_npz(path: Path) -> Variables:
     return {name: Variable(shape, partial(load, name)) for name, shape in numeric.items()}
 
 
-def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    tensor = tensor.to_dense()
+def to_numpy(array: ArrayLike | torch.Tensor) -> np.ndarray:
+    """The values of an array, or of a tensor on any device and with or without a gradient."""
+    if not isinstance(array, torch.Tensor):
+        return np.asarray(array)
+    tensor = array.detach().to_dense()
     if tensor.is_floating_point() and tensor.element_size() < 4:
         tensor = tensor.float()
     return tensor.numpy(force=True)
@@ -99,7 +103,7 @@ def list_pt(path: Path) -> Variables:
         ) from None
     named = held if isinstance(held, dict) else {"tensor": held}
     return {
-        str(name): Variable(tuple(tensor.shape), partial(_to_numpy, tensor))
+        str(name): Variable(tuple(tensor.shape), partial(to_numpy, tensor))
         for name, tensor in named.items()
         if isinstance(tensor, torch.Tensor)
     }
@@ -108,7 +112,7 @@ def list_pt(path: Path) -> Variables:
 def list_safetensors(path: Path) -> Variables:
     def load(name: str) -> np.ndarray:
         with safetensors.safe_open(path, framework="pt") as tensors:
-            return _to_numpy(tensors.get_tensor(name)).copy()
+            return to_numpy(tensors.get_tensor(name)).copy()
 
     try:
         with safetensors.safe_open(path, framework="pt") as tensors:

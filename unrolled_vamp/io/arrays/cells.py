@@ -1,67 +1,62 @@
-"""Cells of a text table: how a line splits, and how a number may be spelled."""
+"""Cells of a text table: how a line splits, and what a cell holds."""
 
 import csv
 import re
-from collections.abc import Sequence
 
-WHITESPACE = " "
-SEPARATORS = (";", "\t", "|", ",", WHITESPACE)
-
-_SPELLINGS = str.maketrans({"−": "-", ",": ".", "\u00a0": None, "\u202f": None})
-_IMAGINARY_UNIT = re.compile(r"(?<=[\d.fnN])[iI](?=\)?$)")
-_SPACED_SIGN = re.compile(r"\s*([+-])\s*")
+THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(([.,']\d{3})+([.,]\d+)?|( \d{3})+,\d+)")
+# In every language, a spreadsheet's error is # and a word in capitals.
+_MISSING = re.compile(r"(?i:#?n/a|na|null|none|err:\d+)|#[^\sa-z\d#*=-][^\sa-z]+|#{3,}")
+# A date, a time, or anything with a letter that is not a number and its unit.
+_LABEL = re.compile(
+    r"\d+([-/.]\d+[-/.]|:)\d|\d{4}-\d\d$|(?![-+]?[\d.,]+ ?[^\W\d]\S*$).*([^\W\d]|\ufffd)"
+)
 
 
 def split(line: str, separator: str) -> list[str]:
-    """The cells of a line, without the empty ones at its end."""
-    if separator == WHITESPACE:
-        line = line.replace("\t", " ").strip()
-    if '"' in line:
-        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-    else:
-        cells = line.split() if separator == WHITESPACE else line.split(separator)
-    cells = [cell.strip() for cell in cells]
-    while cells and not cells[-1]:
+    """The cells of a line, without the empty ones at its end. A space stands for any gap."""
+    line = " ".join(line.split()) if separator == " " else line
+    cells = [*map(str.strip, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))]
+    while cells and not cells[-1] and line != '""':  # Pandas' empty cell in a single column stays.
         cells.pop()
     return cells
 
 
-def parse_number(cell: str) -> float | complex | None:
-    """The value of a cell, with a decimal point or comma, real or complex; None for text.
-
-    >>> parse_number("-1,5"), parse_number("1 - 2i"), parse_number("volts")
-    (-1.5, (1-2j), None)
-    """
-    if "_" in cell or cell.lower() == "j":  # Python would read both as numbers
-        return None
-    cell = cell.translate(_SPELLINGS)
+def parse(cell: str) -> float | complex | None:
+    """The value of a cell such as -1,5 or 1 - 2i; None for text."""
+    cell = cell.replace(",", ".").replace("_", "?")  # Python would read 1_0 as ten
+    cell = cell if cell.isascii() else re.sub("[\u00a0\u202f]", "", cell).replace("−", "-")
     try:
+        if len(cell) > 1 and cell.rstrip(")")[-1:] in "ijIJ":
+            return complex(re.sub(r"[iI](?=\)?$)", "j", re.sub(r" *([+-]) *", r"\1", cell)))
         return float(cell)
     except ValueError:
-        cell = _IMAGINARY_UNIT.sub("j", _SPACED_SIGN.sub(r"\1", cell))
-    try:
-        return complex(cell) if "j" in cell.lower() else None
-    except ValueError:
         return None
 
 
-def is_number(cell: str) -> bool:
-    return parse_number(cell) is not None
+def kind(cell: str) -> str:
+    """n: a number; m: a missing one; l: a name, date or time; ?: other text; a space: empty."""
+    if parse(cell) is not None or THOUSANDS.fullmatch(cell):
+        return "n"
+    return "m" if _MISSING.fullmatch(cell) else "l" if _LABEL.match(cell) else "?" if cell else " "
 
 
-def find_separator(lines: Sequence[str]) -> str:
-    """The separator under which most of the lines are numbers, after a label at most."""
-
-    def score(separator: str) -> tuple[int, int]:
-        optional = separator in (",", WHITESPACE)
-        rows = [split(line, separator) for line in lines if optional or separator in line]
-        numeric = [[is_number(cell) for cell in row[:64] if cell] for row in rows]
-        whole = sum(any(row) and all(row[1:]) for row in numeric)
-        return whole, 0 if whole else sum(map(sum, numeric))
-
-    return max(SEPARATORS, key=score)
+def kinds(row: list[str]) -> str:
+    return "".join(map(kind, row))
 
 
-def counts_from(start: int, cells: Sequence[str]) -> bool:
-    """Whether the cells spell ``start``, ``start + 1`` and so on, as pandas numbers an axis."""
-    return all(cell == str(number) for number, cell in enumerate(cells, start))
+def why_refused(cell: str) -> str:
+    if kind(cell) == "n":
+        return f"{cell[:40]!r} may separate thousands. Use one decimal mark, and no other marks."
+    what = f"{cell[:40]!r} is not a number" if cell else "an empty cell"
+    return f"{what}. Write a number, or delete the row."
+
+
+def find_separator(lines: list[str]) -> str:
+    """The first separator under which lines are numbers, between labels at most."""
+    scores = {}
+    for separator in ";\t|, ":
+        rows = [kinds(split(t[:2000], separator)[:20]) for t in lines if separator in f"{t},"]
+        whole = sum(bool(re.fullmatch(r"(\?|[l ]*)[nm][nm ]*[l ]*", row)) for row in rows)
+        scores[separator] = whole or 1e-3 * "".join(rows).count("n")
+    # A title's vote must not tip the balance: s1;0,5 also splits at its comma.
+    return max(scores, key=lambda separator: scores[separator] > 0.6 * max(scores.values()))

@@ -1,242 +1,184 @@
-"""The reader of text tables, as programs and spreadsheets save them.
-
-Only lines above the first row of numbers can be a title or a header. From there on every cell
-must be a number, so that no row is lost silently.
-"""
+"""The reader of text tables. A line is data, a header, a comment unlike a row, or an error."""
 
 import json
 import re
-import warnings
-from collections import Counter
+from array import array
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
+from itertools import islice, takewhile
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.io.arrays.cells import (
-    WHITESPACE,
-    counts_from,
-    find_separator,
-    is_number,
-    parse_number,
-    split,
-)
-from unrolled_vamp.io.arrays.variables import check_size
+from unrolled_vamp.io.arrays import cells
+from unrolled_vamp.io.arrays.cells import THOUSANDS, kind, kinds, parse, split
+from unrolled_vamp.io.arrays.headings import any_whole, counts_up, is_header, series, sums_up
 
-MAX_TEXT_BYTES = 2**30
-INDEX_NAMES = {"", "index", "unnamed: 0"}
-
-_MISSING = r"#?n/a|na|null|none|#[a-z/0]+[!?]"
-_COMMENT = re.compile(rf"\s*(?!{_MISSING})(#|%|```)", re.IGNORECASE)
-_DAMAGED_NUMBER = re.compile(rf"[-+(\[]*\.?\d\S*|{_MISSING}", re.IGNORECASE)
-_SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average):?", re.IGNORECASE)
-_INTEGER = re.compile(r"[-+]?\d+")
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_MARK = re.compile(r"\s*([#%]+|```)")
+_ROW = re.compile(r"(?!\s*[#%]).*?(\d|\bnan\b|\binf\b)", re.IGNORECASE)
+_PAIR = re.compile(r"\s*-?(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d+([eE].*)?)?\s*")
+_DECIMAL = re.compile(r"\s*(-0,\d|-?[\d.]+,(0\d|\d+[eE])|-?\d,\d{7})")
 
 
-class Line(NamedTuple):
-    number: int
-    text: str
+class TextTable:
+    """The block of numbers in a file: from line ``top``, in columns ``first`` to ``stop``."""
 
-
-def read_text(path: Path) -> np.ndarray:
-    """Read a ``.csv``, ``.tsv`` or ``.txt`` file as a two-dimensional array."""
-    if path.stat().st_size > MAX_TEXT_BYTES:
-        raise InputError(f"{path} is over the limit of 1 GiB for text. Save it as a .npy file.")
-    with path.open("rb") as stream:
-        encoding = json.detect_encoding(stream.read(4))
-    with path.open(encoding=encoding, errors="replace") as stream:
-        lines = [
-            Line(number, text.rstrip("\n\x1a"))
-            for number, text in enumerate(stream, 1)
-            if text.strip(" \n\x1a") and not _COMMENT.match(text)
-        ]
-    return _Table(path, lines).values()
-
-
-class _Table:
-    """Finds the block of numbers among a file's titles, names, labels and empty margins."""
-
-    def __init__(self, path: Path, lines: list[Line]) -> None:
-        self.path = path
-        self.separator = self._separator([line.text for line in lines])
-        lengths = {line.number: len(split(line.text, self.separator)) for line in lines}
-        self.lines = [line for line in lines if lengths[line.number]]
-        self.empty = [line for line in lines if not lengths[line.number]]
-        sample = [split(line.text, self.separator) for line in self.lines[-20:]]
-        widths = Counter(len(row) for row in sample if any(map(is_number, row)))
-        if not widths:
+    def __init__(self, path: Path) -> None:
+        self.path, self.is_doubtful = path, False
+        self.skipped: dict[str, array[int]] = defaultdict(lambda: array("q"))
+        last = [*deque((line for line in self._lines() if _ROW.match(line[1])), 20)]
+        last = last[-max(3, 2**18 // len(last[-1][1])) :] if last else []
+        self.separator = cells.find_separator(texts := [text for _, text in last])
+        self.separator = "\t" if self._is_one_column(texts) else self.separator
+        # The last rows show the layout, free of titles. Labels at either end are not data.
+        self.tail = {line: split(text, self.separator) for line, text in last}
+        signs = map(kinds, self.tail.values())
+        spans = (re.search("[nm?](.*[nm?])?", row) for row in signs if "n" in row)
+        if not (shapes := Counter((*span.span(), len(span.string)) for span in spans if span)):
             raise InputError(f"{path} holds no rows of numbers.")
-        self.width = max(widths, key=lambda width: (widths[width], width))
-        self.first_column = min(next(i for i, c in enumerate(row) if c) for row in sample)
-        self.labelled = self._has_labels(sample)
+        self.first, self.stop, self.width = max(shapes, key=lambda s: shapes[s] * (s[1] - s[0]))
         self._drop_index(self._drop_header())
 
-    def _cells(self, line: Line) -> list[str]:
-        return split(line.text, self.separator)[self.first_column :]
+    def _lines(self, start: int = 1) -> Iterator[tuple[int, str]]:
+        with self.path.open("rb") as stream:
+            encoding = json.detect_encoding(stream.read(4))
+        with self.path.open(encoding=encoding, errors="replace") as stream:
+            for line, text in islice(enumerate(stream, 1), start - 1, None):
+                yield line, text.rstrip("\n\x1a")
 
-    def _error(self, line: Line, problem: str, column: int | None = None) -> InputError:
-        place = "" if column is None else f", column {self.first_column + column + 1}"
-        return InputError(f"{self.path}, line {line.number}{place}: {problem}")
+    def _error(self, line: int, problem: str, column: int | None = None) -> InputError:
+        place = "" if column is None else f", column {column + 1}"
+        return InputError(f"{self.path}, line {line}{place}: {problem}")
 
-    def _separator(self, texts: list[str]) -> str:
-        separator = find_separator(texts[-20:])
-        rows = [text.strip() for text in texts if not re.search(r"[^\W\deE]", text)]
-        if separator != "," or not all(re.fullmatch(r"-?\d+(,\d+([eE].*)?)?", r) for r in rows):
-            return separator
-        # "3,25" is two whole numbers or one decimal.
-        if any(re.match(r"-0,|.*,0\d|.*[eE]|-?\d,\d{7}", row) for row in rows):
-            return WHITESPACE
-        named = any("," in text for text in texts[: len(texts) - len(rows)])
-        if not named and any(re.fullmatch(r"-?\d\d?,\d{3,}", row) for row in rows):
-            raise InputError(
-                f"{self.path}: {rows[0]!r} may be two numbers, or one with a decimal comma. "
-                "Add a header that names two columns, or write decimal points."
-            )
-        return separator
+    def _is_one_column(self, texts: list[str]) -> bool:
+        """Whether a line such as 3,25 is one decimal, and not two whole numbers."""
+        rows = [text for text in texts if not re.search(r"[^\W\deE]", text)]
+        if self.separator != "," or "," not in "".join(rows) or not all(map(_PAIR.fullmatch, rows)):
+            return False
+        above = [*takewhile(lambda line: not _PAIR.fullmatch(line[1]), self._lines())]
+        names = [text for _, text in above if text.strip() and not _MARK.match(text)]
+        is_single = bool(names) and "," not in names[-1]
+        if any(_DECIMAL.match(t) or (is_single and t.isdigit()) for _, t in self._lines()):
+            return True
+        if is_single or (not names and re.search(r"\b\d\d?,\d{3}", str(rows))):
+            mend = "Name two columns in a header, or write decimal points."
+            raise self._error(len(above) + 1, f"{rows[0]!r} may be two numbers, or one. {mend}")
+        return False
 
-    def _has_labels(self, sample: list[list[str]]) -> bool:
-        """Whether the first column holds the rows' names or dates."""
-        rows = [row[self.first_column :] for row in sample if len(row) == self.width]
-        firsts = [row[0] for row in rows if any(map(is_number, row))]
-        label = re.compile(r"[^\W\d]|\d+[-/:]\d+[-/:]")
-        return len(set(firsts)) > 1 and all(label.match(c) and not is_number(c) for c in firsts)
+    def _is_comment(self, text: str, is_above: bool = False) -> bool:
+        """Whether a line has a comment's mark, and is no row, as #NV;1;2 and # 1;2;3 are."""
+        if not (mark := _MARK.match(text)):
+            return False
+        row, bare = (kinds(split(part, self.separator)) for part in (text, text[mark.end() :]))
+        if re.fullmatch("m[nm ]*", row[: self.stop]) and (self.stop == 1 or self.separator in text):
+            return is_above and not text.strip("#")
+        is_row = set(bare[max(self.first, self.stop > 1) : self.stop]) == {"n"}
+        return is_above or not is_row or not self.stop <= len(bare) <= self.width
 
     def _drop_header(self) -> list[str]:
-        """Drop the lines above the data, and return the columns' names if there are any."""
+        """Pass the lines above the data, and return the columns' names if there are any."""
         names: list[str] = []
-        columns = self.width - self.first_column
-        for start, line in enumerate(self.lines):
-            cells = self._cells(line)
-            filled = [cell for cell in cells if cell]
-            if not any(map(is_number, filled)):
-                if len(cells) == columns and all(map(_DAMAGED_NUMBER.fullmatch, filled)):
+        for self.top, text in self._lines():  # noqa: B020
+            row = self.tail.get(self.top) or split(text, self.separator)
+            is_named = len(names) == self.width
+            if row and not self._is_comment(text, is_above=not is_named):
+                if self._is_row(row, is_named) and (is_named or not self._is_header(row)):
                     break
-            elif self._numbers_the_columns(line, cells, self.lines[start + 1 :]):
-                return self._start_at(start + 1, cells)
-            elif is_number(filled[0]) or not self._is_remark(cells, columns):
-                break
-            if not names and len(cells) >= columns - 1:
-                names = cells
-        return self._start_at(start, names)
-
-    def _is_remark(self, cells: list[str], columns: int) -> bool:
-        """Whether a line of words and numbers is a title or a note, and not a damaged row."""
-        words = sum(not is_number(cell) for cell in cells if cell)
-        return len(cells) < columns or 2 * words > len(cells) + self.labelled
-
-    def _start_at(self, start: int, names: list[str]) -> list[str]:
-        self.lines = self.lines[start:]
+                names = row if not is_named and len(row) >= self.width - (not names) else names
+                is_pandas = not row[0] or row[:3] == ["0", "1", "2"]
+                words = " ".join(row[self.stop - 1 : self.width]).split()
+                self.is_doubtful |= not is_pandas and "n" in kinds(words[-1:])
+            if row or (is_named and self.stop == 1):
+                self.skipped["above the numbers"].append(self.top)
+        self.tail = {self.top: row} | {n: row for n, row in self.tail.items() if n > self.top}
+        is_open = self.separator != " " and text.rstrip(" ").endswith(self.separator)
+        self.stop += is_open and len(names) > self.stop == max(map(len, self.tail.values()))
+        self.width = max(self.width, self.stop, len(names) * (self.separator != " "))
         return names
 
-    def _numbers_the_columns(self, line: Line, cells: list[str], below: list[Line]) -> bool:
-        """Whether a line of numbers is the header that pandas writes for unnamed columns."""
-        if not below or not (counts_from(0, cells) or not is_number(cells[0])):
+    def _is_row(self, row: list[str], is_named: bool) -> bool:
+        """Whether a line is a row, however damaged, and no title."""
+        signs = kinds(row).lstrip()
+        inside = row[self.first : self.stop if self.width > self.stop else None]
+        if "n" not in signs:
+            is_slip = signs == "?" and self.width == 1 and re.fullmatch(r"\W*\d\S*", row[0])
+            return bool(is_slip) or not signs.strip("m ")
+        if 2 * len({cell for cell in inside if kind(cell) in "l?"}) > len(inside):
+            return is_named and len(row) <= self.width
+        return is_named or signs[0] in "nm" or len(row) >= self.stop
+
+    def _is_header(self, row: list[str]) -> bool:
+        """Whether the first line that is like a row names the columns, with a corner or none."""
+        rows = [below for n, below in self.tail.items() if n > self.top and len(below) >= self.stop]
+        start = self.first + (kinds(row[self.first : self.first + 1]) not in "nm")
+        if not rows or kinds(names := row[start : self.stop]) != "n" * max(self.stop - start, 1):
             return False
-        rows = [self._cells(line) for line in below[:20]]
-        if not is_number(cells[0]):
-            indexed = self.labelled or (len(rows) > 1 and counts_from(0, [r[0] for r in rows]))
-            numbered = counts_from(0, cells[1:]) and (len(cells) > 3 or not cells[0] or indexed)
-            return len(cells) == len(rows[0]) and (numbered or (indexed and not cells[0]))
-        if len(cells) != len(rows[0]):
-            return False
-        rest = [cell for row in rows for cell in row]
-        if len(cells) < 3:  # as likely to be data, unless no other number is spelled as whole
-            if any(map(_INTEGER.fullmatch, rest)):
-                return False
-            warnings.warn(f"{self.path}: line {line.number} was read as a header.", stacklevel=2)
-            return True
-        if rest[0] == str(len(cells)):
-            return False
-        if len(cells) >= 8 or set(rest) <= {"-1", "0", "1"}:
-            return True
-        if not any(map(_INTEGER.fullmatch, rest)):
-            return True
-        raise self._error(
-            line,
-            "0, 1, 2, … may be the columns' numbers or data. Delete the line if it is a header "
-            "(in pandas: header=False); if it is data, write 0.0 for its first number.",
-        )
+        verdict = is_header(names, [below[start : self.stop] for below in rows])
+        corner, *labels = ("".join(each[:start]) for each in (row, *rows))
+        if labels[0]:  # Pandas writes an empty corner, numbered columns and an index.
+            is_indexed = start == self.first or (len(labels) > 1 and counts_up(labels))
+            is_pandas = is_indexed + (names[0] == "0" and counts_up(names)) + (not corner) >= 2
+            return (is_pandas or verdict is not False) and series(corner) != series(labels[0])
+        if verdict is None:
+            mend = "Put # before a header, or a line of names above data."
+            raise self._error(self.top, f"this row may be a header or data. {mend}")
+        return verdict
 
     def _drop_index(self, names: list[str]) -> None:
-        columns = self.width - self.first_column
-        named_index = len(names) == columns > 1 and names[0].lower() in INDEX_NAMES
-        if self.labelled or named_index:
-            if _SUMMARY.fullmatch(self._cells(self.lines[-1])[0]):
-                raise self._error(self.lines[-1], "this row sums up the others. Delete it.")
-            self.first_column += 1
-            if named_index and not self.labelled and len(names) > 2:
-                self.first_column += names[1].lower() == "unnamed: 0"
-        elif len(names) > columns and self.lines[0].text.rstrip(" ").endswith(self.separator):
-            self.width = self.first_column + len(names)  # a named column without values
-        elif len(names) != columns > 1 and len(self.lines) > 2:
-            rows = [self._cells(line) for line in self.lines[:50]]
-            firsts = [row[0] for row in rows]
-            if not (counts_from(0, firsts) or counts_from(1, firsts)):
-                return
-            if len(names) == columns - 1:  # R, and pandas with tabs, leave the index unnamed
-                self.first_column += 1
-            elif not any(_INTEGER.fullmatch(cell) for row in rows for cell in row[1:]):
-                raise self._error(
-                    self.lines[0],
-                    "the first column may number the rows or be data. Delete it if it is an "
-                    "index (in pandas: index=False); if it is data, add a header that names it.",
-                )
+        self.labels, rows = self.first, [r for r in self.tail.values() if len(r) >= self.stop]
+        if not rows or any(rows[0][: self.first]) or self.stop - self.first < 2:
+            return
+        index, heads = [row[self.first] for row in rows], [n.lower() for n in names[self.first :]]
+        is_count = len(index) > 2 and index[0] in ("0", "1") and counts_up(index[1:])
+        if len(names) >= self.width and heads[0] in ("", "index", "unnamed: 0"):
+            self.first += 1 + (heads[1:-1][:1] == ["unnamed: 0"])
+        elif is_count and not names and not any_whole([row[self.first + 1 :] for row in rows]):
+            mend = "Delete it if it does; if it is data, name it in a header."
+            raise self._error(self.top, f"the first column may number the rows. {mend}")
+        self.first += is_count and 0 < len(names) < self.width  # R leaves it out of the header
 
     def values(self) -> np.ndarray:
-        shape = len(self.lines), self.width - self.first_column
-        check_size(self.path, shape)
-        self._check_decimal_marks()
-        values = np.stack([self._row(line, shape[1]) for line in self.lines])
-        inner = [line for line in self.empty if self.lines[0].number < line.number]
-        for line in inner:
-            if line.text == '""':  # how pandas writes a missing value in a single column
-                raise self._error(line, "an empty cell. Write a number, or delete the row.", 0)
-        if skipped := [line.number for line in inner if line.number < self.lines[-1].number]:
-            message = f"skipped {len(skipped)} empty row(s), the first at line {skipped[0]}"
-            warnings.warn(f"{self.path}: {message}.", stacklevel=2)
+        """The numbers. Their array is all that grows with the file."""
+        try:
+            values = np.fromiter(self._numbers(), float).reshape(-1, self.stop - self.first)
+        except TypeError:
+            values = np.fromiter(self._numbers(), complex).reshape(-1, self.stop - self.first)
+        labels = [series("".join(r[: self.first] + r[self.stop :])) for r in self.tail.values()]
+        for k in (*range(-1, -min(4, len(labels)), -1), 0):
+            others, is_marked = values[:k] if k else values[1:], labels.count(labels[k]) == 1
+            if sums_up(values[k], others, is_marked) or labels[k] == "Total":
+                mend = "Delete it or, if it is data, save the table as .npy."
+                raise self._error([*self.tail][k], f"this row sums up the others. {mend}")
         return values
 
-    def _row(self, line: Line, columns: int) -> np.ndarray:
-        cells = self._cells(line)
-        if len(cells) == columns and "_" not in line.text:
-            try:
-                return np.array(cells, dtype=np.float64)
-            except ValueError:
-                pass  # another spelling, or a fault to be located below
-        if line.text.rstrip(" ").endswith(self.separator):
-            cells += [""] * (columns - len(cells))
-        numbers = [parse_number(cell) for cell in cells]
-        if None in numbers:
-            column = numbers.index(None)
-            what = f"{cells[column][:40]!r} is not a number" if cells[column] else "an empty cell"
-            raise self._error(line, f"{what}. Write a number, or delete the row.", column)
-        if len(cells) != columns:
-            raise self._error(
-                line,
-                f"this row has {len(cells)} values, but others have {columns}. "
-                "Complete it or delete it.",
-            )
-        return np.array(numbers)
+    def _numbers(self) -> Iterator[float | complex]:
+        sample = [cell for row in self.tail.values() for cell in row[self.first : self.stop]]
+        plain = "".join(c for c in sample if kind(c) == "n" and not THOUSANDS.fullmatch(c))
+        mark, other = ",." if "," in plain or (self.separator == ";" and "." not in plain) else ".,"
+        is_settled = mark in "".join(sample)
+        for line, row in self._rows():
+            for column, cell in enumerate(row[self.first : self.stop], self.first):
+                number = parse(cell)
+                if number is None or (other in cell and (is_settled or THOUSANDS.fullmatch(cell))):
+                    raise self._error(line, cells.why_refused(cell), column)
+                yield number
 
-    def _check_decimal_marks(self) -> None:
-        """Refuse commas that may group thousands."""
-        marker = '"' if self.separator == "," else ","
-        if not any(marker in line.text for line in self.lines):
-            return
-        comma, point, decimal = None, False, self.separator == ";"
-        for line in self.lines:
-            for column, cell in enumerate(self._cells(line)):
-                point = point or "." in cell
-                if "," in cell:
-                    comma = comma or (line, column, cell)
-                    decimal = decimal or not _THOUSANDS.fullmatch(cell)
-        if comma and (point or not decimal):
-            line, column, cell = comma
-            raise self._error(
-                line,
-                f"the comma in {cell[:40]!r} may mark decimals or thousands. Save the file with "
-                "one decimal mark and no thousands separators.",
-                column,
-            )
+    def _rows(self) -> Iterator[tuple[int, list[str]]]:
+        bottom = max(self.tail)
+        for line, text in self._lines(self.top):
+            row = self.tail.get(line) or split(text, self.separator)
+            if self._is_comment(text):
+                self.skipped["comment"].append(line)
+            elif row:
+                if text.rstrip(" ").endswith(self.separator):
+                    row = row + [""] * (self.stop - len(row))
+                outside = kinds(row[: self.labels] + row[self.stop :])
+                if "n" in outside or len(row) < self.stop or len(row) > self.stop == self.width:
+                    found = len(row) - self.labels + outside[: self.labels].count("n")
+                    problem = f"{found} values, but others have {self.stop - self.labels}"
+                    mend = "Complete or delete the row or column that ends early."
+                    raise self._error(line, f"this row has {problem}. {mend}")
+                yield line, row
+            elif line < bottom and (self.stop == 1 or text.strip(" ")):
+                self.skipped["empty"].append(line)
