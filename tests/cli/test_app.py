@@ -1,7 +1,10 @@
+import io
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+import torch
 
 from unrolled_vamp.cli.app import app, main
 
@@ -34,6 +37,7 @@ def test_every_command_takes_a_device(command, capsys):
     [
         ("evaluate [missing].safetensors", "[missing].safetensors"),
         ("export lvamp --out model.zip", ".pt2 or .onnx"),
+        ("predict --plot " + "a" * 300 + ".png", "Cannot write"),
         ("predict --device abacus", "--device abacus"),
     ],
 )
@@ -43,3 +47,28 @@ def test_a_mistake_gets_one_line_and_no_file(arguments, cause, capsys, tmp_path,
         main(arguments.split())
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "ascii"])
+def test_any_stream_takes_the_help_and_the_results(encoding, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding, write_through=True))
+    np.save("A.npy", np.eye(4))
+    np.save("y.npy", np.ones((2, 4)))
+    lines = [f"{c.callback.__name__.replace('_', '-')} --help" for c in app.registered_commands]
+    lines += ["reconstruct y.npy --matrix A.npy --out 信号.npy", "predict --depth 2 --plot φ.png"]
+    for line in lines:
+        with pytest.raises(SystemExit, match="0"):
+            main(line.split())
+    assert b"Wrote \\u03c6.png" in sys.stdout.buffer.getvalue()
+
+
+def test_a_device_without_float64_is_refused_in_one_line(command_line, monkeypatch):
+    def zeros(*size, dtype=None, device=None):
+        if dtype == torch.float64:
+            raise TypeError("Cannot convert a MPS Tensor to float64 dtype")
+        return torch.ones(*size)
+
+    monkeypatch.setattr(torch, "zeros", zeros)
+    status, _, error = command_line("error-rate --device mps")
+    assert status == 1 and error.count("\n") == 1 and "mps" in error and "float64" in error

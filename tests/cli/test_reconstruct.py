@@ -11,6 +11,7 @@ import torch
 import unrolled_vamp as uvamp
 from benchmarks.hard_problems import Problem, decibels, gaussian, nmse
 from unrolled_vamp.cli.app import main
+from unrolled_vamp.cli.commands import reconstruct
 from unrolled_vamp.evaluation.familiarity import measurement_statistics
 from unrolled_vamp.io.arrays import read_array
 from unrolled_vamp.tasks.sparse import reconstruction
@@ -95,6 +96,8 @@ def test_one_signal_and_a_square_file(run):
     [
         ("y.npy --out x.npy", "Give --matrix"),
         ("y.npy --matrix A.npy --out y.npy", "already exists"),
+        ("nope.npy --matrix A.npy --out y.npy/x.npy", "y.npy is not a folder"),
+        ("nope.npy --matrix A.npy --out x.npy --details y.npy/d.csv", "y.npy is not a folder"),
         ("y.npy --matrix A.npy --out x.xlsx", "End its name in"),
         ("y.npy --matrix A.npy --out x.csv --details x.csv", "other than --out"),
         ("y.npy --matrix y.npy --out x.npy --basis nope", "not known"),
@@ -109,3 +112,24 @@ def test_a_mistake_gets_one_line_and_writes_nothing(run, line, message):
     error = run(line, 1).err
     assert re.search(message, error) and error.count("\n") == 1
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_a_failed_write_leaves_nothing_that_blocks_the_next_try(run, monkeypatch):
+    def fill_the_disk(*_):
+        raise OSError("No space left on device")
+
+    line = "y.npy --matrix A.npy --out x.npy --details d.csv"
+    with monkeypatch.context() as patch:
+        patch.setattr(reconstruct, "_write_details", fill_the_disk)
+        assert "No space" in run(line, 1).err
+    run(line)
+
+
+def test_a_tilde_is_home_and_what_was_skipped_is_said(run, tmp_path, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path / "home"))
+    np.savetxt("y.csv", Y[0], header="volts", comments="")
+    error = run("y.csv --matrix A.npy --out=~/x.npy --details=~/d.csv").err
+    assert error == "Note: y.csv: skipped line 1 (above the numbers).\n"
+    assert {path.name for path in (tmp_path / "home").iterdir()} == {"x.npy", "d.csv"}
+    assert not Path("~").exists()

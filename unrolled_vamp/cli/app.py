@@ -2,7 +2,6 @@
 
 import re
 import sys
-import warnings
 from collections.abc import Sequence
 
 import typer
@@ -16,7 +15,7 @@ from unrolled_vamp.cli.commands.predict import predict
 from unrolled_vamp.cli.commands.reconstruct import reconstruct
 from unrolled_vamp.cli.commands.train import train
 from unrolled_vamp.cli.commands.train_pictures import train_pictures
-from unrolled_vamp.cli.console import warn
+from unrolled_vamp.cli.console import reporting
 from unrolled_vamp.core.errors import InputError
 
 app = typer.Typer(
@@ -43,8 +42,7 @@ for command in (
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run one command. What a user can mend ends it with one message and status 1."""
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: warn(str(message))
+        with reporting():
             app(arguments, prog_name="unrolled-vamp")
     except (InputError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)

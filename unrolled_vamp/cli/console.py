@@ -1,9 +1,13 @@
 """What commands print. Users' text is never read as markup."""
 
+import contextlib
+import io
 import json
+import logging
 import math
 import sys
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rich import box
@@ -14,6 +18,25 @@ from rich.table import Table
 def warn(message: str) -> None:
     """Print a warning on standard error, which leaves JSON output whole."""
     print(f"Warning: {message}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def reporting() -> Iterator[None]:
+    """Print warnings and the readers' notes in a line each, on streams of any encoding."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as standard error does already
+    notes, readers = logging.StreamHandler(), logging.getLogger("unrolled_vamp.io")
+    notes.setFormatter(logging.Formatter("Note: %(message)s"))
+    level = readers.level
+    readers.setLevel(logging.INFO)
+    readers.addHandler(notes)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: warn(str(message))
+            yield
+    finally:
+        readers.removeHandler(notes)
+        readers.setLevel(level)
 
 
 def print_table(columns: Mapping[str, Sequence[Any]], title: str | None = None) -> None:

@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import itertools
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -47,6 +48,12 @@ def usable_device(name: str) -> "torch.device":
     except (AssertionError, ImportError, RuntimeError) as error:
         reason = str(error).splitlines()[0][:200]
         raise InputError(f"--device {name} cannot be used: {reason}") from None
+    try:
+        torch.zeros(1, dtype=torch.float64, device=name)
+    except (TypeError, RuntimeError):  # as on Apple's MPS
+        raise InputError(
+            f"--device {name} cannot be used: it holds no float64. Use --device cpu."
+        ) from None
     return torch.device(name)
 
 
@@ -54,7 +61,7 @@ def plot_path(given: Path | None, stem: str) -> Path:
     """The given path if it is free, or else the first free one of stem.png, stem-2.png, ..."""
     if given is None:
         names = (f"{stem}-{n}.png" if n > 1 else f"{stem}.png" for n in itertools.count(1))
-        return next(path for path in map(Path, names) if not path.exists())
+        given = Path(next(itertools.filterfalse(os.path.lexists, names)))
     if given.suffix.lower() not in (".png", ".pdf", ".svg", ".jpg", ".jpeg"):
         raise InputError(f"The plot {given} must end in .png, .pdf, .svg or .jpg.")
     return check_unused(given)

@@ -6,13 +6,14 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 
-def _shown(picture: Tensor) -> Tensor:
+def shown(picture: Tensor) -> Tensor:
+    """The picture as it is drawn: magnitudes, cut to [0, 1]."""
     return (picture.abs() if picture.is_complex() else picture).detach().cpu().clamp(0, 1)
 
 
 def psnr(estimate: Tensor, x: Tensor) -> float:
-    """The peak signal-to-noise ratio in dB of the pictures as shown: magnitudes, cut to [0, 1]."""
-    return -10 * float((_shown(estimate) - _shown(x)).square().mean().log10())
+    """The peak signal-to-noise ratio in dB of the pictures as they are drawn."""
+    return -10 * float((shown(estimate) - shown(x)).square().mean().log10())
 
 
 def side_by_side(x: Tensor, estimates: Mapping[str, Tensor]) -> Figure:
@@ -22,7 +23,7 @@ def side_by_side(x: Tensor, estimates: Mapping[str, Tensor]) -> Figure:
     width = min(max(x.shape[-1] / 120, 2.2), 6)
     figure = Figure(figsize=(width * len(panels), width * aspect + 0.35), layout="constrained")
     for axes, (title, picture) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
-        pixels = _shown(picture.movedim(0, -1) if picture.ndim == 3 else picture)
+        pixels = shown(picture.movedim(0, -1) if picture.ndim == 3 else picture)
         axes.imshow(pixels.numpy(), "gray", vmin=0, vmax=1)
         axes.set_title(title, fontsize=10, parse_math=False)
         axes.set_axis_off()

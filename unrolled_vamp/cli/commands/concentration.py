@@ -42,7 +42,7 @@ def concentration(
     ] = None,
     trials: Annotated[int | None, typer.Option(help="Runs at each size. [default: 200]")] = None,
     loss: Annotated[
-        LossName, typer.Option(case_sensitive=False, help="The loss φ(x̂, x).")
+        LossName, typer.Option(case_sensitive=False, help="The loss between the estimate and x.")
     ] = LossName.squared,
     within: Annotated[
         float, typer.Option(help="Find the N that stays within this share of the prediction.")

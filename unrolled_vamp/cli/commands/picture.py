@@ -17,6 +17,7 @@ from unrolled_vamp.cli.options import (
     usable_device,
 )
 from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.io.atomic import atomic_write
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -72,7 +73,7 @@ def picture(
     """Simulate measurements of a picture, recover it, and draw both with the PSNR."""
     import torch
 
-    from unrolled_vamp.cli.picture_plots import psnr, side_by_side
+    from unrolled_vamp.cli.picture_plots import psnr, shown, side_by_side
     from unrolled_vamp.cli.plots import save_figure
     from unrolled_vamp.core.checks import check_number
     from unrolled_vamp.core.tensors import seeded
@@ -81,10 +82,12 @@ def picture(
     from unrolled_vamp.tasks.imaging.network import ImageNetwork
 
     plot, place = plot_path(plot, f"{file.stem}-{operator}"), usable_device(device)
-    if out is not None and check_picture_path(out).resolve() == plot.resolve():
-        raise InputError("--out and --plot name the same file. Give each its own.")
     deviation = math.sqrt(check_number("--noise-variance", noise_variance, low=0))
     x = torch.from_numpy(read_picture(file, grey)).to(place)
+    if out is not None:
+        out = check_picture_path(out, tones="colour" if x.ndim == 3 else "grey")
+        if out.resolve() == plot.resolve():
+            raise InputError("--out and --plot name the same file. Give each its own.")
     if x.min() < 0 or x.max() > 1:
         raise InputError(
             f"{file} holds values from {x.min():g} to {x.max():g}. Scale it to [0, 1]."
@@ -102,9 +105,10 @@ def picture(
     scores = {"adjoint_psnr_db": psnr(adjoint, x), "psnr_db": psnr(estimate, x)}
     if not scores["psnr_db"] > scores["adjoint_psnr_db"]:
         warn("The recovered picture is no better than the adjoint.")
-    save_figure(side_by_side(x, {"adjoint": adjoint, "recovered": estimate}), plot)
-    if out is not None:
-        write_picture(out, estimate.numpy())
+    with atomic_write(plot) as temporary:  # Both files or neither: one would block the next try.
+        save_figure(side_by_side(x, {"adjoint": adjoint, "recovered": estimate}), temporary)
+        if out is not None:
+            write_picture(out, shown(estimate))
     if as_json:
         print_json(scores | {"plot": str(plot)})
     else:

@@ -13,7 +13,7 @@ from rich.progress import track
 from unrolled_vamp.cli.console import print_json, warn
 from unrolled_vamp.cli.options import DeviceOption, JsonOption, LayoutOption, usable_device
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.io.atomic import atomic_write
+from unrolled_vamp.io.atomic import atomic_write, expand_home
 
 if TYPE_CHECKING:
     import numpy as np
@@ -62,10 +62,12 @@ def reconstruct(
     as_json: JsonOption = False,
 ) -> None:
     """Recover signals from measurements, with a trained model or from the matrix alone."""
-    from unrolled_vamp.io.arrays import check_writable, orient, read_array, write_array
+    from unrolled_vamp.io.arrays import orient, read_described
+    from unrolled_vamp.io.arrays.writing import check_fits, check_writable, write_array
 
-    check_writable(out)
+    out = check_writable(out)
     if details is not None:
+        details = expand_home(details)
         if (
             details.suffix.lower() not in (".csv", ".npz", ".mat")
             or details.resolve() == out.resolve()
@@ -77,21 +79,25 @@ def reconstruct(
     if model is not None and (prior or basis):
         raise InputError("--prior and --basis go with --matrix alone: a model has its own prior.")
     target = usable_device(device)
-    y = read_array(measurements)
+    y, source = read_described(measurements)
     if model is not None:
         method = _from_model(model, matrix, noise_variance, target, y.size)
     else:
         method = _from_matrix(str(matrix), prior or "auto", basis, noise_variance, target, y.size)
     shape = method.shapes.output_shape
     if len(shape) == 1 or y.shape[-len(shape) :] != shape:
-        y = orient(y, method.shapes.rows, layout, measurements)
+        y = orient(y, method.shapes.rows, layout, source)
         y = y.reshape(*y.shape[:-1], *shape)
 
     everything = details is not None and details.suffix.lower() != ".csv"
+    estimate_bytes = y.nbytes // method.shapes.rows * method.shapes.columns
+    for path in filter(None, (out, details)):
+        check_fits(path, estimate_bytes)
     results = _recover_in_chunks(method, y, target, everything)
-    write_array(out, results["estimate"])
-    if details is not None:
-        _write_details(details, results, method.undetermined)
+    with atomic_write(out) as temporary:  # Both files or neither: one would block the next try.
+        write_array(temporary, results["estimate"])
+        if details is not None:
+            _write_details(details, results, method.undetermined)
     _report(results, out, method.undetermined, as_json)
 
 
@@ -181,7 +187,10 @@ def _write_details(path: Path, results: dict[str, Any], undetermined: list[int])
     columns = {"signal": range(1, reliable.size + 1), "reliable": np.ravel(reliable)}
     columns |= {name: results[name].ravel() for name in _PER_SIGNAL if name in results}
     columns["reason"] = [Verdict(code).reason for code in columns.pop("verdict")]
-    with atomic_write(path) as temporary, temporary.open("w", newline="") as stream:
+    with (
+        atomic_write(path) as temporary,
+        temporary.open("w", encoding="utf-8", newline="") as stream,
+    ):
         csv.writer(stream).writerows([columns, *zip(*columns.values(), strict=True)])
 
 
