@@ -32,7 +32,7 @@ def check_destination(path: PathLike) -> Path:
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=base) as scratch:
             trial = Path(scratch, place.relative_to(base))
             trial.parent.mkdir(parents=True, exist_ok=True)
-            trial.write_bytes(b"\0")
+            trial.touch()
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
     return path
@@ -40,19 +40,23 @@ def check_destination(path: PathLike) -> Path:
 
 def check_unused(path: PathLike) -> Path:
     """As `check_destination`, and nothing may be there yet."""
-    if os.path.lexists(path := expand_home(path)):
+    return check_destination(_free(expand_home(path)))
+
+
+def _free(path: Path) -> Path:
+    if os.path.lexists(path):
         raise InputError(f"{path} already exists. Choose another name, or delete it first.")
-    return check_destination(path)
+    return path
 
 
 @contextlib.contextmanager
 def atomic_write(path: PathLike, overwrite: bool = False) -> Iterator[Path]:
     """Yield a temporary path of the same name, which becomes ``path`` if the block succeeds."""
-    path = expand_home(path) if overwrite else check_unused(path)
+    path = expand_home(path) if overwrite else _free(expand_home(path))
     path.parent.resolve().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
         temporary = Path(folder, path.name)
         yield temporary
         with temporary.open("rb+") as file:
             os.fsync(file.fileno())
-        temporary.replace(path if overwrite else check_unused(path))
+        temporary.replace(path if overwrite else _free(path))
