@@ -92,6 +92,7 @@ def test_what_pandas_writes(read, shape, binary, options):
         ("Run 3 of the day\n\na b\n.5 2\n1 1\n", [[0.5, 2], [1, 1]]),
         ("Run,3\ns1;0,5\ns2;1,5\ns3;4,5\n", [[0.5], [1.5], [4.5]]),
         ("Bern,1\nOslo,0\nRiga,0\nRome,1\n", [[1], [0], [0], [1]]),
+        ("id,400,410,420\ns1,350,900,415\ns2,1,700,3\n", [[350, 900, 415], [1, 700, 3]]),
         ("nan,1\n2,inf\n", [[np.nan, 1], [2, np.inf]]),
         ("1+2i,3 - 4i\n(5+0j),6\n", [[1 + 2j, 3 - 4j], [5, 6]]),
     ],

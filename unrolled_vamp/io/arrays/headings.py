@@ -30,7 +30,8 @@ def is_header(names: list[str], rows: list[list[str]]) -> bool | None:
     is_sorted = abs(np.sign(np.diff(np.nan_to_num(table))).sum(1)) == len(names) - 1
     is_typed = len(names) > 1 and min(map(len, names)) < 10  # Programs write data in full digits.
     is_apart = abs(table[0]).min() > 10 * abs(table[1:]).max() > 0
-    is_alone = len(names) >= 8 and not is_sorted[1:].any()
+    is_grid = len(names) > 2 and table[0].min() >= 100 and len({*np.diff(table[0])}) == 1
+    is_alone = not is_sorted.all() if is_grid else len(names) >= 8 and not is_sorted[1:].any()
     is_rounder = len(names) > 2 < len(rows) and "".join(names).isdecimal() and not any_whole(rows)
     return None if is_sorted[0] and is_typed and (is_apart or is_alone or is_rounder) else False
 
