@@ -1,6 +1,6 @@
 """How accurate, how honest and how fast ``reconstruct`` is.
 
-python benchmarks/robustness.py [problems] [calibration] [speed] [scaling] [--seed S] [--count C]
+python benchmarks/robustness.py [problems networks real calibration speed scaling] [--seed S]
 """
 
 import argparse
@@ -11,30 +11,50 @@ import resource
 import tempfile
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from hard_problems import PROBLEMS, Problem, decibels, gaussian, nmse
+from verdicts import NETWORKS, REAL
 
 import unrolled_vamp as uvamp
 from unrolled_vamp.cli.app import main as command_line
 
 
-def problems(count, seed):
+def report(rows, count, seed):
+    """A row counts apart if y cannot show the error of most of its good results."""
     print("| problem | mean dB | median dB | predicted median | failures called reliable ", end="")
-    print("| good called unreliable |\n" + "| --- " * 6 + "|")
-    totals = np.zeros(4, int)
-    for name, problem in PROBLEMS.items():
-        A, x, y = problem.draw(count, seed)
-        result = uvamp.reconstruct(A, y)
+    print("| good results doubted |\n" + "| --- " * 6 + "|")
+    totals = {"y shows the error": np.zeros(4, int), "y cannot show it": np.zeros(4, int)}
+    for name, run in rows.items():
+        x, result = run(count, seed)
         error, reliable = nmse(result.estimate, x), result.reliable.numpy()
         failed, good = ~(error <= 0.1), error < 0.01
         counts = np.sum([failed & reliable, failed, good & ~reliable, good], axis=1)
-        totals += counts
+        is_apart = 2 * (good & result.predicted_nmse.isnan().numpy()).sum() > good.sum()
+        totals["y cannot show it" if is_apart else "y shows the error"] += counts
         levels = decibels([error.mean(), np.median(error), np.median(result.predicted_nmse)])
         row = "| {} | {:.1f} | {:.1f} | {:.1f} | {} of {} | {} of {} |"
-        print(row.format(name, *levels, *counts), flush=True)
-    print("| all | | | | {} of {} | {} of {} |".format(*totals))
+        print(row.format(name + "*" * int(is_apart), *levels, *counts), flush=True)
+    for name, counts in totals.items():
+        print("| all where {} | | | | {} of {} | {} of {} |".format(name, *counts))
+
+
+def problems(count, seed):
+    def reconstructed(problem, count, seed):
+        A, x, y = problem.draw(count, seed)
+        return x, uvamp.reconstruct(A, y)
+
+    report({name: partial(reconstructed, each) for name, each in PROBLEMS.items()}, count, seed)
+
+
+def networks(count, seed):
+    report(NETWORKS, count, seed)
+
+
+def real(count, seed):
+    report(REAL, count, seed)
 
 
 def calibration(count, seed):
@@ -100,7 +120,9 @@ def scaling(count, seed):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (problems, calibration, speed, scaling)}
+    parts = {
+        part.__name__: part for part in (problems, networks, real, calibration, speed, scaling)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--count", type=int, default=200, help="signals per problem")

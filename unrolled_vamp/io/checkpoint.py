@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from unrolled_vamp.core.checks import check_finite
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.registry import build, describe
-from unrolled_vamp.io.atomic import atomic_write
+from unrolled_vamp.io.atomic import atomic_write, expand_home
 from unrolled_vamp.io.migrations import MIGRATIONS
 from unrolled_vamp.io.shipped import shipped_checkpoints
 from unrolled_vamp.networks.base import Network
@@ -182,7 +182,7 @@ def load(source: str | os.PathLike[str], device: torch.device | str = "cpu") -> 
 
 
 def _locate(source: str | os.PathLike[str]) -> Path:
-    path, shipped = Path(source).expanduser(), shipped_checkpoints()
+    path, shipped = expand_home(source), shipped_checkpoints()
     for candidate in (path, path / "model.safetensors", shipped.get(str(source))):
         if candidate is not None and candidate.is_file():
             return candidate

@@ -33,11 +33,15 @@ def belief_after(linear: Correction, r: Tensor, observed: Problem) -> Message:
     operator, p = observed.operator, observed.y
     explained = operator.signal_mean(linear.complement) * (operator.columns / operator.equations)
     share = operator.per_measurement(explained)
-    rest = (1 - share).clamp_min(128 * torch.finfo(share.dtype).eps)
+    eps = torch.finfo(share.dtype).eps
+    rest = (1 - share).clamp_min(128 * eps)
     variance = operator.per_measurement(observed.noise_variance)
     restated = Message(p, variance, operator.output_groups(p))
     step = operator.product(r + linear.step) - p
-    return _guarded(extrinsic(Correction(step, share, rest), restated), observed)
+    belief = extrinsic(Correction(step, share, rest), restated)
+    # The step's rounding error is amplified with it, and the likelihood must be told.
+    rounding = operator.per_measurement(observed.output_power) * (4 * eps / rest).square()
+    return _guarded(belief._replace(variance=belief.variance.maximum(rounding)), observed)
 
 
 def _guarded(message: Message, problem: Problem) -> Message:

@@ -10,7 +10,7 @@ from unrolled_vamp.core.checks import check_count, check_number, check_positive
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Correction, Groups, Message
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import to_precision
+from unrolled_vamp.core.tensors import abs2, to_precision
 from unrolled_vamp.likelihoods.base import Likelihood, refuse
 from unrolled_vamp.likelihoods.truncation import truncate
 
@@ -194,6 +194,11 @@ class Clipping(IntervalLikelihood):
             raise InputError(
                 f"Clipping(high, low) needs low < high, not low={self.low:g}, high={self.high:g}."
             )
+
+    def correct(self, y: Tensor, message: Message, noise_variance: Tensor) -> Correction:
+        # With exact samples beside lost ones, v falls faster than the error and the run relapses.
+        least = torch.finfo(noise_variance.dtype).eps * message.groups.mean(abs2(y)).detach()
+        return super().correct(y, message, noise_variance.maximum(least))
 
     def _slack(self, edge: float) -> float:
         # A limit that was saved with six digits, or in single precision, is still the limit.

@@ -114,4 +114,5 @@ class UncorrectedAMP(AMP):
     ) -> None:
         super().__init__(operator, denoiser, depth)
         for layer in self.layers:
+            assert isinstance(layer, AMPLayer)
             layer.corrected = False

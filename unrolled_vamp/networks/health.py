@@ -33,7 +33,7 @@ class Health(NamedTuple):
     diverged: Tensor
     """x̂ is not finite, or has run away."""
     oscillates: Tensor
-    """x̂ moves much, yet is hardly further from where it was two layers before."""
+    """x̂ swings back to where it was two layers before, or jumps about and gets nowhere."""
     misfits: Tensor
     """x̂ fits y worse than zero does."""
 
@@ -71,7 +71,10 @@ def health(run: Run, likelihood: Likelihood | None = None) -> Health:
     oscillates = torch.zeros_like(ran_away)
     if len(earlier) == 2:
         before, last = (operator.signal_mean(abs2(x - each)) for each in earlier)
-        oscillates = (last > _SWING * energy) & (before < 1.2 * last)
+        turns_back = (last > _SWING * energy) & (before < 0.4 * last)
+        if state.divergence is not None:  # A swing within its own error is how AMP converges.
+            turns_back &= last > operator.signal_mean(state.divergence * state.noisy.variance)
+        oscillates = turns_back | ((last > 10 * _SWING * energy) & (before < 1.2 * last))
     diverged = ran_away | ~(energy + misfit).isfinite()
     return Health(*(flags.squeeze(-1) for flags in (diverged, oscillates, misfit > allowed)))
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Collection
-from typing import TypeVar
+from typing import Any
 
 from torch import nn
 
@@ -15,7 +15,6 @@ MAX_DEPTH = 10_000
 MAX_WEIGHTS = 2**28
 
 Names = bool | str | Collection[str]
-Part = TypeVar("Part", bound=nn.Module | None)
 
 
 class Parts:
@@ -40,7 +39,7 @@ class Parts:
         self.learn = check_names("learn", default if learn is True else learn or (), known)
         self.tied = check_names("tied", known if tied is True else tied or (), known)
 
-    def deal(self, name: str, part: Part) -> list[Part]:
+    def deal(self, name: str, part: nn.Module | None) -> list[Any]:
         """One for each layer. The original is left alone, so training never changes it."""
         if part is None:
             return [part] * self.depth

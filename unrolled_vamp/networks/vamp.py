@@ -129,7 +129,7 @@ class VAMP(Network):
                 self._stages(parts, learns_noise=likelihood is None),
                 parts.dampings(damping),
                 parts.deal("likelihood", likelihood),
-                parts.deal("noise", likelihood and Tunable(1.0)),
+                parts.deal("noise", None if likelihood is None else Tunable(1.0)),
                 strict=True,
             )
         ]

@@ -85,7 +85,7 @@ class WarmVAMP(Network):
         if self.depth > 1:
             return Claim(denoiser_claim(self.denoiser, run).variance, assumes_mixing=False)
         assert isinstance(first, PosteriorLayer)
-        prior = getattr(self.denoiser, "prior", self.denoiser)
+        prior: Any = getattr(self.denoiser, "prior", self.denoiser)
         y, noise = (
             field.reshape(-1, field.shape[-1])
             for field in (problem.prepared, problem.noise_variance)

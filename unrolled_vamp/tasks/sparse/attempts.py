@@ -1,6 +1,6 @@
 """Runs of the self-tuning layer, from the quickest to the most careful, and their errors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -113,12 +113,16 @@ class Outcome(NamedTuple):
         return Health(self.diverged, self.oscillates, self.misfits)
 
 
+def _like(tree: tuple[Any, ...], fields: Iterable[Any]) -> Any:
+    return getattr(tree, "_make", tuple)(fields)
+
+
 def take(tree: Rows, rows: Tensor) -> Rows:
     """The given signals of every tensor in nested named tuples."""
     if isinstance(tree, Tensor):
         return tree[rows]  # type: ignore[return-value]
-    if isinstance(tree, tuple) and tree:
-        return type(tree)(*(take(field, rows) for field in tree))
+    if isinstance(tree, tuple):
+        return _like(tree, (take(field, rows) for field in tree))
     return tree
 
 
@@ -127,8 +131,8 @@ def join(trees: list[Rows]) -> Rows:
     first: Any = trees[0]
     if isinstance(first, Tensor):
         return torch.cat(trees)  # type: ignore[return-value,arg-type]
-    if isinstance(first, tuple) and first:
-        return type(first)(*(join(list(fields)) for fields in zip(*trees, strict=True)))  # type: ignore[return-value]
+    if isinstance(first, tuple):
+        return _like(first, (join(list(fields)) for fields in zip(*trees, strict=True)))
     return first
 
 
@@ -167,7 +171,7 @@ def iterate(layer: Step, problem: Problem, limit: int) -> "_Stop":
     rows = torch.arange(len(power), device=power.device)
     finished, before = [], state
     for iteration in range(1, limit + 1):
-        earlier = Earlier(before.estimate, state.estimate)
+        earlier = before.estimate, state.estimate
         before, state = state, layer(state, problem)
         change, energy = (
             abs2(x).mean(1) for x in (state.estimate - before.estimate, state.estimate)
@@ -190,15 +194,10 @@ def iterate(layer: Step, problem: Problem, limit: int) -> "_Stop":
     return take(stops, stops.rows.argsort())
 
 
-class Earlier(NamedTuple):
-    before: Tensor
-    last: Tensor
-
-
 class _Stop(NamedTuple):
     rows: Tensor
     state: State
-    earlier: Earlier
+    earlier: tuple[Tensor, Tensor]
     iterations: Tensor
     converged: Tensor
 

@@ -26,6 +26,7 @@ def support_error(state: State, problem: Problem, active: Tensor) -> Tensor:
     A neighbour has one column more, one fewer, or one exchanged. Where columns are alike, they
     explain y as well as the support does, or the support itself is nearly singular.
     """
+    assert state.noise_variance is not None
     sizes = (active > 0.5).sum(1).clamp_min(1)
     error = torch.empty_like(active, dtype=torch.float64)
     count = max(1, _WORKING_ENTRIES // (int(sizes.max()) * active.shape[1]))
@@ -94,6 +95,8 @@ def hidden_variance(state: State, problem: Problem) -> Tensor:
     """
     operator = problem.operator
     assert isinstance(operator, Dense)
+    assert state.message and state.tuned and state.noise_variance is not None
+    assert state.tuned.unreachable is not None
     squares = operator.singular_values.value.square()
     noise = state.noise_variance.double()
     expected = squares * state.message.variance + noise
@@ -125,6 +128,7 @@ def hidden_noise(state: State, problem: Problem) -> Tensor:
     """
     operator = problem.operator
     assert isinstance(operator, Dense)
+    assert state.divergence is not None and state.noise_variance is not None
     squares = operator.singular_values.value.square()
     noise, power = state.noise_variance.double(), abs2(state.estimate).double().mean(1, True)
     information = (squares * power + noise).pow(-2).sum(1, keepdim=True)

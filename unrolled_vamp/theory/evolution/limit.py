@@ -59,10 +59,10 @@ class Limit:
     def __call__(self, layer: Layer, noisy: Message, state: State, problem: Problem) -> State:
         """In place of ``layer.denoise``."""
         signals, x, r = self.signals, self.signals.x, noisy.value
-        rounded = (
-            to_precision(field, signals.like) for field in (r.expand(x.shape), noisy.variance)
+        value, assumed = (
+            to_precision(f, signals.like) for f in (r.expand(x.shape), noisy.variance)
         )
-        new = layer.denoise(Message(*rounded, signals.groups), state, problem)
+        new = layer.denoise(Message(value, assumed, signals.groups), state, problem)
         denoised, truth = to_double(new.denoised), self._flat(x)
         errors, power = denoised - x, dot(truth, truth).clamp_min(1e-300)
         # A likelihood that is not the true one leaves r = (1 + bias) x + Gaussian noise.
