@@ -32,7 +32,8 @@ def report(rows, count, seed):
         error, reliable = nmse(result.estimate, x), result.reliable.numpy()
         failed, good = ~(error <= 0.1), error < 0.01
         counts = np.sum([failed & reliable, failed, good & ~reliable, good], axis=1)
-        is_apart = 2 * (good & result.predicted_nmse.isnan().numpy()).sum() > good.sum()
+        unknown = np.isin(result.verdict, [uvamp.Verdict.UNKNOWN, uvamp.Verdict.UNDETERMINED])
+        is_apart = 2 * (good & unknown).sum() > good.sum()
         totals["y cannot show it" if is_apart else "y shows the error"] += counts
         levels = decibels([error.mean(), np.median(error), np.median(result.predicted_nmse)])
         row = "| {} | {:.1f} | {:.1f} | {:.1f} | {} of {} | {} of {} |"

@@ -1,6 +1,6 @@
 """Problems for ``robustness.py`` beyond ``hard_problems``: real signals, and networks.
 
-Each is a function of (count, seed) that gives the true signals and the assessed result. Real signals
+Each is a function of (count, seed) that gives the true signals and their assessment. Real signals
 need UNROLLED_VAMP_DATA: ``ecg/train.npz``, ``ecg/test-signals.npy`` and ``speech.npz``.
 """
 

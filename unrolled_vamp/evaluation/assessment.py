@@ -57,8 +57,8 @@ def assess(
         variance = variance * operator.per_signal(~is_silent | (energy > 0))
     elif likelihood.power(y, operator.output_groups(y)) is None:
         blind_spots.append((problem.noise_variance.squeeze(-1) == 0, Verdict.UNSCALED))
-    if claim is not None and claim.assumes_mixing and network.solves:
-        blind_spots.append((hides_errors(problem), Verdict.UNKNOWN))
+    if claim is not None and claim.assumes_mixing:
+        blind_spots.append((hides_errors(problem, network.solves), Verdict.UNKNOWN))
     checked = health(run, likelihood)
     predicted, verdict = judge(
         operator.signal_mean(variance).squeeze(-1),

@@ -14,10 +14,10 @@ _IMPULSES = 5
 _ALIKE = 0.45
 
 
-def hides_errors(problem: Problem) -> Tensor:
+def hides_errors(problem: Problem, solves: bool) -> Tensor:
     """Whether some entries are not measured at all, or are confused with their neighbours.
 
-    Both are seen in what the LMMSE stage gives for a few test signals. Shaped (*batch_shape,).
+    Both are seen in what the linear stage gives for a few test signals. Shaped (*batch_shape,).
     """
     operator, like = problem.operator, problem.zeros()
     if isinstance(operator, Balanced):
@@ -31,7 +31,10 @@ def hides_errors(problem: Problem) -> Tensor:
     y, ones = operator.product(tests), problem.power.new_ones(*batch, 1)
     ridge = ones * operator.energy(y) * (0.01 / operator.columns)
     zeros = Message(torch.zeros_like(tests), operator.per_signal(ones), operator.groups)
-    echoes = abs2(operator.step(zeros, operator.prepare(y), ridge)).flatten(-len(shape))
+    back = (
+        operator.step(zeros, operator.prepare(y), ridge) if solves else operator.adjoint_product(y)
+    )
+    echoes = abs2(back).flatten(-len(shape))
     seen = echoes[_IMPULSES:].sum(0)
     is_blind = (seen <= 1e-12 * seen.mean(-1, keepdim=True)).any(-1)
     if operator.columns < 2:

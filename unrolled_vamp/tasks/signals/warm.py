@@ -82,8 +82,6 @@ class WarmVAMP(Network):
 
     def claim(self, run: Run) -> Claim:
         problem, first = run.problem, self.layers[0]
-        if self.depth > 1:
-            return Claim(denoiser_claim(self.denoiser, run).variance, assumes_mixing=False)
         assert isinstance(first, PosteriorLayer)
         prior: Any = getattr(self.denoiser, "prior", self.denoiser)
         y, noise = (
@@ -91,7 +89,14 @@ class WarmVAMP(Network):
             for field in (problem.prepared, problem.noise_variance)
         )
         variance = first.posterior.variance(y, noise, prior.diagonals().double())
-        return Claim(variance.reshape(run.state.estimate.shape).to(noise), assumes_mixing=False)
+        variance = variance.reshape(run.state.estimate.shape).to(noise)
+        if self.depth > 1:
+            # A held t cannot rise with the noise. The denoiser then keeps more degrees of freedom
+            # than there are measurements, and does no better than the first layer.
+            operator, refined = problem.operator, denoiser_claim(self.denoiser, run).variance
+            overfits = self.denoiser(run.state.noisy).divergence > operator.rank / operator.columns
+            variance = torch.where(overfits, variance.maximum(refined), refined)
+        return Claim(variance, assumes_mixing=False)
 
     def outside_theory(self, operator: Any = None) -> str:
         return "WarmVAMP starts at an exact posterior, and holds its Onsager coefficients"
