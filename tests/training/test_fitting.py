@@ -21,6 +21,7 @@ from unrolled_vamp.training import (
     Stage,
     fit,
 )
+from unrolled_vamp.training.split import split_examples
 
 QUICK = Stage(steps=30, batch_size=32, learning_rate=0.3)
 
@@ -149,12 +150,12 @@ def test_compiled_layers_share_their_graphs_and_train_alike(monkeypatch):
     torch.testing.assert_close(weights(compiled), weights(eager), atol=1e-4, rtol=0)
 
 
-def test_examples_validate_on_a_tail_that_training_never_sees():
+def test_examples_validate_on_signals_that_training_never_sees():
     data = SignalData(signals=np.arange(100.0)[:, None] * np.ones(50), noise_variance=0.25)
     net, generator = network(), torch.Generator().manual_seed(0)
-    batch, (tail,) = data.draw(net, 2000, generator), data.validation(net, generator)
-    assert batch.x[:, 0].unique().tolist() == list(range(90))
-    assert tail.x[:, 0].tolist() == list(range(90, 100))
+    batch, (held_out,) = data.draw(net, 2000, generator), data.validation(net, generator)
+    assert len(held_out.x) == 10
+    assert sorted([*batch.x[:, 0].unique(), *held_out.x[:, 0]]) == list(range(100))
     assert (batch.y - net.operator(batch.x)).var().item() == pytest.approx(0.25, rel=0.03)
 
 
@@ -162,7 +163,8 @@ def test_measured_pairs_train_as_they_are():
     net = network()
     x, y, *_ = DATA.draw(net, 400, torch.Generator().manual_seed(0))
     run = fit(net, PairData(signals=x, measurements=y), QUICK)
-    error = (net(y[360:]) - x[360:]).square().sum() / x[360:].square().sum()
+    rows = split_examples(x).validation
+    error = (net(y[rows]) - x[rows]).square().sum() / x[rows].square().sum()
     assert run.nmse_db[-1] == pytest.approx(10 * error.log10().item(), abs=1e-3)
     assert run.nmse_db[-1] < run.untrained_nmse_db[-1] - 3
 

@@ -19,6 +19,7 @@ from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.training.data import Batch, Data
 from unrolled_vamp.training.sections import Built, build
+from unrolled_vamp.training.split import Split, split_examples
 
 _VALIDATION_ENTRIES = 2**22
 
@@ -113,15 +114,13 @@ class LikelihoodData(PriorData):
 
 
 class _Examples(Data):
-    """A finite set of examples, of which a contiguous tail is kept for validation.
-
-    A random split would leak wherever neighbours are alike, as overlapping windows are.
-    """
+    """A finite set of examples, of which `split_examples` keeps some for validation."""
 
     signals: Signals
     validation_fraction: float = Field(default=0.1, gt=0, lt=1)
     layout: Literal["rows", "columns"] | None = None
     _tables: dict[tuple[str, tuple[int, ...]], Tensor] = PrivateAttr(default_factory=dict)
+    _splits: dict[tuple[int, ...], Split] = PrivateAttr(default_factory=dict)
 
     def _pairs(self, network: Network, rows: Tensor, generator: torch.Generator) -> Batch:
         raise NotImplementedError
@@ -142,30 +141,28 @@ class _Examples(Data):
             self._tables[name, shape] = table.reshape(-1, *shape)
         return self._tables[name, shape]
 
-    def _split(self, operator: Operator) -> tuple[int, int]:
-        """The numbers of training examples and of all examples."""
-        total = len(self._table("signals", operator.input_shape))
-        if total < 2:
-            raise InputError(f"Training needs at least 2 example signals, not {total}.")
-        return max(1, total - math.ceil(self.validation_fraction * total)), total
+    def _split(self, operator: Operator) -> Split:
+        if (shape := operator.input_shape) not in self._splits:
+            table = self._table("signals", shape)
+            self._splits[shape] = split_examples(table, self.validation_fraction)
+        return self._splits[shape]
 
     def draw(self, network: Network, count: int, generator: torch.Generator) -> Batch:
         operator = _own_operator(network)
         _check_batch_size(count, operator)
-        rows = torch.randint(self._split(operator)[0], (count,), generator=generator)
-        return self._pairs(network, rows, generator)
+        rows = self._split(operator).training
+        drawn = torch.randint(len(rows), (count,), generator=generator)
+        return self._pairs(network, rows[drawn], generator)
 
     def validation(self, network: Network, generator: torch.Generator) -> list[Batch]:
         operator = _own_operator(network)
-        first, total = self._split(operator)
-        count = min(total - first, _validation_count(self, operator))
-        batch = self._pairs(
-            network, first + torch.arange(count) * (total - first) // count, generator
-        )
+        rows = self._split(operator).validation
+        count = min(len(rows), _validation_count(self, operator))
+        batch = self._pairs(network, rows[torch.arange(count) * len(rows) // count], generator)
         if not batch.x.any():
             raise InputError(
-                f"The last {total - first} signals, which validate the training, are all zero. "
-                "Remove them."
+                f"The {count} signals that validate the training are all zero. Remove the signals "
+                "that are zero."
             )
         return [batch]
 
@@ -192,8 +189,8 @@ class PairData(_Examples):
 
     def _pairs(self, network: Network, rows: Tensor, generator: torch.Generator) -> Batch:
         operator = _own_operator(network)
-        y, total = self._table("measurements", operator.output_shape), self._split(operator)[1]
-        if len(y) != total:
+        y = self._table("measurements", operator.output_shape)
+        if len(y) != (total := len(self._table("signals", operator.input_shape))):
             raise InputError(
                 f"There are {total} signals but {len(y)} measurements. They must come in pairs."
             )

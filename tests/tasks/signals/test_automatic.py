@@ -81,6 +81,16 @@ def test_short_signals_from_several_subspaces_get_a_mixture(rng):
     assert gain > 10
 
 
+def test_examples_sorted_by_class_train_as_shuffled_ones_do(rng):
+    bases = rng.normal(size=(6, 2, 14))
+    x, unseen = (np.concatenate([rng.normal(size=(n, 2)) @ b for b in bases]) for n in (50, 20))
+    A = rng.normal(size=(5, 14)) / 5**0.5
+    y = unseen @ A.T + 0.01 * rng.normal(size=(len(unseen), 5))
+    net = train_automatically(A, x, 1e-4, steps=1, depth=1, progress=False).network
+    # A class that training never saw would alone leave -10 dB.
+    assert nmse_db(net(y).detach(), torch.tensor(unseen)) < -25
+
+
 def test_steps_get_a_cnn(rng):
     choice, gain = outcome(rng, sparse(rng, 200, 48, 0.06).cumsum(1), 16, 1e-4, steps=100, depth=2)
     assert choice == "CNN"
@@ -89,8 +99,11 @@ def test_steps_get_a_cnn(rng):
 
 @pytest.mark.parametrize(("count", "noise"), [(5, 0.0), (40, 0.0), (40, 1.0), (400, 1e-3)])
 def test_gaussian_signals_lose_nothing_to_the_linear_estimator(rng, count, noise):
-    x = 3 + sparse(rng, count, 14, 1.0) @ (rng.normal(size=(14, 14)) * np.logspace(0, -2, 14)).T
-    assert outcome(rng, x, 6, noise)[1] > -0.3
+    gains = []
+    for _ in range(4):  # With a few held-out signals, one draw's gain deviates by 0.2 dB.
+        x = 3 + sparse(rng, count, 14, 1.0) @ (rng.normal(size=(14, 14)) * np.logspace(0, -2, 14)).T
+        gains.append(outcome(rng, x, 6, noise)[1])
+    assert np.mean(gains) > -0.3
 
 
 def test_measured_pairs_give_the_noise_variance(rng):

@@ -57,7 +57,7 @@ def train_automatically(
 ) -> Run:
     """Pick the model that suits example ``signals`` (count, N) under A (M, N), and train it.
 
-    The last tenth of the examples (up to a fifth, if they are few) decides between the best linear
+    A tenth of the examples (up to a fifth, if they are few) decides between the best linear
     estimator, VAMP with a scalar prior, a Gaussian mixture over whole vectors and a CNN.
 
     Args:

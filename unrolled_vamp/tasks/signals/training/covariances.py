@@ -87,10 +87,10 @@ def _training_examples(matrix: Any, data: Data) -> Examples:
     operator = None if matrix is None else as_operator(build(matrix))
     if not isinstance(operator, Dense) or not isinstance(data, SignalData | PairData):
         raise InputError("{fit: gaussian} needs a dense operator, and example signals as the data.")
-    # Without the run's own validation tail, which must stay unseen.
-    count = data._split(operator)[0]
-    x = data._table("signals", operator.input_shape)[:count]
+    # Without the run's own validation signals, which must stay unseen.
+    training = data._split(operator).training
+    x = data._table("signals", operator.input_shape)[training]
     if isinstance(data, SignalData):
         return Examples(operator.matrix(), x, data.noise_variance)
-    y = data._table("measurements", operator.output_shape)[:count]
+    y = data._table("measurements", operator.output_shape)[training]
     return Examples(operator.matrix(), x, None, y)

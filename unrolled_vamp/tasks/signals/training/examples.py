@@ -21,6 +21,7 @@ from unrolled_vamp.priors.mixtures import Gaussian
 from unrolled_vamp.tasks.signals.held import MeasuredMixture, rotated_matrix
 from unrolled_vamp.training.data import Batch, validation_batches
 from unrolled_vamp.training.sources import PairData, SignalData, simulate
+from unrolled_vamp.training.split import split_examples
 
 MAX_LENGTH = 8192
 _VALIDATION_ENTRIES = 2**18
@@ -43,14 +44,15 @@ class RescaledSignals(SignalData):
     def draw(self, network: Network, count: int, generator: torch.Generator) -> Batch:
         x, operator = super().draw(network, count, generator).x, network.operator_for(None)
         if (shape := operator.input_shape) not in self._means:
-            self._means[shape] = self._table("signals", shape)[: self._split(operator)[0]].mean(0)
+            training = self._split(operator).training
+            self._means[shape] = self._table("signals", shape)[training].mean(0)
         mean = self._means[shape].to(x.dtype)
         gains = (self.spread * torch.randn(count, *(1,) * len(shape), generator=generator)).exp()
         return simulate(network, mean + gains * (x - mean), self.noise_variance, generator)
 
 
 class Examples:
-    """Signals to fit to, in double precision, and a measured contiguous tail to judge fits by."""
+    """Signals to fit to, in double precision, and measured held-out ones to judge fits by."""
 
     def __init__(
         self,
@@ -65,12 +67,13 @@ class Examples:
         self.operator = (RealDense if matrix.is_complex() and not x.is_complex() else Dense)(matrix)
         self.matrix, self.seed = rotated_matrix(self.operator), seed
         fraction = min(0.2, max(0.1, 30 / len(x)))
-        self.signals = x[: len(x) - math.ceil(fraction * len(x))]
+        training = split_examples(x, fraction).training
+        self.signals = x[training]
         deviations = abs2(self.signals - self.signals.mean(0)).mean(1).sqrt()
         if not deviations.max() > 1e-12 * x.abs().max():
             raise InputError(
-                f"The first {len(self.signals)} example signals, which training uses, are all the "
-                "same. Give examples that differ."
+                f"The {len(self.signals)} example signals that training uses are all the same. "
+                "Give examples that differ."
             )
         # float32 would lose a small variation on a large mean, and the squares of extreme units.
         size, gain = float(deviations.mean()), float(self.operator.singular_values.value[0])
@@ -92,7 +95,7 @@ class Examples:
         else:
             y = self._check_pairs(x, measurements)
             if noise_variance is None:
-                residuals = y[: len(self.signals)] - self.operator(self.signals)
+                residuals = y[training] - self.operator(self.signals)
                 noise_variance = float(f"{abs2(residuals).mean():.3g}")
             self.noise_variance = check_number("noise_variance", noise_variance, low=0)
             self.data = PairData(signals=x, measurements=y, **split)
@@ -125,7 +128,7 @@ class Examples:
 
     @torch.no_grad()
     def errors(self, network: Network) -> list[float]:
-        """Each layer's NMSE on the tail, in dB. Failure is infinite."""
+        """Each layer's NMSE on the held-out signals, in dB. Failure is infinite."""
         x, y = (field.to(network.operator_for(None).device) for field in self.held_out[:2])
         errors = [nmse_db(estimate, x) for estimate in network.estimates(y)]
         return [error if math.isfinite(error) else math.inf for error in errors]

@@ -1,0 +1,52 @@
+"""Which examples train and which validate."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.tensors import to_precision
+from unrolled_vamp.training.overlap import overlap_reach
+
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
+
+
+class Split(NamedTuple):
+    """Row numbers, in rising order. A row that overlaps a validation row is in neither."""
+
+    training: Tensor
+    validation: Tensor
+
+
+def split_examples(examples: Tensor, fraction: float = 0.1) -> Split:
+    """Hold out ``fraction`` of ``examples`` (count, ...), from all over the file.
+
+    So a file that is sorted by class has every class on both sides. Overlapping windows are held
+    out in blocks, and those that share samples with a block do not train.
+
+    >>> split_examples(torch.eye(20)[:, :3], fraction=0.2).validation
+    tensor([ 0,  8, 11, 19])
+    """
+    total = len(examples)
+    if total < 2:
+        raise InputError(f"Training needs at least 2 example signals, not {total}.")
+    held = min(total - 1, math.ceil(fraction * total))
+    reach = overlap_reach(to_precision(examples, examples).reshape(total, -1).numpy(force=True))
+    # If nearly all the windows overlap, some leak is the price of having any to train on.
+    reach = max(0, min(reach, total - held - max(2, total // 5)))
+    # A block costs a gap on each side. Ten blocks are worth gaps twice their size, and more half.
+    blocks = max(1, min(10, held // reach), held // (4 * reach)) if reach else held
+    while blocks > 1 and 2 * reach * blocks > (total - held) / 2:
+        blocks //= 2
+    validates, trains = torch.zeros(total, dtype=torch.bool), torch.ones(total, dtype=torch.bool)
+    for block in range(blocks):
+        size = held * (block + 1) // blocks - held * block // blocks
+        before, through = ((total - held) * k // blocks for k in (block, block + 1))
+        # Blocks lie at no regular step, which classes that take turns could share.
+        early = int((blocks - 1 - block) * _GOLDEN_RATIO % 1 * (through - before + 1))
+        start = held * block // blocks + through - early
+        validates[start : start + size] = True
+        trains[max(0, start - reach) : start + size + reach] = False
+    return Split(trains.nonzero()[:, 0], validates.nonzero()[:, 0])
