@@ -38,6 +38,30 @@ def test_own_files_need_no_recipe(run, rest):
     assert uvamp.load("mine")(np.load("y.npy")).shape == (200, 16)
 
 
+OWN_FILES = "train --matrix A.csv --signals x.npy --noise-variance 1e-4 --steps 2 --depth 1"
+
+
+def test_no_progress_still_names_the_model_and_a_tilde_is_home(run, tmp_path, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path / "home"))
+    code, _, err = run(f"{OWN_FILES} --no-progress --out=~/x")
+    assert code == 0 and "step " not in err and not Path("~").exists()
+    assert f"Chosen: {uvamp.load(tmp_path / 'home' / 'x').recipe['choice']}" in err
+
+
+@pytest.mark.parametrize(
+    ("rest", "message"),
+    [
+        ("--out A.csv/run", "cannot be written"),
+        ("--out A.csv/run --devices 2", "cannot be written"),
+        ("--out mistyped --resume", "holds no run"),
+    ],
+)
+def test_a_useless_folder_is_refused_before_the_trials(run, rest, message):
+    code, _, err = run(f"{OWN_FILES} {rest}")
+    assert code == 1 and message in err and "Trying" not in err
+
+
 def test_ctrl_c_says_how_to_go_on(run, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt

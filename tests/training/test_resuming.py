@@ -13,6 +13,7 @@ from tests.training.small import DATA, network, weights
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.training import Stage, fit
 from unrolled_vamp.training.run import monitor
+from unrolled_vamp.training.run.devices import Hardware
 
 STAGES = [
     Stage(steps=4, batch_size=8, loss="denoising", validate_every=3),
@@ -110,6 +111,55 @@ def test_an_earlier_run_is_neither_overwritten_nor_continued_as_another(tmp_path
         with pytest.raises(InputError, match=message):
             train(tmp_path, **options)
     assert model.read_bytes() == before
+
+
+def test_a_folder_without_a_run_is_not_resumed(tmp_path):
+    for folder in (tmp_path, tmp_path / "mistyped"):
+        with pytest.raises(InputError, match="holds no run"):
+            train(folder, resume=True)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_later_rank_that_cannot_see_the_run_does_not_start_afresh(tmp_path, monkeypatch):
+    monkeypatch.setenv("NODE_RANK", "1")
+    with pytest.raises(InputError, match="Every process must see"):
+        train(tmp_path, resume=True, nodes=2)
+
+
+@pytest.mark.parametrize("resume", [False, True])
+def test_a_run_stopped_before_its_first_save_starts_again(resume, unbroken, tmp_path):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    net = network(depth=2)
+    net.layers[0].register_forward_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path, net)
+    assert not (tmp_path / "training-state.pt").exists()
+    assert torch.equal(weights(train(tmp_path, resume=resume).network), unbroken)
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_resuming_never_replaces_a_model_that_the_run_did_not_write(unbroken, tmp_path):
+    model = train(tmp_path).path
+    newer = uvamp.load(model)  # with the run's own recipe
+    next(newer.parameters()).data += 1
+    uvamp.save(newer, model)
+    with pytest.raises(InputError, match="not the model that this run saved"):
+        train(tmp_path, resume=True)
+    assert torch.equal(weights(uvamp.load(model)), weights(newer))
+    model.unlink()
+    assert_resumes(tmp_path, unbroken)
+
+
+def test_lightning_ignores_the_checkpoint_of_a_requeued_job(unbroken, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, value in {"NTASKS": 1, "JOB_ID": 7, "PROCID": 0, "NODEID": 0, "LOCALID": 0}.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    Path("hpc_ckpt_1.ckpt").write_text("another job's")
+    assert torch.equal(weights(train("run").network), unbroken)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["hpc_ckpt_1.ckpt", "run"]
+    assert not Hardware(nodes=2).trainer().strategy.cluster_environment.auto_requeue
 
 
 class Payload:

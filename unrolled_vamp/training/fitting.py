@@ -1,8 +1,9 @@
 """Training in one call."""
 
+import contextlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
@@ -14,7 +15,7 @@ from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.training.data import Data
 from unrolled_vamp.training.run.devices import Hardware, as_a_library
-from unrolled_vamp.training.run.ledger import MODEL_FILE
+from unrolled_vamp.training.run.folder import MODEL_FILE, claimed
 from unrolled_vamp.training.run.loop import TrainingLoop
 from unrolled_vamp.training.stages import Stage
 
@@ -75,6 +76,7 @@ def fit(
         folder: where to keep ``model.safetensors``, the state to resume from and TensorBoard's
             logs. Without it nothing is written. An earlier run is never overwritten.
         resume: continue the run in ``folder``, to the weights that an unbroken run would reach.
+            A folder that holds no run is an error.
         device: by default the one that the network is on.
         devices: processes on each machine. With several, Lightning starts this program again for
             each, so call `fit` from a script.
@@ -99,8 +101,6 @@ def fit(
             f"data must be a PriorData, SignalData, PairData or other Data, not a "
             f"{type(data).__name__}. For an array, pass SignalData(signals=x, noise_variance=...)."
         )
-    if resume and folder is None:
-        raise InputError("To resume a run, name its folder (--out).")
     stages = [Stage()] if stages is None else [stages] if isinstance(stages, Stage) else stages
     recipe = {
         "model": _describe_model(network, must_save=folder is not None),
@@ -115,8 +115,12 @@ def fit(
     gpus = range(torch.cuda.device_count()) if "cuda" in str(hardware.device) else []
     try:
         network.activation_checkpointing |= activation_checkpointing
-        with as_a_library(), torch.random.fork_rng(gpus), torch.enable_grad():
-            place = None if folder is None else Path(folder).expanduser()
+        with (
+            claimed(folder, resume, hardware.leads) as place,
+            as_a_library(),
+            torch.random.fork_rng(gpus),
+            torch.enable_grad(),
+        ):
             loop = TrainingLoop(network, data, schedule, recipe, hardware, place, resume)
             loop.run(progress)
     finally:
@@ -125,6 +129,18 @@ def fit(
     network.recipe, ledger = loop.record(), loop.ledger
     path = loop.folder and loop.folder / MODEL_FILE
     return Run(network, path, ledger.best_db, ledger.untrained_db, ledger.skipped)
+
+
+@contextlib.contextmanager
+def preparing(options: FitOptions) -> Iterator[bool]:
+    """For work that comes before `fit`: refuse its folder and devices now, and not afterwards.
+
+    Yields whether this process is the first of the run's.
+    """
+    device, devices = options.get("device") or "cpu", options.get("devices", 1)
+    leads = Hardware(device, devices, options.get("nodes", 1)).leads
+    with claimed(options.get("folder"), options.get("resume", False), leads):
+        yield leads
 
 
 def _describe_model(network: Network, must_save: bool) -> Any:

@@ -138,19 +138,20 @@ def _automatic(files: "Changes") -> Callable[..., "Run"]:
         y,
         depth=files.depth,
         steps=files.steps,
+        verbose=True,
     )
 
 
 @contextlib.contextmanager
 def run_folder(out: Path | None, name: str) -> Iterator[Path]:
     """The folder that was asked for, or a fresh one. A run that stops is told how to go on."""
-    from unrolled_vamp.training.run.ledger import STATE_FILE
+    from unrolled_vamp.training.run.folder import holds_a_run
 
-    folder = _fresh_folder(name) if out is None else out
+    folder = _fresh_folder(name) if out is None else out.expanduser()
     try:
         yield folder
     except (KeyboardInterrupt, SystemExit, OSError):
-        if (folder / STATE_FILE).is_file():
+        if holds_a_run(folder):
             again = f"--out {shlex.quote(str(folder))} --resume" if out is None else "--resume"
             print(f"Stopped. To go on, run the same command with {again}", file=sys.stderr)
         raise

@@ -50,6 +50,7 @@ def train_pictures(
     from unrolled_vamp.tasks.imaging.training.pictures import PictureData, PictureReconstruction
     from unrolled_vamp.training import Stage, fit
 
+    folder = folder.expanduser()
     net = load(model, usable_device(device)).requires_grad_()
     if not isinstance(net, ImageNetwork):
         raise InputError(f"{model} is not a network for pictures. Leave --model out.")

@@ -13,7 +13,7 @@ from unrolled_vamp.io.checkpoint import load
 from unrolled_vamp.io.shipped import shipped_folder
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.training.data import MODEL, Data, derive_seed
-from unrolled_vamp.training.fitting import FitOptions, Run, fit
+from unrolled_vamp.training.fitting import FitOptions, Run, fit, preparing
 from unrolled_vamp.training.recipes.changes import Changes
 from unrolled_vamp.training.recipes.yaml_text import read_tree
 from unrolled_vamp.training.sections import Choice, Section, build
@@ -78,8 +78,9 @@ class Recipe(Section):
 
     def train(self, **options: Unpack[FitOptions]) -> Run:
         """Build the network and `fit` it. A ``seed`` among the options replaces the recipe's."""
-        network = self.network(options.setdefault("seed", self.seed))
-        return fit(network, self.data, self.stages, **options)
+        with preparing(options):
+            network = self.network(options.setdefault("seed", self.seed))
+            return fit(network, self.data, self.stages, **options)
 
 
 def shipped_recipes() -> dict[str, Path]:

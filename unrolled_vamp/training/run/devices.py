@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import logging
+import os
 import signal
 import threading
 import warnings
@@ -12,7 +13,11 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.plugins.environments import (
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 from torch.nn.parallel import DistributedDataParallel
@@ -41,8 +46,14 @@ class Hardware:
         devices = check_count("devices", self.devices, high=MAX_PROCESSES)
         return devices * check_count("nodes", self.nodes)
 
+    @property
+    def leads(self) -> bool:
+        """Whether this process is the first, which alone writes and prints."""
+        with as_a_library():
+            return self.trainer().is_global_zero
+
     def trainer(self, steps: int = 1, *callbacks: Callback) -> Trainer:
-        """A Trainer for one stage, which writes and prints nothing of its own.
+        """A Trainer for one stage, which reads, writes and prints nothing of its own.
 
         Each stage needs a new one: DDP does not notice parameters that are unfrozen later.
         """
@@ -50,6 +61,8 @@ class Hardware:
             device = torch.device(self.device)
         except RuntimeError:
             raise InputError(f"device must be cpu, cuda or cuda:N, not {self.device!r}.") from None
+        if device.type == "mps":
+            raise InputError("Training needs float64, which mps lacks. Use the device cpu.")
         numbered = device.type != "cpu" and device.index is not None
         try:
             return Trainer(
@@ -62,6 +75,8 @@ class Hardware:
                 limit_val_batches=0,
                 num_sanity_val_steps=0,
                 callbacks=list(callbacks),
+                # Under SLURM, Lightning resumes from any hpc_ckpt_*.ckpt that it finds there.
+                default_root_dir=os.devnull,
                 logger=False,
                 enable_checkpointing=False,
                 enable_progress_bar=False,
@@ -78,7 +93,13 @@ class Hardware:
         known = inspect.signature(DistributedDataParallel).parameters
         switch = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
         options: dict[str, Any] = {switch: False}
-        return {"strategy": DDPStrategy(**options)}
+        # Lightning's own requeueing would ignore SIGTERM, and save a checkpoint that we never read.
+        plugins = [SLURMEnvironment(auto_requeue=False)] if _is_started_by_slurm() else []
+        return {"strategy": DDPStrategy(**options), "plugins": plugins}
+
+
+def _is_started_by_slurm() -> bool:
+    return SLURMEnvironment.detect() and not TorchElasticEnvironment.detect()
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Where a run stands, and the files that let it outlive its process."""
 
+import hashlib
 import io
 import math
 import pickle
@@ -13,9 +14,9 @@ from torch import Tensor
 
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.io.atomic import atomic_write
+from unrolled_vamp.io.checkpoint import save
 from unrolled_vamp.networks.base import Network
-
-MODEL_FILE, STATE_FILE, LOG_FOLDER = "model.safetensors", "training-state.pt", "logs"
+from unrolled_vamp.training.run.folder import MODEL_FILE, STARTED_FILE, STATE_FILE
 
 
 def changing_tensors(network: Network) -> dict[str, Tensor]:
@@ -54,6 +55,8 @@ class Ledger:
     step: int = 0
     best_step: int = 0
     skipped: int = 0
+    models: list[str] = field(default_factory=list)
+    """Digests of the last two models that the run wrote: a kill may leave either in its folder."""
 
     def write(self, folder: Path, overwrite: bool) -> None:
         """Write the folder's state, whole or not at all."""
@@ -62,6 +65,26 @@ class Ledger:
         torch.save(vars(self), buffer)
         with atomic_write(folder / STATE_FILE, overwrite) as temporary:
             temporary.write_bytes(buffer.getbuffer())
+        (folder / STARTED_FILE).unlink(missing_ok=True)
+
+    def write_with_model(
+        self, folder: Path, overwrite: bool, network: Network, recipe: dict[str, Any]
+    ) -> None:
+        """Put the state in place first, since it can give the model again."""
+        with atomic_write(folder / MODEL_FILE, overwrite=True) as temporary:
+            save(network, temporary, recipe)
+            self.models = [*self.models[-1:], _digest(temporary)]
+            self.write(folder, overwrite)
+
+    def adopt_model(self, folder: Path) -> None:
+        """Take over the folder's model, which the run will replace, if the run itself wrote it."""
+        if (model := folder / MODEL_FILE).exists():
+            if (digest := _digest(model)) not in self.models:
+                raise InputError(
+                    f"{model} is not the model that this run saved last, and resuming would "
+                    "replace it. Move it out of the folder first."
+                )
+            self.models = [digest]
 
     def resumed_from(self, folder: Path) -> "Ledger":
         """The folder's state, once it is seen to belong to the run that this one starts."""
@@ -95,16 +118,5 @@ class Ledger:
         return changed
 
 
-def holds_a_run(folder: Path, resume: bool) -> bool:
-    """Whether there is a run to resume in ``folder``. Raises if one would be overwritten."""
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file. A run needs a folder: choose another name.")
-    if (folder / STATE_FILE).exists():
-        if resume:
-            return True
-        raise InputError(
-            f"{folder} already holds a run. Choose another folder, or continue it with --resume."
-        )
-    if (folder / MODEL_FILE).exists():
-        raise InputError(f"{folder / MODEL_FILE} already exists. Choose another folder.")
-    return False
+def _digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()

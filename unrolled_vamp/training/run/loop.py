@@ -12,7 +12,6 @@ from lightning.pytorch.utilities import move_data_to_device
 
 from unrolled_vamp.core.tensors import decibels
 from unrolled_vamp.evaluation.familiarity import measurement_statistics
-from unrolled_vamp.io.checkpoint import save
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.training.data import (
     LOSS,
@@ -25,14 +24,8 @@ from unrolled_vamp.training.data import (
 from unrolled_vamp.training.losses import Reconstruction
 from unrolled_vamp.training.module import NetworkModule
 from unrolled_vamp.training.run.devices import Hardware
-from unrolled_vamp.training.run.ledger import (
-    LOG_FOLDER,
-    MODEL_FILE,
-    Ledger,
-    holds_a_run,
-    restore,
-    snapshot,
-)
+from unrolled_vamp.training.run.folder import LOG_FOLDER, STATE_FILE
+from unrolled_vamp.training.run.ledger import Ledger, restore, snapshot
 from unrolled_vamp.training.run.monitor import Monitor
 from unrolled_vamp.training.stages import Stage
 
@@ -60,8 +53,7 @@ class TrainingLoop(Callback):
         self.seed: int = recipe["seed"]
         trainer = hardware.trainer()
         self.device, self.leads = trainer.strategy.root_device, trainer.is_global_zero
-        # Other ranks may start after the first has written, so they look only to resume.
-        resuming = folder is not None and (self.leads or resume) and holds_a_run(folder, resume)
+        resuming = folder is not None and resume and (folder / STATE_FILE).exists()
         self.folder, self.owns_folder = folder if self.leads else None, resuming
         self.judge = stages[-1].loss if stages else Reconstruction()
 
@@ -72,6 +64,8 @@ class TrainingLoop(Callback):
         )
         if folder is not None and resuming:
             self.ledger = self.ledger.resumed_from(folder)
+        if self.folder is not None:
+            self.ledger.adopt_model(self.folder)
         if self.folder is not None and resume:
             for left_by_a_kill in self.folder.glob(".partial-*"):
                 shutil.rmtree(left_by_a_kill)
@@ -184,12 +178,13 @@ class TrainingLoop(Callback):
         return self.familiar | ledger.recipe | {"result": result}
 
     def _write(self, with_model: bool) -> None:
-        # The state goes first: it can give the model again, but not the other way round.
-        if self.folder is not None:
-            self.ledger.write(self.folder, overwrite=self.owns_folder)
-            self.owns_folder = True
-            if with_model:
-                save(self.network, self.folder / MODEL_FILE, self.record())
+        if self.folder is None:
+            return
+        if with_model:
+            self.ledger.write_with_model(self.folder, self.owns_folder, self.network, self.record())
+        else:
+            self.ledger.write(self.folder, self.owns_folder)
+        self.owns_folder = True
 
     def _on_device(self, batch: Batch) -> Batch:
         return move_data_to_device(batch, self.device)

@@ -1,11 +1,9 @@
 """From a matrix and example signals to a trained network, with nothing to choose."""
 
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import NamedTuple, Unpack
 
 import torch
-from lightning.pytorch.utilities import rank_zero_only
 from rich.console import Console
 from torch import Tensor
 
@@ -23,9 +21,8 @@ from unrolled_vamp.tasks.signals.training.examples import Examples
 from unrolled_vamp.tasks.signals.training.separable import separable_denoisers
 from unrolled_vamp.tasks.signals.warm import WarmVAMP
 from unrolled_vamp.training.data import MODEL, derive_seed
-from unrolled_vamp.training.fitting import FitOptions, Run, fit
+from unrolled_vamp.training.fitting import FitOptions, Run, fit, preparing
 from unrolled_vamp.training.losses import Denoising, Reconstruction
-from unrolled_vamp.training.run.ledger import holds_a_run
 from unrolled_vamp.training.stages import Stage
 
 _TIE_DB = 0.1
@@ -53,6 +50,7 @@ def train_automatically(
     *,
     depth: int | None = None,
     steps: int | None = None,
+    verbose: bool | None = None,
     **options: Unpack[FitOptions],
 ) -> Run:
     """Pick the model that suits example ``signals`` (count, N) under A (M, N), and train it.
@@ -65,6 +63,7 @@ def train_automatically(
         measurements: the signals' real y, shaped (count, M); by default y is simulated.
         depth: the number of layers. The linear estimator and the mixture are exact in one.
         steps: optimizer steps in each stage.
+        verbose: whether to print each model's error and the choice; by default, with ``progress``.
         options: as for :func:`fit`.
 
     >>> import unrolled_vamp as uvamp
@@ -77,18 +76,16 @@ def train_automatically(
     depth = None if depth is None else check_count("depth", depth, high=MAX_DEPTH)
     steps = None if steps is None else check_count("steps", steps, high=10**9)
     seed = check_count("seed", options.get("seed", 0), low=0, high=2**63 - 1)
-    folder, alone = options.get("folder"), options.get("devices", 1) * options.get("nodes", 1) == 1
-    if folder is not None and alone:  # Refuse now, and not after the trials.
-        holds_a_run(Path(folder).expanduser(), options.get("resume", False))
-    examples = Examples(matrix, signals, noise_variance, measurements, seed)
-    speaks = options.get("progress", True) and getattr(rank_zero_only, "rank", 0) == 0
-    say = Console(stderr=True, quiet=not speaks, highlight=False).print
-    say(f"Trying models on {len(examples.held_out.x)} held-out signals (NMSE):")
-    linear, best = _choose(examples, depth, steps, options.get("device"), say)
-    say(f"Chosen: {best.name}.")
-    notes = {"choice": best.name, "linear_nmse_db": round(linear.error, 1)}
-    options["notes"] = notes | dict(options.get("notes") or {})
-    return fit(best.network, examples.data, best.stages, **options)
+    verbose = options.get("progress", True) if verbose is None else verbose
+    with preparing(options) as leads:
+        examples = Examples(matrix, signals, noise_variance, measurements, seed)
+        say = Console(stderr=True, quiet=not (verbose and leads), highlight=False).print
+        say(f"Trying models on {len(examples.held_out.x)} held-out signals (NMSE):")
+        linear, best = _choose(examples, depth, steps, options.get("device"), say)
+        say(f"Chosen: {best.name}.")
+        notes = {"choice": best.name, "linear_nmse_db": round(linear.error, 1)}
+        options["notes"] = notes | dict(options.get("notes") or {})
+        return fit(best.network, examples.data, best.stages, **options)
 
 
 def _choose(
