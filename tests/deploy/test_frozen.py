@@ -24,6 +24,17 @@ def test_frozen_equals_eager_and_refuses_other_inputs(count, dtype, other_dtype)
             frozen(other)
 
 
+def test_a_missing_triton_is_named(monkeypatch):
+    from torch._inductor import exc
+
+    def fail(*_, **__):
+        raise exc.TritonMissing(None)
+
+    monkeypatch.setattr(torch._inductor, "aoti_compile_and_package", fail)
+    with pytest.raises(uvamp.InputError, match=r"Compiling failed: .*triton"):
+        uvamp.freeze(uvamp.VAMP(torch.eye(4), SPARSE, NOISE, depth=1), torch.ones(4))
+
+
 def test_a_complex_network_is_refused_at_once():
     net = uvamp.VAMP(1j * torch.eye(4), SPARSE, NOISE, depth=2)
     with pytest.raises(uvamp.InputError, match="real networks only"):

@@ -4,6 +4,7 @@ import lightning
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.plugins import MixedPrecision
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import unrolled_vamp as uvamp
@@ -194,6 +195,36 @@ def test_the_modules_work_in_a_users_own_trainer(tmp_path):
     assert trainer.global_step == 30 and fresh_error_db(net) < before - 3
     reported = trainer.validate(datamodule=data, verbose=False)[0]["val_nmse_db"]
     assert reported == pytest.approx(fresh_error_db(net), abs=1.5)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("clipping", [None, "norm", "value"])
+def test_mixed_precision_trains_as_full_precision_does(clipping):
+    def trained(**precision):
+        factors = iter([1.0, float("nan"), 1.0] * 2)
+
+        class Unlucky(Reconstruction):
+            def __call__(self, network, batch, data):
+                return next(factors) * super().__call__(network, batch, data)
+
+        module = NetworkModule(network(2), Stage(loss=Unlucky()))
+        lightning.Trainer(
+            accelerator="cpu",
+            max_epochs=1,
+            barebones=True,
+            gradient_clip_val=clipping and 0.1,
+            gradient_clip_algorithm=clipping,
+            **precision,
+        ).fit(module, DataModule(module.network, DATA, batch_size=8, steps=6))
+        assert module.skipped == 2
+        return weights(module.network)
+
+    # On a CPU, Lightning turns precision="16-mixed" into bfloat16, so this is built by hand.
+    scaled = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
+    full = trained()
+    assert full.abs().max() > 0.03
+    for precision in ({"precision": "bf16-mixed"}, {"plugins": [scaled]}):
+        torch.testing.assert_close(trained(**precision), full, atol=1e-4, rtol=0)
 
 
 SIGNALS = np.ones((20, 50))

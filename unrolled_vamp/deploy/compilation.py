@@ -1,5 +1,6 @@
 """Compiling a step when the job is large enough to repay it."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -15,15 +16,19 @@ class _Compiled:
     """The compiled step, or the eager one from the moment compiling fails."""
 
     def __init__(self, step: Callable[..., Any]) -> None:
-        self.eager = step
-        self.current = torch.compile(step, dynamic=True)
+        self.eager = self.current = step
+        with contextlib.suppress(RuntimeError):  # On a Python that torch cannot compile for.
+            self.current = torch.compile(step, dynamic=True)
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         try:
             return self.current(*arguments, **options)
-        except torch._dynamo.exc.BackendCompilerFailed:  # No C++ compiler, as a rule.
-            self.current = self.eager
-            return self.eager(*arguments, **options)
+        except RuntimeError:  # No compiler, no Triton, an old GPU: they share no other class.
+            if self.current is self.eager:
+                raise
+        result = self.eager(*arguments, **options)  # If the step itself is at fault, this raises.
+        self.current = self.eager
+        return result
 
 
 def compiled_if_repaid(step: Step, work: float) -> Step:

@@ -24,7 +24,6 @@ def freeze(net: Network, example: TensorLike) -> Callable[[TensorLike], Tensor]:
     >>> fast = freeze(net, y)  # doctest: +SKIP
     >>> x_hat = fast(y)  # doctest: +SKIP
     """
-    from torch._dynamo.exc import BackendCompilerFailed
     from torch._inductor import aoti_compile_and_package, aoti_load_package
 
     operator = net.operator_for(None)
@@ -40,8 +39,12 @@ def freeze(net: Network, example: TensorLike) -> Callable[[TensorLike], Tensor]:
             path = aoti_compile_and_package(
                 program, package_path=str(Path(folder, "net.pt2")), inductor_configs=options
             )
-        except BackendCompilerFailed as error:
-            raise InputError(f"Compiling failed: {str(error).splitlines()[0]}") from error
+        except RuntimeError as error:  # Compilers' failures share no narrower class.
+            reason = str(error).strip().partition("\n")[0].rstrip(".")
+            raise InputError(
+                f"Compiling failed: {reason}. freeze needs a C++ compiler, and on a GPU also "
+                "Triton. The network itself runs without them."
+            ) from error
         native = aoti_load_package(path)
     wanted = (tuple(example.shape), example.dtype, example.device)
 

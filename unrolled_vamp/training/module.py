@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from torch import Tensor, nn
 
@@ -100,7 +101,9 @@ class NetworkModule(LightningModule):
             if 0 < planned < math.inf:
                 stage = stage.model_copy(update={"steps": int(planned)})
         # One kernel for all: most parameters are scalars, whose updates would cost more than this.
-        fused = not any(parameter.is_complex() for parameter in self.parameters())
+        # Under mixed precision, though, Lightning leaves a fused optimizer's gradients scaled.
+        is_mixed = isinstance(self.trainer.precision_plugin, MixedPrecision)
+        fused = not is_mixed and not any(weight.is_complex() for weight in self.parameters())
         groups = stage.parameter_groups(self.network)
         optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=fused)
         scheduler = torch.optim.lr_scheduler.LambdaLR(
@@ -117,3 +120,8 @@ class NetworkModule(LightningModule):
         if not torch.nn.utils.clip_grad_norm_(trained, MAX_GRADIENT_NORM).isfinite():
             optimizer.zero_grad(set_to_none=True)
             self.skipped += 1
+
+    def configure_gradient_clipping(self, *arguments: Any, **keywords: Any) -> None:
+        # A skipped step has no gradients, on which clipping by value fails.
+        if any(weight.grad is not None for weight in self.parameters()):
+            super().configure_gradient_clipping(*arguments, **keywords)
