@@ -24,7 +24,7 @@ def functions(matrix, **options):
 
 
 def pylops_matrix():
-    return pytest.importorskip("pylops").MatrixMult(A.numpy())
+    return uvamp.MatrixFree.wrap(pytest.importorskip("pylops").MatrixMult(A.numpy()))
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ def pylops_matrix():
     [
         (lambda: functions(A, dtype=torch.float64), A),
         (lambda: functions(A + 1j * A.flip(0), dtype=torch.complex128), A + 1j * A.flip(0)),
-        (lambda: scipy.sparse.linalg.aslinearoperator(A.numpy()), A),
+        (lambda: uvamp.MatrixFree.wrap(scipy.sparse.linalg.aslinearoperator(A.numpy())), A),
         (pylops_matrix, A),
         (lambda: uvamp.Sparse(SPARSE), SPARSE.toarray()),
         (lambda: SPARSE, SPARSE.toarray()),

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
+from unrolled_vamp.core.entries import MAX_MATRIX_ENTRIES as MAX_MATRIX_ENTRIES
+from unrolled_vamp.core.entries import check_size
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.tensors import as_tensor, is_concrete
-
-MAX_MATRIX_ENTRIES = 2**28
 
 
 def check_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
@@ -93,11 +93,7 @@ def check_vector(name: str, array: Any, low: float = -math.inf) -> Tensor:
 def check_matrix_size(rows: Any, columns: Any) -> tuple[int, int]:
     """The shape of a matrix that may be formed."""
     rows, columns = check_count("rows", rows), check_count("columns", columns)
-    if rows * columns > MAX_MATRIX_ENTRIES:
-        raise InputError(
-            f"A {rows} x {columns} matrix is over the limit of {MAX_MATRIX_ENTRIES:,} entries. "
-            "Use a structured or matrix-free operator."
-        )
+    check_size((rows, columns))
     return rows, columns
 
 
@@ -107,7 +103,7 @@ def check_matrix(array: Any) -> Tensor:
     if matrix.ndim != 2 or matrix.numel() == 0:
         raise InputError(f"The matrix A must have shape (M, N), not {tuple(matrix.shape)}.")
     check_matrix_size(*matrix.shape)
-    matrix = check_finite("The matrix A", matrix.to_dense())
+    matrix = check_finite("The matrix A", matrix)
     if not matrix.any():
         raise InputError("The matrix A is all zero, so y says nothing about x.")
     return matrix

@@ -3,28 +3,21 @@
 import zlib
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.entries import entries
 
 TensorLike = Tensor | ArrayLike
 
 
 def as_tensor(array: Any, name: str = "the array") -> Tensor:
-    """Return a real or complex floating-point tensor. Integers take torch's default dtype."""
-    if isinstance(array, Tensor):
-        tensor = array
-    else:
-        try:
-            values = np.asarray(array)
-            tensor = torch.from_numpy(values.astype(values.dtype.newbyteorder("="), order="C"))
-        except (TypeError, ValueError) as error:
-            raise InputError(
-                f"{name} must be a rectangular array of numbers, not this {type(array).__name__}."
-            ) from error
+    """Return a dense floating-point tensor, real or complex. Integers take torch's default dtype.
+
+    It takes arrays, data frames, sparse matrices, linear operators and ensembles.
+    """
+    tensor = entries(array, name)
     if tensor.is_floating_point() or tensor.is_complex():
         return tensor
     return tensor.to(torch.get_default_dtype())

@@ -81,4 +81,4 @@ def _rows_that_hold(x: np.ndarray, ending: np.ndarray) -> np.ndarray:
         matches &= x[:, offset : offset + places] == entry
         if not matches.any():
             break
-    return matches.any(1).nonzero()[0]
+    return np.flatnonzero(matches.any(1))

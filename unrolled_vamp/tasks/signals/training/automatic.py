@@ -1,7 +1,7 @@
 """From a matrix and example signals to a trained network, with nothing to choose."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import torch
 from rich.console import Console
@@ -43,7 +43,7 @@ class _Candidate(NamedTuple):
 
 
 def train_automatically(
-    matrix: TensorLike,
+    matrix: Any,
     signals: TensorLike,
     noise_variance: float | None,
     measurements: TensorLike | None = None,

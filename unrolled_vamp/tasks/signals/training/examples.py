@@ -8,12 +8,13 @@ import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from unrolled_vamp.core.checks import check_finite, check_matrix, check_number
+from unrolled_vamp.core.checks import check_finite, check_number
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.tensors import TensorLike, abs2, to_complex, to_double
 from unrolled_vamp.evaluation.measured import nmse_db
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.networks.vamp import VAMP
+from unrolled_vamp.operators.convert import as_matrix
 from unrolled_vamp.operators.matrices.balanced import Balanced
 from unrolled_vamp.operators.matrices.dense import Dense
 from unrolled_vamp.operators.matrices.real_dense import RealDense
@@ -56,13 +57,13 @@ class Examples:
 
     def __init__(
         self,
-        matrix: TensorLike,
+        matrix: Any,
         signals: TensorLike,
         noise_variance: float | None,
         measurements: TensorLike | None = None,
         seed: int = 0,
     ) -> None:
-        matrix = check_matrix(matrix).detach().cpu()
+        matrix = as_matrix(matrix).cpu()
         x = _check_signals(signals, matrix.shape[1])
         self.operator = (RealDense if matrix.is_complex() and not x.is_complex() else Dense)(matrix)
         self.matrix, self.seed = rotated_matrix(self.operator), seed
