@@ -74,6 +74,41 @@ def test_the_shipped_network_recovers_under_deepinvs_physics(name):
     assert psnr(estimate, x) > max(psnr(physics.A_adjoint(y), x) + 2, 20)
 
 
+TWO = torch.tensor([1.0, 2.0])
+NOISES = {
+    "GaussianNoise": {"sigma": 0.05 * TWO},
+    "PoissonNoise": {"gain": 0.02 * TWO},
+    "PoissonNoise, as counts": {"gain": 0.02, "normalize": False},
+    "PoissonGaussianNoise": {"gain": 0.02 * TWO, "sigma": 0.05},
+    "GammaNoise": {"l": 4.0},
+    "UniformNoise": {"a": 0.1 * TWO},
+    "LaplaceNoise": {"b": 0.05},
+    "LogPoissonNoise": {"N0": 500.0, "mu": 2.0},
+    "SaltPepperNoise": {"p": 0.05, "s": 0.15},
+    "FisherTippettNoise": {"l": 3.0},
+    "RicianNoise": {"sigma": 0.02},
+}
+
+
+@pytest.mark.parametrize("name", NOISES)
+def test_the_network_is_told_the_noise_that_each_signal_has(name):
+    model = getattr(dinv.physics, name.split(",")[0])(**NOISES[name])
+    x = 0.1 + torch.rand(2, 1, 200, 200) * torch.tensor([0.9, 0.4])[:, None, None, None]
+    physics = dinv.physics.Inpainting(x.shape[1:], 0.5, noise_model=model)
+    seen = physics.mask.flatten() > 0
+    y, _, variance = Reconstructor(lambda *told: told)(model(x) * physics.mask, physics)
+    errors = (y - x).flatten(1)[:, seen]
+    torch.testing.assert_close(variance, errors.square().mean(1), rtol=0.05, atol=0)
+    assert (errors.mean(1).abs() < 0.1 * variance.sqrt()).all()
+    assert not y.flatten(1)[:, ~seen].any()
+
+
+def test_a_level_that_the_noise_model_does_not_fix_is_left_to_the_network():
+    for model in (dinv.physics.UniformGaussianNoise(), noise() * dinv.physics.PoissonNoise()):
+        physics = dinv.physics.Denoising(model)
+        assert len(Reconstructor(lambda *told: told)(physics(pictures()), physics)) == 2
+
+
 def test_deepinvs_denoiser_works_in_our_layers():
     x, operator = pictures()[:, 0], uvamp.ScrambledDCT(SHAPE, 0.4)
     denoiser = DeepinvDenoiser(dinv.models.MedianFilter(5))

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Message
+from unrolled_vamp.core.tensors import seeded
 from unrolled_vamp.denoisers.probed import ProbedDenoiser
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.operators.matrix_free import MatrixFree
@@ -33,7 +34,8 @@ def physics_operator(physics: Any, y: Tensor, **options: Any) -> MatrixFree:
 class Reconstructor(nn.Module):
     """A network as ``model(y, physics)``, for deepinv's ``Trainer`` and ``test``.
 
-    The noise variance is the square of the physics' Gaussian ``sigma``, or else the network's own.
+    Each signal's noise variance is the mean over its measurements, under the physics' noise model.
+    Where that model does not fix the level, the network is called without one.
     """
 
     def __init__(self, network: Network, **options: Any) -> None:
@@ -43,8 +45,44 @@ class Reconstructor(nn.Module):
     def forward(self, y: Tensor, physics: Any, **_: Any) -> Tensor:
         # A Trainer changes the physics in place between batches, so nothing about it is kept.
         operator = physics_operator(physics, y, **self.options)
-        sigma = getattr(physics.noise_model, "sigma", None)
-        return self.network(y, operator, None if sigma is None else torch.as_tensor(sigma) ** 2)
+        unbiased, variances = _as_additive_noise(physics.noise_model, y)
+        if variances is None:
+            return self.network(y, operator)
+        with torch.no_grad():  # Under a mask, y holds zeros that are no measurements.
+            probe = torch.randn(len(y), *operator.input_shape, generator=seeded(0, "measured"))
+            measured = operator(probe.to(y.device)) != 0
+            totals = variances.where(measured, 0).flatten(1).sum(1).clamp_min(0)
+            variance = totals / measured.flatten(1).sum(1).clamp_min(1)
+        return self.network(unbiased.where(measured, y), operator, variance)
+
+
+def _as_additive_noise(model: Any, y: Tensor) -> tuple[Tensor, Tensor | None]:
+    """y as A x plus noise of mean zero, and an unbiased estimate of each entry's noise variance."""
+
+    def setting(name: str) -> Tensor:  # One number, or one for each signal.
+        value = torch.as_tensor(getattr(model, name, 0.0), device=y.device)
+        return value.reshape(value.shape + (1,) * (y.ndim - value.ndim))
+
+    kinds = {kind.__name__ for kind in type(model).__mro__}
+    if "UniformNoise" in kinds:
+        return y, setting("a") ** 2 / 3
+    if "LaplaceNoise" in kinds:
+        return y, 2 * setting("b") ** 2
+    if "GammaNoise" in kinds:
+        return y, y**2 / (setting("l") + 1)
+    if "FisherTippettNoise" in kinds:
+        looks = setting("l")
+        return y - looks.digamma() + looks.log(), looks.polygamma(1)
+    if "LogPoissonNoise" in kinds:
+        return y, (setting("mu") * y).exp() / (setting("N0") * setting("mu") ** 2)
+    if "SaltPepperNoise" in kinds:
+        salt, kept = setting("s"), 1 - setting("s") - setting("p")
+        unbiased = (y - salt) / kept
+        return unbiased, unbiased**2 - (y**2 - salt) / kept
+    if hasattr(model, "gain"):  # Poisson, with or without a Gaussian part
+        scaled = y if getattr(model, "normalize", True) else setting("gain") * y
+        return scaled, setting("gain") * scaled + setting("sigma") ** 2
+    return y, None if getattr(model, "sigma", None) is None else setting("sigma") ** 2
 
 
 class DeepinvDenoiser(ProbedDenoiser):
