@@ -15,6 +15,7 @@ import typer
 from unrolled_vamp.cli.console import print_table, warn
 from unrolled_vamp.cli.options import DeviceOption, LayoutOption, usable_device
 from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.io.atomic import expand_home
 from unrolled_vamp.io.shipped import shipped_folder
 
 if TYPE_CHECKING:
@@ -147,7 +148,7 @@ def run_folder(out: Path | None, name: str) -> Iterator[Path]:
     """The folder that was asked for, or a fresh one. A run that stops is told how to go on."""
     from unrolled_vamp.training.run.folder import holds_a_run
 
-    folder = _fresh_folder(name) if out is None else out.expanduser()
+    folder = _fresh_folder(name) if out is None else expand_home(out)
     try:
         yield folder
     except (KeyboardInterrupt, SystemExit, OSError):

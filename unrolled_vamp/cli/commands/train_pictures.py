@@ -9,6 +9,7 @@ import typer
 from unrolled_vamp.cli.commands.train import report, run_folder
 from unrolled_vamp.cli.options import DeviceOption, SeedOption, usable_device
 from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.io.atomic import expand_home
 
 
 class Family(enum.StrEnum):
@@ -50,7 +51,7 @@ def train_pictures(
     from unrolled_vamp.tasks.imaging.training.pictures import PictureData, PictureReconstruction
     from unrolled_vamp.training import Stage, fit
 
-    folder = folder.expanduser()
+    folder = expand_home(folder)
     net = load(model, usable_device(device)).requires_grad_()
     if not isinstance(net, ImageNetwork):
         raise InputError(f"{model} is not a network for pictures. Leave --model out.")

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.io.atomic import expand_home
 
 MODEL_FILE, STATE_FILE, LOG_FOLDER = "model.safetensors", "training-state.pt", "logs"
 STARTED_FILE = ".started"
@@ -26,7 +27,7 @@ def claimed(
 
     Only the process that ``leads`` writes. A run that is refused leaves nothing behind.
     """
-    folder = None if name is None else Path(name).expanduser()
+    folder = None if name is None else expand_home(name)
     if resume and folder is None:
         raise InputError("To resume a run, name its folder (--out).")
     if resume and folder is not None and not holds_a_run(folder):
