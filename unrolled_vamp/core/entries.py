@@ -23,11 +23,7 @@ def entries(array: Any, name: str) -> Tensor:
             return array
         check_size(array.shape)
         return array.to_dense()
-    if _has_masked_entries(array):
-        raise InputError(
-            f"{name} has masked entries, and a mask is not read. Leave them out (for measurements, "
-            "with their rows of A), or fill them in."
-        )
+    check_unmasked(array, name)
     if isinstance(array, MaskedTensor):
         return entries(array.get_data(), name)
     pandas = sys.modules.get("pandas")
@@ -59,6 +55,15 @@ def check_size(shape: Sequence[int]) -> None:
         raise InputError(
             f"A {' x '.join(map(str, shape))} matrix is over the limit of {MAX_MATRIX_ENTRIES:,} "
             "entries. Use a structured or matrix-free operator."
+        )
+
+
+def check_unmasked(array: Any, name: str) -> None:
+    """Refuse masked entries, whose hidden values a conversion would expose."""
+    if _has_masked_entries(array):
+        raise InputError(
+            f"{name} has masked entries, and a mask is not read. Leave them out (for measurements, "
+            "with their rows of A), or fill them in."
         )
 
 
