@@ -9,6 +9,7 @@ from scipy.sparse.linalg import LinearOperator, aslinearoperator
 
 import unrolled_vamp as uvamp
 from unrolled_vamp.operators.convert import as_matrix, as_operator
+from unrolled_vamp.operators.matrices.matrix import Matrix
 
 FORMS = {
     "frame": pd.DataFrame,
@@ -40,7 +41,7 @@ def test_every_form_works_wherever_a_matrix_does(form):
     for use in (
         lambda A: uvamp.Dense(A)(x),
         lambda A: uvamp.RealDense(A)(x),
-        lambda A: uvamp.Matrix(A)(x),
+        lambda A: Matrix(A)(x),
         lambda A: uvamp.Blockwise(A, 4, (12, 16))(x),
         lambda A: uvamp.reconstruct(np.eye(9), y[0], basis=A).estimate,
         lambda A: uvamp.train_automatically(A, x, 0.1, depth=1, steps=1, progress=False)[0](y),
@@ -73,7 +74,7 @@ def never(_):
         (torch.zeros(10**6, 10**6, layout=torch.sparse_coo), "over the limit"),
         (uvamp.IIDGaussian(10**6, 10**6), "over the limit"),
         (uvamp.Mask(np.ones((300, 300), bool)), "over the limit"),
-        (uvamp.Matrix(np.ones((2, 3, 4))), "one matrix for each signal"),
+        (Matrix(np.ones((2, 3, 4))), "one matrix for each signal"),
         (LinearOperator((8, 8), np.abs, dtype=float), "not linear"),
         (aslinearoperator(A * np.nan), "holds nan"),
         (aslinearoperator(A * 0), "all zero"),
