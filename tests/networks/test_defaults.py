@@ -81,7 +81,7 @@ def test_a_healthy_run_says_nothing(depth):
     ensemble = uvamp.IIDGaussian(250, 500)
     with warnings.catch_warnings(action="error"):
         uvamp.VAMP(ensemble, SPARSE, NOISE, depth)(y)
-        uvamp.AMP(ensemble, SPARSE, depth)(y)
+        uvamp.AMP(ensemble, SPARSE, depth, damping=0.95)(y)
         uvamp.GeneralizedVAMP(ensemble, SPARSE, uvamp.Sign(), depth)(y > 0)
 
 

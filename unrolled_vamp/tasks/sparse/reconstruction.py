@@ -13,7 +13,6 @@ from unrolled_vamp.core.messages import WHOLE_VECTOR
 from unrolled_vamp.core.tensors import (
     TensorLike,
     abs2,
-    as_tensor,
     matmul,
     to_complex,
     to_double,
@@ -26,7 +25,7 @@ from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.networks.health import Health
 from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.operators.base import Operator
-from unrolled_vamp.operators.convert import as_operator
+from unrolled_vamp.operators.convert import as_matrix
 from unrolled_vamp.priors.mixtures import Gaussian
 from unrolled_vamp.tasks.sparse.attempts import plan, solve
 from unrolled_vamp.tasks.sparse.bases import basis_matrix
@@ -237,25 +236,10 @@ def chunk_size(length: int, device: torch.device) -> int:
 
 def _as_matrix(A: Any) -> tuple[Tensor, Operator]:
     """A's entries, and an operator that knows the shapes of x and y."""
-    if hasattr(A, "toarray"):  # SciPy's sparse matrices
-        check_matrix_size(*A.shape)
-        A = A.toarray()
-    if as_operator.dispatch(type(A)) is as_operator.dispatch(object):
-        matrix = check_matrix(as_tensor(A, "The matrix A").detach())
-        return matrix, Operator((matrix.shape[1],), (matrix.shape[0],))
-    operator = as_operator(A, False)
-    if operator.batch_shape:
+    if isinstance(A, Operator) and A.batch_shape:
         raise InputError("reconstruct takes one matrix for all signals. Call it once per matrix.")
-    check_matrix_size(operator.rows, operator.columns)
-    impulses = torch.arange(operator.columns, device=operator.device)
-    columns = [
-        operator((impulses == some[:, None]).double().unflatten(1, operator.input_shape)).flatten(1)
-        for some in impulses.split(chunk_size(operator.columns, operator.device))
-    ]
-    matrix = torch.cat(columns).T
-    # A transform leaves rounding errors where a column is zero.
-    matrix = _without_dust(matrix, torch.finfo(matrix.dtype).eps * matrix.norm())
-    return check_matrix(matrix), operator
+    matrix = as_matrix(A)
+    return matrix, A if isinstance(A, Operator) else Operator((matrix.shape[1],), (len(matrix),))
 
 
 def _in_basis(matrix: Tensor, basis: Tensor, rounding: float) -> Tensor:
