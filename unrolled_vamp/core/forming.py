@@ -1,6 +1,7 @@
 """The matrix of a linear map that is known only by its products."""
 
 import contextlib
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -27,7 +28,7 @@ def form_operator(operator: Any, name: str) -> Tensor:
 
     forward = flat(operator.product, operator.input_shape)
     adjoint = flat(operator.adjoint_product, operator.output_shape)
-    return _form(forward, adjoint, operator.rows, operator.columns)
+    return _form(forward, adjoint, math.prod(operator.output_shape), operator.columns)
 
 
 def form_linear_operator(operator: Any) -> Tensor:

@@ -156,3 +156,20 @@ def test_a_known_noise_variance_is_a_floor():
 def test_bad_arguments_name_the_cause(call, message):
     with pytest.raises(uvamp.InputError, match=message):
         call()
+
+
+def test_an_operator_for_real_signals_counts_each_sample_twice():
+    x = uvamp.BernoulliGaussian(0.08).sample(128, 0, torch.float64)
+    mask = torch.cat([torch.zeros(1), uvamp.patterns.random_mask(63, 0.35), torch.zeros(64)])
+    operator = uvamp.MaskedFourier(mask, real=True)
+    result = uvamp.reconstruct(operator, operator(x))
+    assert not result.estimate.is_complex() and result.reliable
+    assert (result.estimate - x).norm() < 1e-5 * x.norm()
+
+
+def test_a_recording_that_is_only_sampled_is_not_vouched_for(shared_data):
+    x = np.load(shared_data / "ecg/test-signals.npy")[:40].astype(float)
+    A = np.eye(256)[np.random.default_rng(0).choice(256, 64, replace=False)]
+    result = uvamp.reconstruct(A, x @ A.T, basis="dct")
+    failed = np.square(result.estimate.numpy() - x).sum(1) > 0.1 * np.square(x).sum(1)
+    assert failed.any() and not result.reliable[failed].any()
