@@ -1,10 +1,11 @@
 # One network for pictures under any operator: first its denoiser alone, then end to end.
-#   python train/prepare_pictures.py && unrolled-vamp train image
-# bfloat16 suits a GPU or a CPU with AMX. Turn it off on any other.
+#   python train/prepare_pictures.py CID22_FOLDER && unrolled-vamp train image
+# That script says where to get CID22 (Sneyers, Ben Baruch and Vaxman; CC BY-SA 4.0).
+# bfloat16 suits a GPU, or a CPU with AMX or AVX-512 BF16. Turn it off on any other.
 model:
   type: ImageNetwork
   operator: null
-  denoiser: {type: UNetDenoiser}
+  denoiser: {type: UNetDenoiser, widths: [48, 64, 96], blocks: [2, 1, 3], variance_output: true}
   depth: 12
   learn: true
 data: &pictures
@@ -12,20 +13,23 @@ data: &pictures
   folder: runs/pictures/training
   validation_folder: runs/pictures/validation
   size: 66
-  collaged: 0.6
+  collaged: 0.25
+  phased: 0.12
   validation_size: 6
 stages:
   - &denoising
-    loss: {kind: picture-denoising, bfloat16: true}
-    data: {<<: *pictures, size: 64, operators: {}}
+    loss: &loss {kind: picture-denoising, deviations: [0.004, 1], variance_weight: 0.05, bfloat16: true}
+    data: {<<: *pictures, size: 96, operators: {}}
     only: denoiser
-    steps: 10000
-    batch_size: 16
-    learning_rate: 1.2e-3
+    steps: 60000
+    batch_size: 12
+    learning_rate: 1e-3
     validate_every: 1000
-  - <<: *denoising  # Again, nearer the noise levels at which reconstructions end.
-    loss: {kind: picture-denoising, bfloat16: true, deviations: [0.008, 0.5]}
-    learning_rate: 8e-4
+  - <<: *denoising  # Briefly in the precision that it will run in.
+    loss: {<<: *loss, bfloat16: false}
+    steps: 1000
+    learning_rate: 3e-5
+    validate_every: 250
   - loss: {kind: picture-reconstruction, bfloat16: true}
     steps: 1400
     batch_size: 4

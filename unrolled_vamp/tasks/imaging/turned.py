@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from unrolled_vamp.core.denoiser import Denoiser
-from unrolled_vamp.core.messages import Message
+from unrolled_vamp.core.messages import Estimate, Message, Posterior
 from unrolled_vamp.denoisers.probed import ProbedDenoiser
 
 # The axes to flip, and whether to transpose. Neighbours in the list differ as much as they can.
@@ -33,9 +33,31 @@ class Turned(ProbedDenoiser):
     def probe(self, message: Message) -> Tensor:
         return self.upright.probe(message)
 
+    def forward(self, message: Message) -> Estimate:
+        if not self.has_variance:
+            return super().forward(message)
+        # The groups are those of the picture as given, so their means come after turning back.
+        mean, variance = self.posterior(message)
+        return Estimate(mean, message.groups.mean(variance / message.variance))
+
+    def posterior(self, message: Message) -> Posterior:
+        if not self.has_variance:
+            return super().posterior(message)
+        return Posterior(*map(self._turn_back, self.upright.posterior(self._turn(message))))
+
     def denoise(self, message: Message) -> Tensor:
+        return self._turn_back(self.upright.denoise(self._turn(message)))
+
+    def _turn(self, message: Message) -> Message:
         fields = (field.flip(self.flips) if self.flips else field for field in message[:2])
         value, variance = (field.mT if self.transposes else field for field in fields)
-        estimate = self.upright.denoise(Message(value, variance, message.groups))
-        estimate = estimate.mT if self.transposes else estimate
-        return estimate.flip(self.flips) if self.flips else estimate
+        return Message(value, variance, message.groups)
+
+    def _turn_back(self, field: Tensor) -> Tensor:
+        field = field.mT if self.transposes else field
+        return field.flip(self.flips) if self.flips else field
+
+    @property
+    def has_variance(self) -> bool:
+        """Whether g gives each pixel's posterior variance, and so needs no probe."""
+        return bool(getattr(self.upright, "variance_output", False))

@@ -9,11 +9,12 @@ from torch.nn import functional
 
 from unrolled_vamp.core.checks import check_count
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.messages import Message
+from unrolled_vamp.core.messages import Estimate, Message, Posterior
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.denoisers.probed import ProbedDenoiser
 
 _LARGEST_CHANGE = 10  # noise deviations
+_LARGEST_RATIO = 4  # At an edge that may lie on either side of a pixel, v exceeds t.
 _STRIP_ENTRIES = 2**21  # Larger temporaries are fresh memory each time, which is slow to touch.
 
 
@@ -65,6 +66,19 @@ class _Level(nn.Module):
         return self.after(self.coarser(features).add_(features))
 
 
+class _VarianceHead(nn.Module):
+    """The logit of v/t. It sees only the direction of its features, so units cancel."""
+
+    def __init__(self, width: int, hidden: int = 32) -> None:
+        super().__init__()
+        self.select = nn.Linear(width, hidden - 4, bias=False)
+        self.read = nn.Sequential(nn.Linear(hidden, hidden), nn.ReLU(), nn.Linear(hidden, 4))
+
+    def forward(self, features: Tensor, deviations: Tensor) -> Tensor:
+        seen = torch.cat([self.select(features.movedim(1, -1)), deviations.movedim(1, -1)], -1)
+        return self.read(4 * functional.normalize(seen, dim=-1, eps=1e-30)).movedim(-1, 1) - 3
+
+
 @register
 class UNetDenoiser(ProbedDenoiser):
     """g(r, t) = r − U(r − ⟨r⟩, √t), with U a U-Net that is told the noise level of each pixel.
@@ -73,6 +87,9 @@ class UNetDenoiser(ProbedDenoiser):
     one at a time. U has no biases, so g(a r + b, a² t) = a g(r, t) + b for a > 0: the units of the
     picture do not matter. ``widths`` and ``blocks`` are the channels and residual blocks at half,
     quarter, ... resolution. Untrained, it changes nothing.
+
+    With ``variance_output``, the same pass gives each pixel's posterior variance v, and the
+    divergence is ⟨v/t⟩. Without it, a probe measures the divergence in a second pass.
 
     >>> from unrolled_vamp import Groups
     >>> message = Message(torch.rand(5, 7), torch.full((1, 1), 0.01), Groups(axes=2))
@@ -83,7 +100,12 @@ class UNetDenoiser(ProbedDenoiser):
     low_precision: bool = False
     """Whether to convolve in bfloat16: faster on a GPU or a CPU with AMX, and less exact."""
 
-    def __init__(self, widths: Sequence[int] = (48, 64, 64), blocks: Sequence[int] = (2, 1, 1)):
+    def __init__(
+        self,
+        widths: Sequence[int] = (48, 64, 64),
+        blocks: Sequence[int] = (2, 1, 1),
+        variance_output: bool = False,
+    ) -> None:
         # A smaller probe step drowns in the 10-bit products that GPUs use for convolutions.
         super().__init__(step=0.2)
         if not 1 <= len(widths) == len(blocks) <= 6:
@@ -94,8 +116,26 @@ class UNetDenoiser(ProbedDenoiser):
         self.body = _Level(widths, blocks)
         self.tail = nn.Conv2d(widths[0], 4, 3, padding=1, bias=False)
         nn.init.zeros_(self.tail.weight)
+        self.variance_output = bool(variance_output)
+        self.variance_head = _VarianceHead(widths[0]) if variance_output else None
+
+    def forward(self, message: Message) -> Estimate:
+        if not self.variance_output:
+            return super().forward(message)
+        mean, ratio = self._outputs(message, with_ratio=True)
+        return Estimate(mean, message.groups.mean(ratio))
+
+    def posterior(self, message: Message) -> Posterior:
+        if not self.variance_output:
+            return super().posterior(message)
+        mean, ratio = self._outputs(message, with_ratio=True)
+        return Posterior(mean, ratio * message.variance)
 
     def denoise(self, message: Message) -> Tensor:
+        return self._outputs(message, with_ratio=False)[0]
+
+    def _outputs(self, message: Message, with_ratio: bool) -> list[Tensor]:
+        """g(r, t), and v/t if it is wanted."""
         r, variance, groups = message
         if groups.axes < 2:
             raise InputError(
@@ -103,13 +143,17 @@ class UNetDenoiser(ProbedDenoiser):
                 "matrix on flattened pictures, use Blockwise(matrix, block=shape, shape=shape)."
             )
         if r.numel() == 0:  # pixel_unshuffle leaves an empty batch as it is.
-            return r
+            return [r, r.real]
         if r.is_complex():
-            parts = torch.stack([r.real, r.imag])
-            return torch.complex(*(parts - self._noise(parts, (variance / 2).sqrt())))
-        return r - self._noise(r, variance.sqrt())
+            parts = Message(torch.stack([r.real, r.imag]), variance / 2, groups)
+            mean, *ratios = self._outputs(parts, with_ratio)
+            return [torch.complex(*mean), *(ratio.mean(0) for ratio in ratios)]
+        deviation = variance.sqrt()
+        noise, *logits = self._convolve(r, deviation, with_ratio)
+        limit = _LARGEST_CHANGE * deviation
+        return [r - noise.clamp(-limit, limit), *(_LARGEST_RATIO * z.sigmoid() for z in logits)]
 
-    def _noise(self, r: Tensor, deviation: Tensor) -> Tensor:
+    def _convolve(self, r: Tensor, deviation: Tensor, with_ratio: bool) -> list[Tensor]:
         height, width = r.shape[-2:]
         planes = torch.stack([r - r.mean((-2, -1), keepdim=True), deviation.expand(r.shape)], -3)
         planes = planes.reshape(-1, 2, height, width).to(self.head.weight.dtype)
@@ -122,7 +166,12 @@ class UNetDenoiser(ProbedDenoiser):
             entries = self.widths[0] * planes.shape[-2] * planes.shape[-1]
             chunks = planes.split(max(1, 2 * _STRIP_ENTRIES // entries))
         with torch.autocast(r.device.type, torch.bfloat16) if self.low_precision else nullcontext():
-            noise = torch.cat([self.tail(self.body(self.head(chunk))) for chunk in chunks])
-        noise = functional.pixel_shuffle(noise, 2)
-        limit = _LARGEST_CHANGE * deviation
-        return noise[:, 0, :height, :width].reshape(r.shape).to(r.dtype).clamp(-limit, limit)
+            outputs = torch.cat([self._heads(chunk, with_ratio) for chunk in chunks])
+        outputs = functional.pixel_shuffle(outputs, 2)[..., :height, :width].to(r.dtype)
+        return [output.reshape(r.shape) for output in outputs.unbind(1)]
+
+    def _heads(self, planes: Tensor, with_ratio: bool) -> Tensor:
+        features = self.body(self.head(planes))
+        if self.variance_head is None or not with_ratio:
+            return self.tail(features)
+        return torch.cat([self.tail(features), self.variance_head(features, planes[:, 4:])], 1)

@@ -43,8 +43,11 @@ class Collages:
         axis = torch.arange(size, device=tiles.device) - (size - 1) / 2
         self.rows, self.columns = axis[:, None], axis[None, :]
 
-    def draw(self, count: int, collaged: float) -> Tensor:
-        """(count, size, size) patches in [0, 1]; the share ``collaged`` of them gets leaves."""
+    def draw(self, count: int, collaged: float, phased: float = 0.0) -> Tensor:
+        """(count, size, size) patches in [0, 1]. The share ``collaged`` of them gets leaves.
+
+        The share ``phased`` becomes the real part of a complex scan, in [−1, 1].
+        """
         patches = self._crops(count) ** self._log_uniform(count, 0.6, 1.5)
         patches = torch.where(self._chance(count, 0.3), 1 - patches, patches)
         busy = round(collaged * count)
@@ -56,7 +59,19 @@ class Collages:
             ):
                 canvas = torch.lerp(canvas, fill, cover)
             patches = torch.cat([canvas, patches[busy:]])
+        if phased:
+            patches = torch.where(self._chance(count, phased), self._scanned(patches), patches)
         return patches
+
+    def _scanned(self, patches: Tensor) -> Tensor:
+        """Under a smooth phase, and half of the time as an object before an empty background."""
+        count = len(patches)
+        # With the phase folded into the coil maps, one part is all of the picture and one is faint.
+        quarters = self._uniform(count, 0, 4)
+        quarters = torch.where(self._chance(count, 0.5), quarters.floor(), quarters)
+        phase = quarters * (math.pi / 2) + self._field(count, 4) * self._log_uniform(count, 0.1, 2)
+        background = self._shapes(count) * self._chance(count, 0.5)
+        return patches * phase.cos() * (1 - background)
 
     def _crops(self, count: int) -> Tensor:
         # Crops that are turned by quarters only keep the picture's own pixels, unblurred.

@@ -26,6 +26,7 @@ Family = Literal["scrambled", "blocks", "fourier", "blur", "pixels"]
 _MIX: dict[Family, float] = {"scrambled": 2, "blocks": 3, "fourier": 2, "blur": 1.5, "pixels": 1.5}
 _MOST_TILES = 4096  # 1 GB
 _FLOOR = 3e-5  # An error of 45 dB, beyond which flat patches would dominate a loss in dB.
+_LEAST_RATIO = 1e-4  # Of v to t. Otherwise one missed edge in a flat patch would swamp a batch.
 
 
 class PictureData(Data):
@@ -37,6 +38,7 @@ class PictureData(Data):
             ``folder``, which is then kept out of training.
         size: The side of a patch.
         collaged: The share of patches that get occluding shapes, to stretch a few pictures.
+        phased: The share of patches that look like one part of a complex scan, with a smooth phase.
         operators: The families of operators and how often each is drawn. Without any, batches hold
             only patches, for a denoising loss.
         validation_size: Patches for each validation operator.
@@ -47,6 +49,7 @@ class PictureData(Data):
     validation_folder: Path | None = None
     size: int = Field(default=132, ge=16, le=512)
     collaged: float = Field(default=0.0, ge=0, le=1)
+    phased: float = Field(default=0.0, ge=0, le=1)
     operators: dict[Family, PositiveFloat] = Field(default=_MIX)
     validation_size: int = Field(default=8, ge=1, le=1024)
 
@@ -68,7 +71,7 @@ class PictureData(Data):
         )
 
     def draw(self, network: Network, count: int, generator: torch.Generator) -> Batch:
-        x = self._patches("training", network, generator).draw(count, self.collaged)
+        x = self._patches("training", network, generator).draw(count, self.collaged, self.phased)
         if not self.operators:
             return Batch(x, x)
         weights = torch.tensor(list(self.operators.values()))
@@ -157,13 +160,33 @@ class PictureDenoising(PictureLoss):
 
     Attributes:
         deviations: The range of the noise's standard deviation, for pictures in [0, 1].
+        variance_weight: The weight of ⟨e/v + log v⟩, which trains a denoiser's variance output v on
+            its squared error e.
     """
 
     kind = "picture-denoising"
     deviations: tuple[PositiveFloat, PositiveFloat] = (0.005, 1.0)
+    variance_weight: NonNegativeFloat = 0.0
 
     def __call__(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
-        x, (low, high) = batch.x, map(math.log, self.deviations)
+        noisy, floor = self._add_noise(batch.x)
+        with self._precision(network):
+            if not self.variance_weight:
+                return _log_error(network.denoiser.denoise(noisy), batch.x, floor)
+            estimate, variance = network.denoiser.posterior(noisy)
+        error = abs2(estimate - batch.x).detach() / noisy.variance
+        ratio = variance / noisy.variance + _LEAST_RATIO
+        misfit = (error / ratio + ratio.log()).mean()
+        return _log_error(estimate, batch.x, floor) + self.variance_weight * misfit
+
+    def errors(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
+        noisy, floor = self._add_noise(batch.x)
+        error = _log_error(network.denoiser.denoise(noisy), batch.x, floor).exp()
+        return (error / abs2(batch.x).mean()).reshape(1)
+
+    def _add_noise(self, x: Tensor) -> tuple[Message, Tensor]:
+        """Noisy patches, and the error below which a patch stops counting in dB."""
+        low, high = map(math.log, self.deviations)
         # A mean of two draws, since a reconstruction spends most of its layers in the middle.
         level = (low + (high - low) * torch.rand(2, len(x), 1, 1, device=x.device).mean(0)).exp()
         side = int(torch.randint(12, 48, ()))
@@ -173,9 +196,4 @@ class PictureDenoising(PictureLoss):
         uneven = torch.rand_like(level) < 0.35
         deviation = level * torch.where(uneven, blocks[:, : x.shape[1], : x.shape[2]], 1.0)
         noisy = Message(x + deviation * torch.randn_like(x), deviation.square(), Groups(2))
-        with self._precision(network):
-            estimate = network.denoiser.denoise(noisy)
-        return _log_error(estimate, x, 2e-3 * level.flatten())
-
-    def errors(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
-        return (self(network, batch, data).exp() / abs2(batch.x).mean()).reshape(1)
+        return noisy, 2e-3 * level.flatten()
