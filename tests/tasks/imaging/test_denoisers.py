@@ -34,7 +34,9 @@ def test_shrinkage_reports_the_mean_of_its_jacobians_diagonal(shape):
 @pytest.fixture
 def unet():
     torch.manual_seed(0)
-    denoiser = uvamp.UNetDenoiser([4, 4], [1, 1]).double().requires_grad_(False)
+    denoiser = (
+        uvamp.UNetDenoiser([4, 4], [1, 1], variance_output=True).double().requires_grad_(False)
+    )
     torch.nn.init.normal_(denoiser.tail.weight)
     return denoiser
 
@@ -52,6 +54,29 @@ def test_unet_gives_each_complex_part_half_the_variance(unet):
     r, variance, groups = message = noisy(8, 8, dtype=torch.complex128)
     alone = unet.denoise(uvamp.Message(r.imag, variance / 2, groups))
     torch.testing.assert_close(unet.denoise(message).imag, alone)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_unets_variance_scales_with_the_picture_and_gives_the_divergence(unet, dtype):
+    r, variance, groups = message = noisy(2, 5, 11, dtype=dtype)
+    mean, spread = unet.posterior(message)
+    assert spread.std() > 0.01 * spread.mean() > 0
+    scaled = unet.posterior(uvamp.Message(1e-9 * (r + 7), 1e-18 * variance, groups))
+    torch.testing.assert_close(1e18 * scaled.variance, spread)
+    torch.testing.assert_close(tuple(unet(message)), (mean, groups.mean(spread / variance)))
+    torch.testing.assert_close(unet.denoise(message), mean)
+
+
+@pytest.mark.parametrize("index", [0, 3])
+def test_the_divergence_of_each_block_costs_no_second_pass(unet, index):
+    passes, blocks = [], uvamp.Blocks((4, 3), (5, 11))
+    unet.head.register_forward_hook(lambda *_: passes.append(1))
+    r = noisy(5, 11).value
+    message, turned = uvamp.Message(r, blocks.mean(r.square()), blocks), Turned(unet, index)
+    value, divergence = turned(message)
+    assert len(passes) == 1
+    torch.testing.assert_close(value, turned.denoise(message))
+    torch.testing.assert_close(blocks.mean(divergence), divergence)
 
 
 def test_unet_refuses_vectors(unet):
