@@ -60,7 +60,7 @@ def test_no_noise_is_an_ordinary_case():
 def test_solve_equals_the_exact_one_group_by_group(exact):
     x, r, spread = torch.randn(3, 16, 24, generator=torch.Generator().manual_seed(0))
     message = uvamp.Message(r, exact.groups.mean((4 * spread).exp().sqrt()), exact.groups)
-    free, y, noise = uvamp.MatrixFree.wrap(exact), exact(x), torch.tensor([0.5])
+    free, y, noise = uvamp.MatrixFree.wrap(exact, tolerance=1e-5), exact(x), torch.tensor([0.5])
     wanted, got = (each.solve(message, each.prepare(y), noise) for each in (exact, free))
     torch.testing.assert_close(got.step, wanted.step, atol=1e-3, rtol=0)
     torch.testing.assert_close(got.divergence, wanted.divergence, atol=0.05, rtol=0)
@@ -69,7 +69,7 @@ def test_solve_equals_the_exact_one_group_by_group(exact):
 def test_a_second_solve_starts_from_the_first():
     calls, matrix = [], A.float()
     operator = uvamp.MatrixFree(
-        lambda x: calls.append(1) or x @ matrix.T, lambda y: y @ matrix, 200
+        lambda x: calls.append(1) or x @ matrix.T, lambda y: y @ matrix, 200, tolerance=1e-5
     )
     prepared, counts = operator.prepare(torch.ones(100)), []
     for _ in range(2):
@@ -128,3 +128,34 @@ def test_a_solve_that_is_cut_short_warns():
 def test_wrong_functions_are_refused(forward, adjoint, message):
     with pytest.raises(uvamp.InputError, match=message):
         uvamp.MatrixFree(forward, adjoint, 200)
+
+
+def test_a_solve_stops_once_the_noise_hides_its_error():
+    calls, matrix = [], uvamp.Haar(100, 200, 100).sample().float()
+    x = torch.randn(2, 200, generator=torch.Generator().manual_seed(0))
+    y, noise = x @ matrix.T, torch.full((2, 1), 0.01)
+    message, solves, counts = uvamp.Message(0 * x, torch.ones(2, 1)), [], []
+    for tolerance in (None, 1e-5):
+        operator = uvamp.MatrixFree(
+            lambda x: calls.append(1) or x @ matrix.T,
+            lambda y: y @ matrix,
+            200,
+            tolerance=tolerance,
+        )
+        calls.clear()
+        solves.append(operator.solve(message, operator.prepare(y), noise))
+        counts.append(len(calls))
+    quick, exact = solves
+    assert counts[0] < 0.6 * counts[1]
+    assert (quick.step - exact.step).norm() < 0.03 * (exact.step - x).norm()
+    torch.testing.assert_close(quick.divergence, exact.divergence, rtol=0.01, atol=0)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_sparse_matrix_keeps_scipys_products_and_passes_gradients():
+    matrix = SPARSE + 1j * SPARSE[::-1]
+    operator, x = uvamp.Sparse(matrix), A[:3].clone().requires_grad_()
+    np.testing.assert_allclose(operator(x).detach(), (matrix @ A[:3].T.numpy()).T)
+    assert torch.autograd.gradcheck(operator, x, fast_mode=True)
+    exported = torch.export.export(operator, (A[:3],)).module()
+    torch.testing.assert_close(exported(A[:3]), operator(A[:3]))

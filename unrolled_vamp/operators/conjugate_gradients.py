@@ -9,6 +9,8 @@ from unrolled_vamp.core.tensors import abs2, is_concrete
 
 Map = Callable[[Tensor], Tensor]
 
+_LEAST_STEPS = 3  # The first steps mend the strongest modes, and may be short long before the end.
+
 
 def ridge_regression(
     product: Map,
@@ -18,11 +20,15 @@ def ridge_regression(
     iterations: int,
     tolerance: float = 0.0,
     guess: Tensor | None = None,
+    accuracy: float = 0.0,
+    precondition: Map | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The z that minimizes ‖target − B z‖² + ridge ‖z‖², by CGLS, and the gradient left over.
+    """The z that minimizes ‖target − B z‖² + ridge ‖z‖², by CGLS, and whether it fell short.
 
-    ``ridge`` is (*batch, 1). A signal stops once its gradient has fallen by ``tolerance``, so its
-    result does not depend on the rest of the batch. The start is the best multiple of ``guess``.
+    ``ridge`` is (*batch, 1). The start is the best multiple of ``guess``. ``precondition`` is a
+    positive definite map near to a multiple of (BᴴB + ridge)⁻¹. Each signal stops on its own, once
+    its gradient has fallen by ``tolerance``, or a step has lowered the cost by less than
+    ``accuracy``² · ridge ‖z‖². Such a step is that share of z's posterior deviation.
     """
     batch = ridge.shape[:-1]
 
@@ -35,11 +41,22 @@ def ridge_regression(
     def quotient(top: Tensor, bottom: Tensor, valid: Tensor) -> Tensor:
         return torch.where(valid, top / torch.where(valid, bottom, 1), 0)
 
-    def advance(z: Tensor, residual: Tensor, along: Tensor, slope: Tensor) -> tuple[Tensor, Tensor]:
+    def inner(left: Tensor, right: Tensor) -> Tensor:
+        return total((left.conj() * right).real)
+
+    def advance(z: Tensor, residual: Tensor, along: Tensor, slope: Tensor) -> tuple[Tensor, ...]:
         image = product(along)
         curvature = total(abs2(image)) + ridge * total(abs2(along))
         length = quotient(slope, curvature, curvature > 0)
-        return z + times(length, along), residual - times(length, image)
+        return z + times(length, along), residual - times(length, image), length * slope
+
+    def descent(gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The direction that a gradient asks for, the slope along it, and the gradient's size."""
+        size = total(abs2(gradient))
+        if precondition is None:
+            return gradient, size, size
+        direction = precondition(gradient)
+        return direction, inner(gradient, direction), size
 
     gradient = adjoint(target)
     first = total(abs2(gradient))
@@ -47,15 +64,18 @@ def ridge_regression(
     enough = first * max(tolerance, 8 * torch.finfo(first.dtype).eps) ** 2
     z, residual = torch.zeros_like(gradient), target
     if guess is not None:
-        z, residual = advance(z, residual, guess, total((guess.conj() * gradient).real))
+        z, residual, _ = advance(z, residual, guess, inner(guess, gradient))
         gradient = adjoint(residual) - times(ridge, z)
-    direction, size = gradient, total(abs2(gradient))
-    for _ in range(iterations):
-        active = size > enough
+    direction, slope, size = descent(gradient)
+    active, gained = size > enough, first
+    for count in range(iterations):
         if tolerance and is_concrete(active) and not active.any():
             break
-        z, residual = advance(z, residual, direction, size * active)
-        gradient = adjoint(residual) - times(ridge, z)
-        previous, size = size, total(abs2(gradient))
-        direction = gradient + times(quotient(size, previous, active), direction)
-    return z, quotient(size, first, first > 0).detach().sqrt()
+        z, residual, gained = advance(z, residual, direction, slope * active)
+        previous, (steepest, slope, size) = slope, descent(adjoint(residual) - times(ridge, z))
+        direction = steepest + times(quotient(slope, previous, active), direction)
+        active = active & (size > enough)
+        if accuracy and count + 1 >= _LEAST_STEPS:
+            active = active & (gained > accuracy**2 * ridge * total(abs2(z)))
+    is_steep = size > max(accuracy, 0.01) ** 2 * first
+    return z, active & is_steep & (gained > ridge * total(abs2(z)))

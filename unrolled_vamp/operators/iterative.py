@@ -11,10 +11,12 @@ from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Correction, Groups, Message
 from unrolled_vamp.core.tensors import abs2, is_concrete, real_dtype, seeded
 from unrolled_vamp.operators.base import Operator, Problem
-from unrolled_vamp.operators.conjugate_gradients import ridge_regression
+from unrolled_vamp.operators.conjugate_gradients import Map, ridge_regression
 
 # Small signals and groups get several probes, so that the divergence is good to a few percent.
 _PROBED_ENTRIES, _MOST_PROBES, _TYPICAL_GROUP = 8192, 16, 1024
+# In posterior deviations. An Onsager correction amplifies a solve's error, so it needs the finer.
+_STEP_ACCURACY, _SOLVE_ACCURACY, _TOLERANCE = 0.05, 0.01, 1e-5
 
 
 class Workspace(NamedTuple):
@@ -27,24 +29,29 @@ class Workspace(NamedTuple):
 class IterativeOperator(Operator):
     """Solves by conjugate gradients, and finds the divergence by solving for fixed ±1 probes.
 
-    It takes a variance for each of its ``groups``, whatever they are. A solve ends when its
-    gradient has fallen by ``tolerance``, or after ``iterations``. Subclasses define both products
-    and then call :meth:`calibrate`.
+    It takes a variance for each of its ``groups``, whatever they are. A solve ends after
+    ``iterations``, or once its steps are small beside the error that the layer leaves anyway. With
+    a ``tolerance``, it goes on until its gradient has fallen by that much. Subclasses define both
+    products and then call :meth:`calibrate`.
     """
 
     probes: Tensor
+    support: Tensor | None
+    """True where x may be other than 0, if that is known. Elsewhere a solve gives exactly 0."""
 
     def __init__(
         self,
         input_shape: tuple[int, ...],
         output_shape: tuple[int, ...],
         iterations: int,
-        tolerance: float,
+        tolerance: float | None,
         groups: Groups | None = None,
+        support: Tensor | None = None,
     ) -> None:
         super().__init__(input_shape, output_shape)
         self.iterations = check_count("iterations", iterations, high=10**6)
-        self.tolerance = check_positive("tolerance", tolerance, high=0.1)
+        self.tolerance = None if tolerance is None else check_positive("tolerance", tolerance, 0.1)
+        self.register_buffer("support", support, persistent=False)
         self.groups = groups or self.groups
         self.is_grouped = not self.groups.is_whole
         size = min(self.columns, _TYPICAL_GROUP) if self.is_grouped else self.columns
@@ -87,20 +94,39 @@ class IterativeOperator(Operator):
         return prepared._replace(y=y)
 
     def solve(self, message: Message, prepared: Workspace, noise_variance: Tensor) -> Correction:
-        step = self.step(message, prepared, noise_variance)
+        step = self._step(message, prepared, noise_variance, _SOLVE_ACCURACY)
         probes = self._probes(step.shape[: -len(self.input_shape)], step.dtype)
         # Scaled to each entry's deviation, the probed map is symmetric, which steadies its trace.
         scale = message.variance.sqrt()
-        seen = self._fit("probes", self.product(scale * probes), message, prepared, noise_variance)
+        echo = self.product(scale * probes)
+        seen = self._fit("probes", echo, message, prepared, noise_variance, _SOLVE_ACCURACY)
+        if self.support is not None:
+            seen = torch.where(self.support, seen, scale * probes)
         complement = self.groups.mean((probes * seen).real.mean(0) / scale).clamp(1e-4, 1 - 1e-6)
         return Correction(step, 1 - complement, complement)
 
     def step(self, message: Message, prepared: Workspace, noise_variance: Tensor) -> Tensor:
-        residual = prepared.y - self.product(message.value)
-        return self._fit("step", residual, message, prepared, noise_variance)
+        return self._step(message, prepared, noise_variance, _STEP_ACCURACY)
+
+    def preconditioner(self, ridge: Tensor) -> Map | None:
+        """A map near to a multiple of (AᴴA + ridge)⁻¹, or None. ``ridge`` is (*batch, 1)."""
+        return None
+
+    def _step(
+        self, message: Message, workspace: Workspace, noise: Tensor, accuracy: float
+    ) -> Tensor:
+        residual = workspace.y - self.product(message.value)
+        step = self._fit("step", residual, message, workspace, noise, accuracy)
+        return step if self.support is None else torch.where(self.support, step, -message.value)
 
     def _fit(
-        self, name: str, target: Tensor, message: Message, workspace: Workspace, noise: Tensor
+        self,
+        name: str,
+        target: Tensor,
+        message: Message,
+        workspace: Workspace,
+        noise: Tensor,
+        accuracy: float,
     ) -> Tensor:
         typical = message.variance.flatten(-len(self.input_shape)).mean(-1, keepdim=True)
         scale = (message.variance / self.per_signal(typical)).sqrt()
@@ -109,17 +135,19 @@ class IterativeOperator(Operator):
         # A solve that starts at its answer takes no steps, and so would have no gradient.
         cold = target.requires_grad or ridge.requires_grad
         previous = None if cold else workspace.solutions.get(name)
-        solution, left = ridge_regression(
+        solution, fell_short = ridge_regression(
             lambda z: self.product(scale * z),
             lambda misfit: scale * self.adjoint_product(misfit),
             target,
             ridge.expand(*target.shape[: -len(self.output_shape)], 1),
             self.iterations,
-            self.tolerance,
+            self.tolerance or _TOLERANCE,
             None if previous is None else scale * previous,
+            0.0 if self.tolerance else accuracy,
+            self.preconditioner(ridge),
         )
         workspace.solutions[name] = (solution / scale).detach()
-        if is_concrete(left) and (left > max(0.01, self.tolerance)).any():
+        if is_concrete(fell_short) and fell_short.any():
             warnings.warn(
                 f"Conjugate gradients did not converge in {self.iterations} iterations. Give the "
                 "operator more iterations, or the network a larger noise variance.",

@@ -1,6 +1,5 @@
 """Operators given by two functions, or by a SciPy or PyLops ``LinearOperator``."""
 
-from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -9,50 +8,58 @@ from torch import Tensor
 
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Groups
-from unrolled_vamp.core.shapes import Shape, check_shape
-from unrolled_vamp.core.tensors import as_tensor, seeded, to_complex, to_precision
+from unrolled_vamp.core.shapes import Shape, check_mask, check_shape
+from unrolled_vamp.core.tensors import TensorLike, as_tensor, seeded, to_complex, to_precision
+from unrolled_vamp.operators.adjoints import AutogradAdjoint, Map, check_pair
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.iterative import IterativeOperator
-
-Map = Callable[[Tensor], Tensor]
 
 
 class MatrixFree(IterativeOperator):
     """A given by ``forward``, from (B, *shape) to (B, ...), and its ``adjoint``.
 
-    Both are checked against each other at once. Gradients pass through them, and reach their
-    parameters if they are modules. A function cannot be saved, so give this operator to each call
-    of a network that will be.
+    Without an ``adjoint``, autograd finds it, at about twice the cost. Both are checked against
+    each other at once. Gradients pass through them, and reach their parameters if they are modules.
+    A function cannot be saved, so give this operator to each call of a network that will be.
 
     Args:
-        dtype: what the functions take, if they take only one precision.
+        support: a mask of the entries of x that may be other than 0.
+        dtype: what the functions take, if they take only one precision. Without an ``adjoint``, a
+            real one also says that x is real though y is complex.
         device: where they run.
         groups: the entries that share a variance, such as ``WaveletBasis.subbands``.
-        iterations, tolerance: when each solve ends.
+        iterations: the most steps of a solve.
+        tolerance: how far a solve's gradient must fall; by default, as far as the layer needs.
         batch: B, if the functions hold a different map for each of B signals.
 
-    >>> sums = MatrixFree(lambda x: x.cumsum(-1), lambda y: y.flip(-1).cumsum(-1).flip(-1), 3)
-    >>> sums(torch.ones(3))
-    tensor([1., 2., 3.])
+    >>> sums = MatrixFree(lambda x: x.cumsum(-1), shape=3)
+    >>> sums(torch.ones(3)), sums.adjoint(torch.ones(3))
+    (tensor([1., 2., 3.]), tensor([3., 2., 1.]))
     """
 
     def __init__(
         self,
         forward: Map,
-        adjoint: Map,
-        shape: Shape,
+        adjoint: Map | None = None,
+        shape: Shape | None = None,
         *,
+        support: TensorLike | None = None,
         dtype: torch.dtype | None = None,
         device: torch.device | str = "cpu",
         groups: Groups | None = None,
         iterations: int = 200,
-        tolerance: float = 1e-5,
+        tolerance: float | None = None,
         batch: int | None = None,
     ) -> None:
+        if shape is None:
+            raise InputError("MatrixFree needs the shape of x: MatrixFree(forward, shape=(H, W)).")
         shape = check_shape("shape", shape)
+        inside = None if support is None else _check_support(support, shape).to(device)
         x = torch.randn(batch or 2, *shape, generator=seeded(0, "adjoint"), dtype=dtype)
-        y, back = _check_pair(forward, adjoint, x.to(device))
-        super().__init__(shape, tuple(y.shape[1:]), iterations, tolerance, groups)
+        if adjoint is None:
+            adjoint = AutogradAdjoint(forward, x.to(device), may_be_complex=dtype is None)
+        y, back = check_pair(forward, adjoint, x.to(device))
+        super().__init__(shape, tuple(y.shape[1:]), iterations, tolerance, groups, inside)
         self.forward_map, self.adjoint_map, self.dtype = forward, adjoint, dtype
         self.is_complex = y.is_complex()
         self.real_signals = y.is_complex() and not back.is_complex()
@@ -69,6 +76,7 @@ class MatrixFree(IterativeOperator):
         if isinstance(operator, Operator):
             options.setdefault("groups", operator.groups)
             options.setdefault("device", operator.device)
+            options.setdefault("support", getattr(operator, "support", None))
             return cls(operator, operator.adjoint_product, operator.input_shape, **options)
         rows, columns = operator.shape
         signal = check_shape("shape", shape or getattr(operator, "dims", columns))
@@ -87,10 +95,15 @@ class MatrixFree(IterativeOperator):
 
     def product(self, x: Tensor) -> Tensor:
         is_complex = self.is_complex and not self.real_signals
+        x = self._confine(x)
         return self._call(self.forward_map, x, is_complex, self.input_shape, self.output_shape)
 
     def adjoint_product(self, y: Tensor) -> Tensor:
-        return self._call(self.adjoint_map, y, self.is_complex, self.output_shape, self.input_shape)
+        x = self._call(self.adjoint_map, y, self.is_complex, self.output_shape, self.input_shape)
+        return self._confine(x)
+
+    def _confine(self, x: Tensor) -> Tensor:
+        return x if self.support is None else torch.where(self.support, x, 0)
 
     def _call(
         self,
@@ -128,40 +141,8 @@ class _NumPyMap(torch.autograd.Function):
         return _NumPyMap.apply(gradients[0], *context.maps), None, None
 
 
-@torch.no_grad()
-def _check_pair(forward: Map, adjoint: Map, x: Tensor) -> tuple[Tensor, Tensor]:
-    """Return A x and Aᴴ A x, having seen that ⟨A x, y⟩ = ⟨x, Aᴴ y⟩ for each signal."""
-    y = _try("forward", forward, x)
-    back = _try("adjoint", adjoint, y)
-    if back.shape != x.shape:
-        raise InputError(
-            f"adjoint must return the shape {tuple(x.shape)}, not {tuple(back.shape)}."
-        )
-    if back.is_complex() and not x.is_complex():
-        return _check_pair(forward, adjoint, to_complex(x) + 1j * x.roll(1, -1))
-    # y = A x shows a wrong factor best, and a random y an adjoint that is wrong off A's range.
-    noise = torch.randn(y.shape, generator=seeded(1, "adjoint"), dtype=y.dtype).to(y.device)
-    for target, returned in ((y, back), (noise, _try("adjoint", adjoint, noise))):
-        terms = (y.conj() * target).real.flatten(1).double()
-        left, right = terms.sum(1), (x.conj() * returned).real.flatten(1).double().sum(1)
-        wrong = ~((left - right).abs() <= 0.01 * (terms.norm(dim=1) + 0.1 * left.abs()))
-        if wrong.any():
-            raise InputError(
-                f"adjoint is not the adjoint of forward: for some x, ⟨A x, y⟩ = "
-                f"{left[wrong][0]:.6g} but ⟨x, Aᴴ y⟩ = {right[wrong][0]:.6g}. Look for an inverse "
-                'in place of the transpose, an FFT without norm="ortho", or an unflipped kernel.'
-            )
-    return y, back
-
-
-def _try(name: str, function: Map, values: Tensor) -> Tensor:
-    needs = f"{name} must take a {values.dtype} batch of shape {tuple(values.shape)}"
-    try:
-        result = function(values)
-    except (RuntimeError, TypeError, ValueError, IndexError) as error:
-        raise InputError(
-            f"{needs}, but it failed: {error}. If it needs another precision, pass dtype."
-        ) from error
-    if not isinstance(result, Tensor) or result.ndim < 2 or len(result) != len(values):
-        raise InputError(f"{needs} and return a tensor with the same first axis.")
-    return result
+def _check_support(support: TensorLike, shape: tuple[int, ...]) -> Tensor:
+    inside = check_mask(support) > 0
+    if inside.shape != shape:
+        raise InputError(f"support must have the shape of x, {shape}, not {tuple(inside.shape)}.")
+    return inside

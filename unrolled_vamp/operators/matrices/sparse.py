@@ -1,19 +1,22 @@
 """A sparse matrix that is too large to factorize."""
 
 import math
+import warnings
 from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from unrolled_vamp.core.checks import check_finite
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.shapes import Shape, check_shape
-from unrolled_vamp.core.tensors import abs2, real_dtype, to_complex
+from unrolled_vamp.core.tensors import abs2, is_concrete, real_dtype
 from unrolled_vamp.core.values import FixedArray
 from unrolled_vamp.operators.iterative import IterativeOperator
+
+Entries = tuple["Pattern", Tensor]
 
 
 @register
@@ -32,7 +35,7 @@ class Sparse(IterativeOperator):
         matrix: Any,
         shape: Shape | None = None,
         iterations: int = 200,
-        tolerance: float = 1e-5,
+        tolerance: float | None = None,
     ) -> None:
         if hasattr(matrix, "tocoo"):
             listed = matrix.tocoo()
@@ -51,6 +54,7 @@ class Sparse(IterativeOperator):
         self.transposed_values = FixedArray(transposed.values().conj())
         self.register_buffer("places", matrix.indices().clone())
         self.register_buffer("transposed_places", transposed.indices().clone())
+        self.pattern, self.transposed_pattern = _pattern(matrix), _pattern(transposed)
         self.is_complex = self.values.is_complex
         self.to(matrix.device).calibrate()
 
@@ -68,11 +72,16 @@ class Sparse(IterativeOperator):
         return abs2(self.values.like(like)).sum().reshape(1).to(real_dtype(like))
 
     def product(self, x: Tensor) -> Tensor:
-        return _multiply(self.places, self.values.like(x), self.rows, x.flatten(-len(self.shape)))
+        return sparse_product(x.flatten(-len(self.shape)), *self._entries(x))
 
     def adjoint_product(self, y: Tensor) -> Tensor:
-        flat = _multiply(self.transposed_places, self.transposed_values.like(y), self.columns, y)
-        return flat.unflatten(-1, self.shape)
+        return sparse_product(y, *self._entries(y)[::-1]).unflatten(-1, self.shape)
+
+    def _entries(self, like: Tensor) -> list[Entries]:
+        return [
+            (self.pattern, self.values.like(like)),
+            (self.transposed_pattern, self.transposed_values.like(like)),
+        ]
 
 
 def _checked(places: Tensor, values: Any, size: tuple[int, ...]) -> Tensor:
@@ -80,11 +89,62 @@ def _checked(places: Tensor, values: Any, size: tuple[int, ...]) -> Tensor:
     return torch.sparse_coo_tensor(places, values, size, check_invariants=True)
 
 
-def _multiply(places: Tensor, values: Tensor, rows: int, x: Tensor) -> Tensor:
-    if values.is_complex() or x.is_complex():
-        values, x = to_complex(values), to_complex(x)
-    size = (rows, x.shape[-1])
-    matrix = torch.sparse_coo_tensor(
-        places, values, size, check_invariants=False, is_coalesced=True
-    )
-    return (matrix @ x.reshape(-1, size[1]).T.contiguous()).T.reshape(*x.shape[:-1], rows)
+class Pattern(nn.Module):
+    """The places of a sparse matrix: row i has the columns ``indices[starts[i]:starts[i + 1]]``."""
+
+    starts: Tensor
+    indices: Tensor
+
+    def __init__(self, starts: Tensor, indices: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("starts", starts.int(), persistent=False)
+        self.register_buffer("indices", indices.int(), persistent=False)
+
+    def multiply(self, values: Tensor, columns: Tensor) -> Tensor:
+        """The matrix with these real values, times real or complex columns."""
+        if columns.is_complex():  # Several times faster than torch's complex product.
+            parts = self.multiply(values, torch.view_as_real(columns.resolve_conj()).flatten(1))
+            return torch.view_as_complex(parts.unflatten(1, (-1, 2)).contiguous())
+        size = (len(self.starts) - 1, len(columns))
+        if not is_concrete(columns):  # Compile, export and vmap take no CSR tensor.
+            entries = torch.arange(len(values), device=values.device)
+            rows = torch.searchsorted(self.starts, entries, right=True) - 1
+            terms = values[:, None] * columns[self.indices]
+            return terms.new_zeros(size[0], terms.shape[1]).index_add(0, rows, terms)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+            matrix = torch.sparse_csr_tensor(
+                self.starts, self.indices, values.contiguous(), size, check_invariants=False
+            )
+        return matrix @ columns
+
+
+def sparse_product(x: Tensor, there: Entries, back: Entries) -> Tensor:
+    """A sparse matrix times the last axis of x. ``back`` is its adjoint, for the gradient."""
+    if x.requires_grad and is_concrete(x):
+        return _Product.apply(x, there, back)
+    (pattern, values), columns = there, x.reshape(-1, x.shape[-1]).T.contiguous()
+    result = pattern.multiply(values.real, columns)
+    if values.is_complex():
+        result = result + 1j * pattern.multiply(values.imag, columns)
+    return result.T.reshape(*x.shape[:-1], len(result))
+
+
+class _Product(torch.autograd.Function):
+    """Torch's own gradient would transpose the matrix each time."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, there: Entries, back: Entries) -> Tensor:
+        context.maps, context.is_complex = (back, there), x.is_complex()
+        return sparse_product(x.detach(), there, back).clone()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        gradient = sparse_product(gradients[0], *context.maps)
+        return gradient if context.is_complex else gradient.real, None, None
+
+
+def _pattern(matrix: Tensor) -> Pattern:
+    rows, columns = matrix.indices()
+    bounds = torch.arange(len(matrix) + 1, device=rows.device)
+    return Pattern(torch.searchsorted(rows, bounds), columns)
