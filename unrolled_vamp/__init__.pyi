@@ -84,6 +84,12 @@ from .priors.mixtures import Discrete as Discrete
 from .priors.mixtures import Gaussian as Gaussian
 from .priors.mixtures import GaussianMixture as GaussianMixture
 from .tasks.imaging.network import ImageNetwork as ImageNetwork
+from .tasks.imaging.operators.blur import Blur as Blur
+from .tasks.imaging.operators.calibration import coil_maps as coil_maps
+from .tasks.imaging.operators.calibration import fold_phase as fold_phase
+from .tasks.imaging.operators.calibration import whiten_coils as whiten_coils
+from .tasks.imaging.operators.coils import MultiCoil as MultiCoil
+from .tasks.imaging.operators.radon import Radon as Radon
 from .tasks.imaging.unet import UNetDenoiser as UNetDenoiser
 from .tasks.regression.regressor import VAMPRegressor as VAMPRegressor
 from .tasks.signals.convolutional import ConvDenoiser as ConvDenoiser

@@ -5,6 +5,7 @@ import torch
 
 import unrolled_vamp as uvamp
 from unrolled_vamp.core.registry import registered_types
+from unrolled_vamp.operators.iterative import IterativeOperator
 from unrolled_vamp.operators.matrices.matrix import Matrix
 
 GENERATOR = torch.Generator().manual_seed(5)
@@ -15,6 +16,8 @@ def normal(*shape, dtype=torch.float64):
 
 
 WIDE, COMPLEX, MASK = normal(5, 9), normal(5, 9, dtype=torch.complex128), normal(6, 7) > 0
+MAPS = normal(3, 6, 7, dtype=torch.complex128) * (torch.arange(7) > 1)
+EXACT = {"tolerance": 1e-12}
 OPERATORS = {
     "dense": lambda: uvamp.Dense(WIDE),
     "dense, tall": lambda: uvamp.Dense(WIDE.T),
@@ -33,9 +36,15 @@ OPERATORS = {
     "DCT basis": lambda: uvamp.DCTBasis((4, 5)),
     "wavelet basis": lambda: uvamp.WaveletBasis((8, 12), "db2", 2),
     "in a basis": lambda: uvamp.InBasis(uvamp.ScrambledDCT((4, 5), 0.5), uvamp.DCTBasis((4, 5))),
+    "sparse": lambda: uvamp.Sparse((WIDE * (WIDE > 0)).to_sparse(), (3, 3), **EXACT),
+    "sparse, complex": lambda: uvamp.Sparse((COMPLEX * (WIDE > 0)).to_sparse(), **EXACT),
+    "coils": lambda: uvamp.MultiCoil(MAPS, MASK, **EXACT),
+    "Radon": lambda: uvamp.Radon((6, 7), [0, 25, 90, 140], centre=3.4, **EXACT),
+    "blur": lambda: uvamp.Blur(WIDE[:3, :4].exp(), (5, 6), **EXACT),
+    "blur, with a step": lambda: uvamp.Blur(WIDE[:3, :4].exp(), (3, 4), step=2, **EXACT),
 }
 # These have no solve, or one for another model of x's error, and tests of their own.
-TESTED_ELSEWHERE = {"PlainMatrix", "Channel", "Sparse", "Balanced", "RealDense"}
+TESTED_ELSEWHERE = {"PlainMatrix", "Channel", "Balanced", "RealDense"}
 
 
 @pytest.fixture(params=OPERATORS)
@@ -52,9 +61,19 @@ def dense(operator):
     return operator(units.reshape(-1, *operator.input_shape)).flatten(1).T
 
 
+def trace(operator, matrix):
+    """The trace, or for an iterative operator what its own probes show of it."""
+    if not isinstance(operator, IterativeOperator):
+        return matrix.trace().real
+    probes = operator.probes.flatten(1).to(matrix.dtype)
+    shown = (probes @ matrix @ probes.T).diagonal().real.mean()
+    torch.testing.assert_close(shown, matrix.trace().real, rtol=0.25, atol=0)
+    return shown
+
+
 def test_every_registered_operator_is_here():
     types = registered_types().items()
-    built_in = {name for name, cls in types if cls.__module__.startswith("unrolled_vamp.operators")}
+    built_in = {name for name, cls in types if cls.__module__.startswith("unrolled_vamp.")}
     names = {name for name in built_in if issubclass(registered_types()[name], uvamp.Operator)}
     assert not names - TESTED_ELSEWHERE - {type(make()).__name__ for make in OPERATORS.values()}
 
@@ -62,7 +81,11 @@ def test_every_registered_operator_is_here():
 def test_adjoint_and_energy(operator):
     A, y = dense(operator), normal(2, *operator.output_shape, dtype=dtype_of(operator))
     torch.testing.assert_close(operator.adjoint(y).flatten(1), y.flatten(1) @ A.conj())
-    torch.testing.assert_close(operator.energy(y.real).sum(), A.abs().square().sum())
+    energy = operator.energy(y.real).sum()
+    if isinstance(operator, uvamp.Radon):
+        torch.testing.assert_close(energy, trace(operator, A.mH @ A), rtol=1e-5, atol=0)
+    else:
+        torch.testing.assert_close(energy, A.abs().square().sum())
 
 
 def test_solve_and_divergence(operator):
@@ -72,11 +95,16 @@ def test_solve_and_divergence(operator):
     t, noise = torch.tensor([[[0.3], [2.0]], [[0.1], [1e-3]]], dtype=torch.float64)
     message = uvamp.Message(r, operator.per_signal(t), operator.groups)
     step, divergence, complement = operator.solve(message, operator.prepare(y), noise)
+    support = getattr(operator, "support", None)
     for i in range(2):
         covariance = torch.linalg.inv(A.mH @ A / noise[i] + torch.eye(operator.columns) / t[i])
+        if support is not None:
+            covariance = covariance * support.flatten()
         expected = covariance @ (A.mH @ y[i].flatten() / noise[i] + r[i].flatten() / t[i])
         torch.testing.assert_close((r + step)[i].flatten(), expected)
-        torch.testing.assert_close(divergence[i].mean(), (covariance.diagonal().real / t[i]).mean())
+        torch.testing.assert_close(
+            divergence[i].mean(), trace(operator, covariance / t[i]) / len(A.T)
+        )
     torch.testing.assert_close(divergence + complement, torch.ones_like(divergence))
 
 

@@ -1,0 +1,201 @@
+"""What a scan tells of its own coils: their sensitivities, their noise, and the picture's phase."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.tensors import TensorLike, abs2, to_double, to_precision
+from unrolled_vamp.tasks.imaging.operators.coils import check_coil_array
+
+_LARGEST_CENTRE, _SMALLEST_CENTRE, _KERNEL = 24, 8, 6
+_SIGNAL = 0.008  # Singular values below this share of the largest are taken for noise.
+_INSIDE = 0.9  # The eigenvalue, 1 within the object, below which the maps are 0.
+_COARSE, _POWER_STEPS = 3, 4
+_MOST_COILS = 128
+_RINGS = 5
+
+
+def coil_maps(kspace: TensorLike) -> Tensor:
+    """The coils' sensitivities, by ESPIRiT (Uecker et al. 2014) on the fully sampled centre.
+
+    ``kspace`` is (*slices, coils, H, W), centred, and 0 where it was not sampled. The maps have its
+    shape. Σ|S_c|² is 1 on and around the object and 0 elsewhere, and their phase is that of
+    :func:`fold_phase`.
+
+    >>> x = torch.rand(32, 32, generator=torch.Generator().manual_seed(0))
+    >>> kspace = torch.fft.fftshift(torch.fft.fft2(torch.stack([0.6 * x, 0.8 * x])), (1, 2))
+    >>> coil_maps(kspace)[:, 16, 16].abs()
+    tensor([0.6000, 0.8000])
+    """
+    kspace = _check_kspace(kspace)
+    maps = torch.stack([_espirit(each) for each in kspace.reshape(-1, *kspace.shape[-3:])])
+    return fold_phase(kspace, maps.reshape(kspace.shape))
+
+
+def fold_phase(kspace: TensorLike, maps: TensorLike) -> Tensor:
+    """The maps times the phase of the low-resolution picture, under which x is nearly real.
+
+    A denoiser for pictures then has one part to clean, not two. |x| does not change, and the x of
+    the old maps is the new one times the phase of Σ conj(old) · new.
+    """
+    kspace, maps = _check_scan(kspace, maps)
+    pictures = torch.stack([_low_resolution(k) for k in kspace.reshape(-1, *kspace.shape[-3:])])
+    phase = (maps.conj() * pictures.reshape(kspace.shape)).sum(-3, keepdim=True).sgn()
+    return maps * torch.where(phase == 0, 1, phase)
+
+
+class Whitened(NamedTuple):
+    """A scan with mixed coils. Its picture is the given scan's times ``gain``, (*slices, H, W)."""
+
+    kspace: Tensor
+    maps: Tensor
+    gain: Tensor
+
+
+def whiten_coils(kspace: TensorLike, maps: TensorLike) -> Whitened:
+    """Mix the coils so that their noise is independent and equal, and normalize the maps again.
+
+    The noise's covariance comes from the samples farthest from the centre. As far as signal hides
+    it even there, the coils are left as they are. Recover the picture from ``scan.kspace`` under
+    ``MultiCoil(scan.maps, mask)``, and divide it by ``scan.gain``.
+
+    >>> noise = torch.randn(2, 200, 200, generator=torch.Generator().manual_seed(0))
+    >>> scan = whiten_coils(noise * torch.tensor([1, 3])[:, None, None], torch.ones(2, 200, 200))
+    >>> round(float(scan.kspace[1].std() / scan.kspace[0].std()))
+    1
+    """
+    kspace, maps = _check_scan(kspace, maps)
+    covariances = [_noise_covariance(each) for each in kspace.reshape(-1, *kspace.shape[-3:])]
+    powers, modes = torch.linalg.eigh(torch.stack(covariances))
+    level = powers.mean(-1, keepdim=True)
+    # A dead or a repeated coil has a mode without noise, and without signal.
+    scales = (level / powers.maximum(1e-3 * level)).sqrt()
+    mixing = to_precision((modes * scales.unsqueeze(-2)) @ modes.mH, kspace)
+    mixing = mixing.reshape(*kspace.shape[:-3], *mixing.shape[-2:])
+    mixed, seen = ((mixing @ a.flatten(-2)).unflatten(-1, a.shape[-2:]) for a in (kspace, maps))
+    gain = abs2(seen).sum(-3).sqrt()
+    gain = torch.where(gain > 0, gain, 1)
+    return Whitened(mixed, seen / gain.unsqueeze(-3), gain)
+
+
+def _check_kspace(kspace: TensorLike) -> Tensor:
+    kspace = check_coil_array("kspace", kspace).detach()
+    if kspace.shape[-3] > _MOST_COILS or kspace.shape[-3] > 2 * kspace.shape[-1]:
+        raise InputError(
+            f"kspace must be shaped (coils, H, W), with at most {_MOST_COILS} coils, not "
+            f"{tuple(kspace.shape)}. If the coils lie along the last axis, move it before H and W."
+        )
+    if not (kspace != 0).flatten(-3).any(-1).all():
+        raise InputError("kspace, or a slice of it, is all zero.")
+    return kspace
+
+
+def _check_scan(kspace: TensorLike, maps: TensorLike) -> tuple[Tensor, Tensor]:
+    kspace, maps = _check_kspace(kspace), check_coil_array("maps", maps)
+    if maps.shape not in (kspace.shape, kspace.shape[-3:]):
+        raise InputError(
+            f"maps has shape {tuple(maps.shape)}, but it must have kspace's, {tuple(kspace.shape)}."
+        )
+    return kspace, to_precision(maps, kspace)
+
+
+def _centre(kspace: Tensor) -> tuple[slice, slice]:
+    """A largest block about DC that is fully sampled. Its sides grow in turn, while they can."""
+    sampled = (kspace != 0).any(0)
+
+    def block(sides: list[int]) -> tuple[slice, slice]:
+        top, left = (n // 2 - side // 2 for n, side in zip(sampled.shape, sides, strict=True))
+        return slice(top, top + sides[0]), slice(left, left + sides[1])
+
+    sides = [1, 1] if sampled[block([1, 1])].all() else [0, 0]
+    for axis in (0, 1) * _LARGEST_CENTRE if sides[0] else ():
+        wider = [side + (index == axis) for index, side in enumerate(sides)]
+        if wider[axis] <= min(_LARGEST_CENTRE, sampled.shape[axis]) and sampled[block(wider)].all():
+            sides = wider
+    return block(sides)
+
+
+def _waves(frequencies: Tensor, length: int, like: Tensor) -> Tensor:
+    """exp(2πi k n / length) for each pixel n, counted from the middle, and each frequency k."""
+    pixels = torch.arange(length, dtype=torch.float64) - length // 2
+    return torch.exp(2j * math.pi / length * torch.outer(pixels, frequencies.double())).to(like)
+
+
+def _low_resolution(kspace: Tensor) -> Tensor:
+    """Each coil's picture from the centre alone, under a window whose blur has no negative lobe."""
+    centre, factors = _centre(kspace), []
+    for part, length in zip(centre, kspace.shape[-2:], strict=True):
+        frequencies = torch.arange(part.start, part.stop) - length // 2
+        window = (1 - frequencies.abs() / max((len(frequencies) + 1) // 2, 1)).to(kspace.device)
+        factors.append(_waves(frequencies, length, kspace) * window)
+    return factors[0] @ kspace[:, *centre] @ factors[1].T
+
+
+def _calibration_data(kspace: Tensor) -> Tensor:
+    power = abs2(to_double(kspace)).sum(0)
+    middle, corners = (
+        each[*(slice(n // 2 - n // 8, n // 2 + n // 8 + 1) for n in power.shape)].sum()
+        for each in (power, torch.fft.fftshift(power))
+    )
+    if corners > 10 * middle > 0 or (corners > power.sum() / 2 and middle == 0):
+        raise InputError(
+            "kspace has its energy in the corners, but its centre must be in the middle. Pass "
+            "torch.fft.fftshift(kspace, (-2, -1))."
+        )
+    data = kspace[:, *_centre(kspace)]
+    if min(data.shape[1:]) < _SMALLEST_CENTRE:
+        raise InputError(
+            f"The coil maps come from a fully sampled centre of k-space, of at least "
+            f"{_SMALLEST_CENTRE} x {_SMALLEST_CENTRE} samples, but this one has {data.shape[1]} x "
+            f"{data.shape[2]}. Give the maps, or find them from a calibration scan."
+        )
+    return to_double(data)
+
+
+def _espirit(kspace: Tensor) -> Tensor:
+    """At each pixel, the leading eigenvector of the projection onto the centre's patches."""
+    data, (coils, height, width) = _calibration_data(kspace), kspace.shape
+    rows, columns = (min(_KERNEL, side // 3 + 1) for side in data.shape[1:])
+    patches = data.unfold(1, rows, 1).unfold(2, columns, 1).permute(1, 2, 0, 3, 4)
+    _, values, kernels = torch.linalg.svd(patches.flatten(2).flatten(0, 1), full_matrices=False)
+    kernels = kernels[values > _SIGNAL * values[0]].reshape(-1, coils, rows, columns)
+
+    # The projection is a convolution, whose taps are the kernels' correlations.
+    spectra = torch.fft.fft2(kernels, (2 * rows - 1, 2 * columns - 1))
+    taps = torch.fft.ifft2(torch.einsum("kcuv,kduv->cduv", spectra, spectra.conj()))
+    taps = to_precision(torch.fft.fftshift(taps, (-2, -1)) / (rows * columns), kspace)
+    down = _waves(torch.arange(1 - rows, rows), height, kspace)
+    across = _waves(torch.arange(1 - columns, columns), width, kspace)
+    taps = torch.einsum("cduv,wv->uwcd", taps, across)
+    bands = [_leading(torch.tensordot(band, taps, 1)) for band in down.split(_COARSE)]
+    return torch.cat(bands).movedim(-1, 0)
+
+
+def _leading(matrices: Tensor) -> Tensor:
+    """The maps on a few rows, from (rows, W, coils, coils). Neighbours share a first guess."""
+    guesses = torch.linalg.eigh(matrices[len(matrices) // 2, ::_COARSE]).eigenvectors[..., -1]
+    vectors = guesses.repeat_interleave(_COARSE, 0)[: matrices.shape[1]]
+    for _ in range(_POWER_STEPS):
+        vectors = (matrices * vectors.unsqueeze(-2)).sum(-1)
+        values = abs2(vectors).sum(-1, keepdim=True).sqrt()
+        vectors = vectors / values.clamp_min(1e-6)
+    return torch.where(values > _INSIDE, vectors, 0)
+
+
+def _noise_covariance(kspace: Tensor) -> Tensor:
+    sampled, coils = (kspace != 0).any(0), len(kspace)
+    rows, columns = ((torch.arange(n, device=kspace.device) - n // 2) / n for n in sampled.shape)
+    radius, samples = torch.hypot(rows[:, None], columns)[sampled], kspace[:, sampled]
+    if len(radius) < _RINGS * (coils + 16):
+        raise InputError(f"{len(radius)} samples are too few to show the noise of {coils} coils.")
+    rings = radius.argsort(descending=True, stable=True).tensor_split(_RINGS)[:2]
+    outer, inner = (z @ z.mH / z.shape[1] for z in (to_double(samples[:, ring]) for ring in rings))
+    # A picture's power falls as the frequency squared, so the rings' difference shows the signal.
+    far, near = (radius[ring].pow(-2).mean() for ring in rings)
+    signal = (inner - outer) * (far / (near - far))
+    # That is too rough to subtract and leave the noise. Filling it up to white does no harm.
+    strongest = torch.linalg.eigvalsh(signal)[-1].clamp_min(0)
+    return outer - signal + strongest * torch.eye(coils, device=kspace.device)
