@@ -5,6 +5,7 @@ import torch
 
 import unrolled_vamp as uvamp
 from unrolled_vamp.denoisers.probed import ProbedDenoiser
+from unrolled_vamp.operators.groups import Blocks
 from unrolled_vamp.tasks.imaging.turned import Turned
 
 
@@ -69,7 +70,7 @@ def test_unets_variance_scales_with_the_picture_and_gives_the_divergence(unet, d
 
 @pytest.mark.parametrize("index", [0, 3])
 def test_the_divergence_of_each_block_costs_no_second_pass(unet, index):
-    passes, blocks = [], uvamp.Blocks((4, 3), (5, 11))
+    passes, blocks = [], Blocks((4, 3), (5, 11))
     unet.head.register_forward_hook(lambda *_: passes.append(1))
     r = noisy(5, 11).value
     message, turned = uvamp.Message(r, blocks.mean(r.square()), blocks), Turned(unet, index)
