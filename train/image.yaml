@@ -21,6 +21,7 @@ stages:
     loss: &loss {kind: picture-denoising, deviations: [0.004, 1], variance_weight: 0.05, bfloat16: true}
     data: {<<: *pictures, size: 96, operators: {}}
     only: denoiser
+    optimizer: muon
     steps: 60000
     batch_size: 12
     learning_rate: 1e-3

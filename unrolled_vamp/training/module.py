@@ -16,6 +16,7 @@ from unrolled_vamp.core.tensors import decibels
 from unrolled_vamp.deploy.compilation import compiled_if_repaid
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.training.data import Batch, Data
+from unrolled_vamp.training.muon import Muon
 from unrolled_vamp.training.stages import Stage
 
 MAX_GRADIENT_NORM = 1.0
@@ -105,7 +106,8 @@ class NetworkModule(LightningModule):
         is_mixed = isinstance(self.trainer.precision_plugin, MixedPrecision)
         fused = not is_mixed and not any(weight.is_complex() for weight in self.parameters())
         groups = stage.parameter_groups(self.network)
-        optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=fused)
+        kind = Muon if stage.optimizer == "muon" else torch.optim.Adam
+        optimizer = kind(groups, betas=(0.9, 0.99), fused=fused)
         scheduler = torch.optim.lr_scheduler.LambdaLR(
             optimizer, lambda step: stage.rate_factor(self.first_step + step)
         )

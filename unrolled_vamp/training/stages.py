@@ -27,6 +27,7 @@ class Stage(Section):
         learning_rates: The rates of the parameters whose names contain the keys.
         only: Train just the parameters whose names contain one of these.
         loss: What to minimize.
+        optimizer: ``muon`` trains a convolutional network in far fewer steps.
         schedule: ``layerwise`` trains the first layer, then the first two, and so on; ``greedy``
             does the same but holds the earlier layers fixed.
         depth: Train the first ``depth`` layers, as a network of their own.
@@ -43,6 +44,7 @@ class Stage(Section):
     learning_rates: dict[str, PositiveFloat] = Field(default={})
     only: Names = Field(default=[])
     loss: Annotated[Loss, BeforeValidator(Loss.choose)] = Reconstruction()
+    optimizer: Literal["adam", "muon"] = "adam"
     schedule: Literal["end-to-end", "layerwise", "greedy"] = "end-to-end"
     depth: PositiveInt | None = None
     data: Annotated[Data, BeforeValidator(Data.choose)] | None = None
