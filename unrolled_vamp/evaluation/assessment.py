@@ -58,7 +58,8 @@ def assess(
     elif likelihood.power(y, operator.output_groups(y)) is None:
         blind_spots.append((problem.noise_variance.squeeze(-1) == 0, Verdict.UNSCALED))
     if claim is not None and claim.assumes_mixing:
-        blind_spots.append((hides_errors(problem, network.solves), Verdict.UNKNOWN))
+        is_hidden = hides_errors(problem, network.solves) | (not claim.is_known)
+        blind_spots.append((is_hidden, Verdict.UNKNOWN))
     checked = health(run, likelihood)
     predicted, verdict = judge(
         operator.signal_mean(variance).squeeze(-1),

@@ -40,7 +40,9 @@ class Tuning(NamedTuple):
         """The state with a first fit."""
         operator, noise = problem.operator, problem.noise_variance
         prior = denoiser.fitted(self.limits(problem), state.estimate)
-        if (
+        if state.noise_variance is not None:  # The start has found one.
+            noise = state.noise_variance
+        elif (
             likelihood is None
             or likelihood.power(problem.y, operator.output_groups(noise)) is not None
         ):

@@ -46,6 +46,8 @@ class Network(nn.Module):
     """Whether the layers use the operator's LMMSE solve, and so need a noise variance."""
     is_complex: bool = False
     """Whether estimates are complex even for real A and y."""
+    is_exact: bool = False
+    """Whether its start is already the posterior mean."""
     activation_checkpointing: bool = False
     """Whether to recompute each layer in the backward pass instead of keeping its activations."""
     recipe: dict[str, Any] | None = None
@@ -210,6 +212,10 @@ class Network(nn.Module):
         """Each layer's state in turn."""
         with _full_precision(problem.y):
             state = self.start(problem, start)
+        return self.states_from(state, problem)
+
+    def states_from(self, state: State, problem: Problem) -> Iterator[State]:
+        """The one loop."""
         for layer in self.layers:
             with _full_precision(problem.y):
                 if self.activation_checkpointing and torch.is_grad_enabled():

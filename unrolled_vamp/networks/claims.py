@@ -17,6 +17,8 @@ class Claim(NamedTuple):
     variance: Tensor
     assumes_mixing: bool = True
     """Whether it holds only under an operator that spreads each entry over many measurements."""
+    is_known: bool = True
+    """False where the network can tell that this operator is not one."""
 
 
 def denoiser_claim(denoiser: Denoiser, run: Run) -> Claim:

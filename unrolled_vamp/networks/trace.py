@@ -36,6 +36,8 @@ def record(layers: Iterable[Any], runs: Iterable[Run], likelihood: Likelihood | 
     shape = states[0].estimate.shape
 
     def clipped(layer: Any, state: Any) -> Tensor:
+        if state.divergence is None:  # Then nothing was measured that a guard could act on.
+            return state.estimate.new_zeros(shape[:-axes], dtype=torch.bool)
         return layer.clipped(state, problem).flatten(-axes).any(-1).expand(shape[:-axes])
 
     variances = [state.noisy.variance for state in states]

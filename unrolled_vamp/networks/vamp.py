@@ -1,7 +1,8 @@
 """VAMP and learned VAMP."""
 
 import inspect
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
@@ -17,6 +18,7 @@ from unrolled_vamp.core.values import Tunable
 from unrolled_vamp.denoisers.probed import as_denoiser
 from unrolled_vamp.layers import tuning
 from unrolled_vamp.layers.base import State
+from unrolled_vamp.layers.guided import Guided, Start
 from unrolled_vamp.layers.lmmse import LearnedFactors, LMMSEStage, SpectralGains
 from unrolled_vamp.layers.onsager import Measured
 from unrolled_vamp.layers.output import checked
@@ -24,6 +26,8 @@ from unrolled_vamp.layers.starts import given_start, moment_start
 from unrolled_vamp.layers.vamp import VAMPLayer
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.networks.base import Network
+from unrolled_vamp.networks.claims import Claim, denoiser_claim
+from unrolled_vamp.networks.health import Run
 from unrolled_vamp.networks.parts import Names, Parts
 from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.matrices.dense import Dense
@@ -43,6 +47,7 @@ class VAMP(Network):
         operator: A, as an (M, N) array, an operator or an ensemble; None to give it at each call.
         denoiser: a prior, a denoiser, or any module or function. The network works on copies.
         noise_variance: σ², 0 for none; None to give it at each call. It replaces a likelihood's.
+        depth: 10, unless a learned prior asks for another; it also sets the start and damping.
         likelihood: how y comes from A x, such as ``Sign()``; by default, by Gaussian noise.
         learn: True for the parts that keep state evolution valid ("denoiser", "noise", and
             "likelihood" or else "gains"), or names from those, "damping" and "matrices".
@@ -70,7 +75,7 @@ class VAMP(Network):
         operator: Any,
         denoiser: Denoiser | Callable[..., Tensor],
         noise_variance: float | None = None,
-        depth: int = 10,
+        depth: int | None = None,
         *,
         likelihood: Likelihood | None = None,
         learn: Names = False,
@@ -92,6 +97,12 @@ class VAMP(Network):
             noise_variance = likelihood.noise_variance if likelihood else 0.0
         super().__init__(operator, noise_variance)
         denoiser = as_denoiser(denoiser)
+        guided = denoiser if isinstance(denoiser, Guided) else None
+        self.is_exact = guided is not None and guided.is_exact and likelihood is None
+        if depth is None:
+            depth = 10 if guided is None else 1 if self.is_exact else guided.depth
+        if damping is None and guided is not None:
+            damping = guided.damping
         if self_tuning and tied is None:
             tied = "denoiser"  # Only the first layer's prior is read, to start the fit.
         has_modes = self.operator is not None and self.operator.modes(torch.empty(0)) is not None
@@ -104,7 +115,7 @@ class VAMP(Network):
         self.measure_variance, self.final_lmmse = bool(measure_variance), bool(final_lmmse)
         self._balances = balance and denoiser.takes_entry_variances and "matrices" not in self.learn
         if self.operator is not None and not self.operator.has_gradient:
-            self.operator = self.adapt(self.operator)
+            self.operator = self._adapted(self.operator, denoiser)
         usual_bounds = tuning.BOUNDS if self_tuning else Bounds()
         bounds = usual_bounds._replace(
             variance=check_interval("variance_bounds", variance_bounds or usual_bounds.variance),
@@ -119,7 +130,9 @@ class VAMP(Network):
             VAMPLayer(
                 own_denoiser,
                 stage,
-                Measured(own_damping, bounds, self.measure_variance),
+                (Measured if guided is None else guided.rule)(
+                    own_damping, bounds, self.measure_variance
+                ),
                 likelihood=own_likelihood,
                 noise=noise,
                 tuning=tuning.Tuning() if self_tuning else None,
@@ -137,7 +150,7 @@ class VAMP(Network):
             layers[-1].final = LMMSEStage(Tunable(1.0)).requires_grad_("noise" in self.learn)
         self.damping = float(damping)
         self.stack(layers)
-        self._tell_likelihoods()
+        self._settle()
         for layer in layers if self_tuning else ():
             if isinstance(layer.denoiser, BernoulliGaussian):  # Each signal sets the scale.
                 layer.denoiser.variance.requires_grad_(False)
@@ -158,24 +171,47 @@ class VAMP(Network):
                 stage.matrices = matrices
         return stages
 
-    def _tell_likelihoods(self) -> None:
+    def _settle(self) -> None:
+        """Work out once what depends on the network's own operator and noise."""
+        own, self.own_start = self.operator, None
+        self.own_start = None if own is None or own.has_gradient else self._start_for(own)
         for module in self.layers.modules():
             if isinstance(module, Likelihood):
                 module.noise_variance = self.noise_variance or 0.0
 
     def for_operator(self, operator: Any, noise_variance: float | None = None) -> Self:
         fixed = super().for_operator(operator, noise_variance)
-        fixed._tell_likelihoods()
+        fixed._settle()
         return fixed
 
     def adapt(self, operator: Operator) -> Operator:
+        return self._adapted(operator, self.denoiser)
+
+    def _adapted(self, operator: Operator, denoiser: Denoiser) -> Operator:
+        operator = denoiser.adapt(operator) if isinstance(denoiser, Guided) else operator
         return operator.balanced() if self._balances else operator
+
+    def _start_for(self, operator: Operator) -> Start | None:
+        denoiser = self.denoiser
+        if (
+            not (isinstance(denoiser, Guided) and denoiser.has_start)
+            or denoiser.is_exact != self.is_exact
+        ):
+            return None
+        # Export hands out proxies of modules, which share their plain attributes.
+        is_own = self.operator is not None and operator.groups is self.operator.groups
+        return (is_own and self.own_start) or denoiser.start(operator)
 
     def pose(self, y: Tensor, operator: Operator, noise_variance: TensorLike | None) -> Problem:
         if operator.has_gradient:  # Its columns may have changed since the last call.
             operator = self.adapt(operator)
         if (likelihood := self.likelihood) is None:
-            return super().pose(y, operator, noise_variance)
+            problem, denoiser = super().pose(y, operator, noise_variance), self.denoiser
+            return (
+                problem._replace(side=denoiser.side(problem))
+                if isinstance(denoiser, Guided)
+                else problem
+            )
         rounding, is_real = torch.finfo(y.dtype).eps ** 2 / 12, not y.is_complex()
         problem = super().pose(checked(likelihood, y, operator), operator, noise_variance)
         if is_real and problem.y.is_complex() and likelihood.keeps_parts:
@@ -201,7 +237,27 @@ class VAMP(Network):
     def first_state(self, problem: Problem) -> State:
         # A tuned prior's units are unknown, so it starts at y's.
         moments = None if self.self_tuning else self.denoiser.moments()
-        return moment_start(moments, problem, Bounds(self.variance_bounds or Bounds().variance))
+        state = moment_start(moments, problem, Bounds(self.variance_bounds or Bounds().variance))
+        if (start := self._start_for(problem.operator)) is None:
+            return state
+        if self.likelihood is None:
+            return start(problem, self.self_tuning)
+        return start(
+            VAMPLayer(self.denoiser, likelihood=self.likelihood).observe(state, problem)[1], False
+        )
+
+    def states(self, problem: Problem, start: Message | None = None) -> Iterator[State]:
+        if self.is_exact and start is None:
+            return itertools.repeat(self.first_state(problem), self.depth)
+        return super().states(problem, start)
+
+    def claim(self, run: Run) -> Claim | None:
+        start = self._start_for(run.problem.operator)
+        if start is None:
+            return super().claim(run)
+        if self.is_exact:
+            return Claim(start.variance(run.state, run.problem), assumes_mixing=False)
+        return denoiser_claim(self.denoiser, run)._replace(is_known=start.mixes)
 
 
 @register

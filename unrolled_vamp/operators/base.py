@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from unrolled_vamp.core.errors import InputError, OutsideTheory
 from unrolled_vamp.core.messages import Correction, Groups, Kept, Message
-from unrolled_vamp.core.tensors import TensorLike, abs2, as_tensor
+from unrolled_vamp.core.tensors import TensorLike, abs2, as_tensor, to_complex
 from unrolled_vamp.operators.random.ensembles import Spectrum
 
 # Keeps the noise's fit steady where the residual's degrees of freedom are few, or only estimated.
@@ -139,6 +139,17 @@ class Operator(nn.Module):
     def measured(self, like: Tensor) -> Tensor | None:
         """1 at the entries of y that are measurements and 0 at the others, if there are others."""
         return None
+
+    def as_equations(self, y: Tensor) -> Tensor:
+        """The measurements in y, (*batch, equations). Of real x, each part is one of its own."""
+        rows = y.flatten(-len(self.output_shape))
+        if (mask := self.measured(y)) is not None:
+            rows = rows.index_select(
+                -1, mask.flatten().to(y.device).argsort(stable=True)[-self.rows :]
+            )
+        if self.equations == self.rows:
+            return rows
+        return torch.cat([to_complex(rows).real, to_complex(rows).imag], -1)
 
     def output_groups(self, like: Tensor) -> Groups:
         """The entries of A x that share a variance: all that are measured."""

@@ -11,6 +11,7 @@ from unrolled_vamp.core.messages import Message
 from unrolled_vamp.core.tensors import abs2, seeded
 from unrolled_vamp.core.values import twin
 from unrolled_vamp.layers.base import Layer
+from unrolled_vamp.layers.guided import Guided
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.operators.base import Operator, Problem
@@ -70,9 +71,14 @@ def evolve(
     # On a fresh matrix, AMP needs no Onsager term.
     changes = {} if remembers or net.solves else {"corrected": False}
     layers = nn.ModuleList(_in_the_limit(layer, limit, changes) for layer in net.layers)
-    states = twin(net, layers=layers, activation_checkpointing=False).states(problem, start)
-    rows, direct, kept = [], [], []
-    linear = net.start(problem, start).message
+    runner, denoiser = twin(net, layers=layers, activation_checkpointing=False), net.denoiser
+    if start is None and isinstance(denoiser, Guided) and denoiser.has_start:
+        noise = split(matrix.right.directions, signals.space.flat(signals.gaussian()))[2]
+        first = denoiser.limit_start(problem, x, signals.space.shaped(noise), truth.noise_variance)
+        states = runner.states_from(first, problem)
+    else:
+        first, states = net.start(problem, start), runner.states(problem, start)
+    rows, direct, kept, linear = [], [], [], first.message
     for layer, state in zip(net.layers, states, strict=True):
         mse, errors, mismatch = limit.steps.pop()
         is_direct = state.estimate is state.denoised

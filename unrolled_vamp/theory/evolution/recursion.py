@@ -107,6 +107,9 @@ def state_evolution(
         _check_divergence(runs, lambda ideal: run(particles(exact=False), ideal=ideal))
         return Prediction(runs, lambda: run(particles()), (net, prior))
     x = _true_signals(prior, matrix, to_complex(like) if is_complex else like, generator())
+    # A learned prior's own start and rule allow for the modes that its signals favour.
+    if isinstance(matrix, Operator) and not getattr(net.denoiser, "has_start", False):
+        matrix.check_unaligned(x.flatten(0, 1))
     draws = generator()
     runs = [run(Signals(chunk, draws)) for chunk in _chunks(x, net.depth)]
     few = x[:, :: math.ceil(x.numel() / max(PARTICLES // 2, x[:, 0].numel()))]
@@ -204,8 +207,6 @@ def _true_signals(
                 f"all zero, but it has shape {tuple(x.shape)}."
             )
         x = (to_complex(x) if like.is_complex() else x).reshape(1, -1, *shape)
-    if isinstance(matrix, Operator):
-        matrix.check_unaligned(x.flatten(0, 1))
     return x
 
 

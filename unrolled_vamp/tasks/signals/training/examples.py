@@ -19,7 +19,8 @@ from unrolled_vamp.operators.matrices.balanced import Balanced
 from unrolled_vamp.operators.matrices.dense import Dense
 from unrolled_vamp.operators.matrices.real_dense import RealDense
 from unrolled_vamp.priors.mixtures import Gaussian
-from unrolled_vamp.tasks.signals.held import MeasuredMixture, rotated_matrix
+from unrolled_vamp.tasks.signals.held import rotated_matrix
+from unrolled_vamp.tasks.signals.posterior import MeasuredMixture
 from unrolled_vamp.training.data import Batch, validation_batches
 from unrolled_vamp.training.sources import PairData, SignalData, simulate
 from unrolled_vamp.training.split import split_examples

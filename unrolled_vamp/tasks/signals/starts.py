@@ -1,0 +1,180 @@
+"""The starts that a learned prior gives VAMP."""
+
+import torch
+from torch import Tensor
+
+from unrolled_vamp.core.messages import Bounds, Estimate, Message, extrinsic
+from unrolled_vamp.core.tensors import abs2, matmul, to_double
+from unrolled_vamp.core.values import FixedArray
+from unrolled_vamp.denoisers.vector_mixture import VectorMixture
+from unrolled_vamp.layers.base import State
+from unrolled_vamp.layers.guided import Start
+from unrolled_vamp.operators.base import Operator, Problem
+from unrolled_vamp.operators.convert import as_matrix
+from unrolled_vamp.operators.matrices.dense import factorize
+from unrolled_vamp.operators.matrices.randomness import haar_mismatch
+from unrolled_vamp.tasks.signals.aligned import Alignment
+from unrolled_vamp.tasks.signals.posterior import MeasuredMixture
+
+_LIMIT_STEPS = 40
+_UNMIXED_WEIGHT = 0.5
+
+
+class _Measuring(Start):
+    """Holds a mixture's posterior under the operator."""
+
+    def __init__(self, mixture: VectorMixture, operator: Operator) -> None:
+        super().__init__()
+        columns = to_double(as_matrix(operator)).T.unflatten(1, operator.output_shape)
+        matrix = operator.as_equations(columns).T.to(mixture.weights.value.device)
+        crosses = mixture.covariances_times(matrix.mH)
+        self.posterior = MeasuredMixture(
+            matrix, mixture.weights.value, mixture.means.value, crosses
+        )
+        self.matrix, self.diagonals = FixedArray(matrix), FixedArray(mixture.diagonals())
+
+    def equations(self, problem: Problem) -> tuple[Tensor, Tensor]:
+        """y as (count, equations), and the noise variance of each."""
+        operator = problem.operator
+        y, noise = operator.as_equations(problem.y), problem.noise_variance
+        return y.reshape(-1, y.shape[-1]), noise.reshape(-1, 1) * (
+            operator.rows / operator.equations
+        )
+
+    def found_noise(self, noise: Tensor, problem: Problem) -> Tensor:
+        """The inverse of :meth:`equations` on the noise."""
+        operator = problem.operator
+        return noise.reshape(problem.noise_variance.shape) * (operator.equations / operator.rows)
+
+
+class ExactStart(_Measuring):
+    """Starts at the exact posterior mean under a Gaussian or a mixture of them."""
+
+    def forward(self, problem: Problem, finds_noise: bool) -> State:
+        (y, noise), gain, shape = (
+            self.equations(problem),
+            problem.side.reshape(-1, 1),
+            problem.zeros().shape,
+        )
+        y, noise = y / gain, noise / gain.square()
+        if finds_noise:
+            noise = self.posterior.likeliest_noise(y, torch.ones_like(noise), noise)
+        estimate = (gain * self.posterior(y, noise)[0]).reshape(shape)
+        exact = Message(estimate, problem.power, problem.operator.groups)
+        return State(
+            estimate,
+            exact,
+            estimate,
+            noise_variance=self.found_noise(noise * gain.square(), problem),
+        )
+
+    def variance(self, state: State, problem: Problem) -> Tensor:
+        assert state.noise_variance is not None
+        y, noise = self.equations(problem._replace(noise_variance=state.noise_variance))
+        gain = problem.side.reshape(-1, 1)
+        variance = self.posterior.variance(
+            y / gain, noise / gain.square(), self.diagonals.value.double()
+        )
+        return (gain.square() * variance).reshape(state.estimate.shape).to(noise)
+
+
+def eigenvalues(gaussian: VectorMixture) -> Tensor:
+    """All N eigenvalues of a Gaussian's covariance: those of its bases, then its floor."""
+    rest = gaussian.floors.value.expand(gaussian.length - gaussian.rank)
+    return torch.cat([gaussian.variances.value[0], rest])
+
+
+class GaussianStart(_Measuring):
+    """Starts at the fixed point of VAMP under the signals' Gaussian, scaled to each signal.
+
+        u = Aᴴ S⁻¹ (y − A μ);    r₁ = μ + C u + t* u;    t₁ = ⟨|t* u|²⟩ / (1 − α)
+
+    t* solves ⟨1/(λ + t*)⟩ = Tr(Aᴴ S⁻¹ A)/N. From the prior's moments instead, VAMP runs away on
+    strongly correlated signals.
+    """
+
+    def __init__(self, gaussian: VectorMixture, operator: Operator) -> None:
+        super().__init__(gaussian, operator)
+        self.eigenvalues = FixedArray(eigenvalues(gaussian))
+        self.reach = FixedArray(
+            abs2(matmul(self.posterior.modes.value[0].mH, self.matrix.value)).sum(1)
+        )
+        _, singular_values, right = factorize(self.matrix.value)
+        self.mixes = operator.isotropic or haar_mismatch(singular_values, right) is None
+        shares = abs2(matmul(gaussian.bases.value[0].to(right.device), right.T))
+        others = gaussian.length - gaussian.rank
+        rest = ((1 - shares.sum(0)) / max(others, 1)).expand(others, -1)
+        self.modes, self.overlaps = FixedArray(right), FixedArray(torch.cat([shares, rest]))
+
+    def forward(self, problem: Problem, finds_noise: bool) -> State:
+        posterior, (y, noise) = self.posterior, self.equations(problem)
+        variances, values = posterior.variances.like(y)[0], self.eigenvalues.like(y)
+        energy = abs2(y - posterior.measured_means.like(y)).mean(-1, keepdim=True)
+        scale = ((energy - noise).maximum(0.1 * noise) / variances.mean()).detach()
+        if finds_noise:
+            noise = posterior.likeliest_noise(y, scale, noise)
+        linear, score = posterior(y, noise / scale)
+        precision = (self.reach.like(y) / (variances + noise / scale)).sum(-1, keepdim=True)
+        t = _matching_variance(values, precision.detach() / len(values))
+        offset = t * matmul(score, self.matrix.like(y).conj())
+        variance = abs2(offset).mean(-1, keepdim=True) / (t / (values + t)).mean(-1, keepdim=True)
+        shape, power = problem.zeros().shape, problem.power
+        noisy = Message(
+            (linear + offset).reshape(shape), variance.reshape(power.shape), problem.operator.groups
+        )
+        noisy, linear = Bounds().clip_variance(noisy, power), linear.reshape(shape)
+        weight = torch.full_like(power, 1.0 if self.mixes else _UNMIXED_WEIGHT)
+        spectrum, still = (scale * values).reshape(shape), torch.zeros_like(noisy.value)
+        alignment = Alignment(self.modes.like(y), self.overlaps.like(y), spectrum, weight, still)
+        found = self.found_noise(noise, problem) if finds_noise else None
+        return State(linear, noisy, linear, noise_variance=found, memory=alignment)
+
+
+def _matching_variance(values: Tensor, precision: Tensor) -> Tensor:
+    """The t at which ⟨1/(λ + t)⟩ is the ``precision``, by bisection in its logarithm."""
+    t, factor = (values.mean() * 1e-4).expand(precision.shape), 1e4
+    for _ in range(12):
+        is_low = (values + t).reciprocal().mean(-1, keepdim=True) > precision
+        t, factor = torch.where(is_low, t * factor, t / factor), factor**0.5
+    return t
+
+
+def limit_start(
+    gaussian: VectorMixture, problem: Problem, x: Tensor, unit_noise: Tensor, noise_variance: float
+) -> State:
+    """:class:`GaussianStart` for large N: the Gaussian's fixed point, by state evolution."""
+    operator, power = problem.operator, problem.power
+    mean, values = gaussian.moments()[0], eigenvalues(gaussian).double()
+    centred, average = x - mean, operator.groups.mean
+    inside = abs2(matmul(centred, gaussian.bases.value[0].to(x.dtype).mH))
+    others = gaussian.length - gaussian.rank
+    rest = (abs2(centred).sum(-1, True) - inside.sum(-1, True)).relu() / max(others, 1)
+    energies = torch.cat([inside, rest.expand(*rest.shape[:-1], others)], -1)
+    scale = (average(energies) / values.mean()).clamp_min(1e-12)
+    squares, weights = (
+        operator.singular_values.value.square(),
+        operator.right_weights / operator.count,
+    )
+    t2 = tau2 = average(energies)
+    for _ in range(_LIMIT_STEPS):
+        passed = squares * t2 / (squares * t2 + problem.noise_variance)
+        c = (weights * passed).sum(-1, True)
+        from_noise = passed * t2 / (squares * t2 + problem.noise_variance) * noise_variance
+        t1 = t2 * (1 - c) / c
+        tau1 = (weights * ((passed - c).square() * tau2 + from_noise)).sum(-1, True) / c.square()
+        gains = scale * values / (scale * values + t1)
+        alpha = gains.mean(-1, True).clamp(1e-9, 1 - 1e-9)
+        t2 = t1 * alpha / (1 - alpha)
+        tau2 = (
+            average((1 - gains).square() * energies + (gains - alpha).square() * tau1)
+            / (1 - alpha).square()
+        )
+    # One more round on the stand-in itself, so that r₁'s error is correlated as it should be.
+    before = Message(x + tau1.sqrt() * unit_noise, t1 / scale, operator.groups)
+    wiener = gaussian.denoise(before)
+    message = extrinsic(Estimate(wiener, alpha), before._replace(variance=t1))
+    r = extrinsic(operator.solve(message, problem.prepared, problem.noise_variance), message).value
+    variance = average((1 - gains).square() * (energies + tau1)) / (1 - alpha)
+    return State(
+        wiener, Bounds().clip_variance(Message(r, variance, operator.groups), power), wiener
+    )
