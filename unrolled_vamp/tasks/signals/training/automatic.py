@@ -1,5 +1,6 @@
 """From a matrix and example signals to a trained network, with nothing to choose."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Unpack
 
@@ -30,6 +31,7 @@ _DAMPINGS = (0.85, 0.6)  # Undamped, VAMP fails on a few signals in a thousand: 
 _SCALAR_DEPTH, _SCALAR_STEPS = 40, 100
 _CNN_DEPTH, _CNN_STEPS, _TRIAL_STEPS = 10, (2000, 900), (250, 50)
 _TRIAL_HANDICAP = 1.4  # Full training usually multiplies a trial's gain in dB by more than this.
+_LONG_TRIAL = 4  # times the steps, for a CNN that trails by less than this factor in dB
 _BATCH_ENTRIES = 2**12
 
 
@@ -111,8 +113,14 @@ def _choose(
         if candidate.error < best.error - margin:
             best = candidate
     if depth != 1 and _has_local_structure(examples.signals) and not _is_exact(best, examples):
-        cnn = shown(_convolutional(examples, gaussian, depth or _CNN_DEPTH, steps, device))
-        gain, gain_so_far = linear.error - cnn.error, linear.error - best.error
+        trial = functools.partial(
+            _convolutional, examples, gaussian, depth or _CNN_DEPTH, steps, device
+        )
+        cnn, gain_so_far = trial(1), linear.error - best.error
+        gain = linear.error - cnn.error
+        if gain > margin and _TRIAL_HANDICAP * gain <= gain_so_far < _LONG_TRIAL * gain:
+            cnn = trial(_LONG_TRIAL)
+        gain = linear.error - shown(cnn).error
         if gain > margin and _TRIAL_HANDICAP * gain > gain_so_far:
             best = cnn
     return linear, best
@@ -184,6 +192,7 @@ def _convolutional(
     depth: int,
     steps: int | None,
     device: str | torch.device | None,
+    trial_length: int,
 ) -> _Candidate:
     """The CNN, judged by a short trial of the training that it would get."""
 
@@ -220,7 +229,7 @@ def _convolutional(
             ),
         ]
 
-    short = stages(*(min(count, steps or count) for count in _TRIAL_STEPS))
+    short = stages(*(min(trial_length * count, steps or 10**9) for count in _TRIAL_STEPS))
     run = fit(trial, examples.data, short, seed=examples.seed, device=device, progress=False)
     full = stages(*(steps or round(share * count) for count in _CNN_STEPS))
     return _Candidate("CNN", run.nmse_db[-1], network(), full)
