@@ -2,11 +2,10 @@
 #   python train/prepare_ecg.py [RECORDING] && unrolled-vamp train ecg
 # The data is record 208 of the MIT-BIH Arrhythmia Database (Moody and Mark 2001, on PhysioNet).
 model:
-  type: WarmVAMP
+  type: VAMP
   operator: {type: IIDGaussian, rows: 64, columns: 256, seed: 0}
-  denoiser: {type: ConvDenoiser, prior: {fit: gaussian}}
+  denoiser: {fit: neural}
   noise_variance: 4e-5
-  depth: 10
   learn: true
 data:
   kind: rescaled-signals
@@ -15,15 +14,16 @@ data:
   spread: 0.18
   validation_size: 500
 stages:
-  - loss: {kind: denoising, snr_db: [8, 30]}
+  - loss: {kind: posterior}
     only: denoiser
-    steps: 2000
+    optimizer: muon
+    steps: 3000
     batch_size: 32
-    learning_rate: 8e-3
-    validate_every: 500
-  - loss: {kind: reconstruction, intermediate: 0.1}
-    steps: 900
-    batch_size: 16
-    learning_rates: {denoiser: 3e-3}
-    validate_every: 100
+    learning_rate: 6e-3
+    validate_every: 300
+  - only: [noise, gains]
+    steps: 100
+    batch_size: 32
+    learning_rate: 1e-2
+    validate_every: 50
 seed: 0

@@ -93,7 +93,9 @@ from .tasks.imaging.operators.radon import Radon as Radon
 from .tasks.imaging.unet import UNetDenoiser as UNetDenoiser
 from .tasks.regression.regressor import VAMPRegressor as VAMPRegressor
 from .tasks.signals.convolutional import ConvDenoiser as ConvDenoiser
+from .tasks.signals.learned import LearnedPrior as LearnedPrior
 from .tasks.signals.training.automatic import train_automatically as train_automatically
+from .tasks.signals.training.learning import learn_prior as learn_prior
 from .tasks.signals.warm import WarmVAMP as WarmVAMP
 from .tasks.sparse.reconstruction import Reconstructor as Reconstructor
 from .tasks.sparse.reconstruction import reconstruct as reconstruct

@@ -35,7 +35,10 @@ NoiseOption = Annotated[
     float | None, typer.Option(help="The true noise variance, if not the model's.")
 ]
 ModelArgument = Annotated[
-    str, typer.Argument(help="A checkpoint file, a run's folder, or a shipped name such as lvamp.")
+    str,
+    typer.Argument(
+        help="A network's or a prior's file, a run's folder, or a shipped name such as lvamp."
+    ),
 ]
 
 

@@ -65,7 +65,12 @@ def evaluation_figure(result: Evaluation, title: str) -> Figure:
     figure = Figure(figsize=(11, 4.4), layout="constrained")
     axes, layers = layer_axes(figure, title, 121), range(1, len(result.nmse_db) + 1)
     if result.predicted_nmse_db is not None:
-        axes.plot(layers, result.predicted_nmse_db, "k-", label="state evolution")
+        axes.plot(
+            layers,
+            result.predicted_nmse_db,
+            "k-" if len(layers) > 1 else "k_",
+            label=result.prediction_method,
+        )
     if result.band_db is not None:
         low, high = np.transpose(result.band_db)
         axes.fill_between(layers, low, high, color="k", alpha=0.1, label="95% of runs at this N")

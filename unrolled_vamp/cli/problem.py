@@ -18,9 +18,17 @@ from unrolled_vamp.tasks.wireless.detector import Detector
 from unrolled_vamp.theory.evolution.recursion import resolve_problem
 
 
+def load_network(model: str, device: Any = "cpu", finds_noise: bool = False) -> Network:
+    """A checkpoint's network. For a prior, that is VAMP with no matrix of its own."""
+    saved = load(model, device)
+    if isinstance(saved, Network):
+        return saved
+    return VAMP(None, saved, self_tuning=finds_noise).to(device).eval()
+
+
 def load_model(model: str, device: str) -> Network:
     """A checkpoint whose error is an NMSE."""
-    net = load(model, usable_device(device))
+    net = load_network(model, usable_device(device))
     if isinstance(net, Detector):
         raise InputError(f"{model} is a detector. Run: unrolled-vamp error-rate --model {model}")
     return net
@@ -97,7 +105,7 @@ def setting(
         net = load_model(model, device)
     prior = true_prior(net, density, variance)
     if prior is None:
-        raise InputError(f"{model} was not trained on a prior. Describe one with --density.")
+        raise InputError(f"{model} was not trained on a prior. Give --signals or --density.")
 
     matrix = net.operator or trained_on(net, "matrix")
     rows, columns, condition_number = random

@@ -41,6 +41,8 @@ class Denoiser(nn.Module):
     """Whether a network's layers share one copy by default, as suits one with many weights."""
     is_complex: bool = False
     """Whether it gives complex estimates even of real input."""
+    recipe: dict[str, Any] | None = None
+    """How it was learned and how well it did, if it was."""
 
     def forward(self, message: Message) -> Estimate:
         """Return g(r, t), shaped as r, and ``message.groups.mean`` of ∂g/∂r."""

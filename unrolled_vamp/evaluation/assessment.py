@@ -34,7 +34,12 @@ def assess(
     >>> assess(net, net.operator(x)).reliable
     tensor([ True, False])
     """
-    run = network.run(network.measure(y, operator, noise_variance))
+    return assess_run(network, network.run(network.measure(y, operator, noise_variance)))
+
+
+@torch.no_grad()
+def assess_run(network: Network, run: Run) -> Assessment:
+    """:func:`assess`, for a run that has been made."""
     problem, estimate, likelihood = run.problem, run.state.estimate, network.likelihood
     operator, y = problem.operator, problem.y
     claim = network.claim(run)

@@ -55,6 +55,8 @@ class Evaluation:
     baselines_db: dict[str, list[float]]
     diverged: int
     """How many runs diverged, oscillate or fit y worse than zero does."""
+    prediction_method: str | None = None
+    """As :attr:`Prediction.method`."""
 
 
 class _Measured(NamedTuple):
@@ -132,6 +134,7 @@ def evaluate(
         comparisons.best_linear_db(sample, examples) if linear else None,
         {key: comparisons.baseline_db(sample, each, net, seed) for key, each in baselines.items()},
         measured.failures,
+        None if prediction is None else prediction.method,
     )
 
 
@@ -213,7 +216,7 @@ def _band(net: Network, sample: Sample, prediction: Prediction, seed: int) -> Te
     operator, _, _, noise, prior = sample
     size = min(operator.columns, _MAX_BAND_COLUMNS)
     trials = min(1000, _BAND_WORK // (size * net.depth**2))
-    if prior is None or trials < 80 or size < 8:
+    if prior is None or net.is_exact or trials < 80 or size < 8:
         return None
     try:
         band = finite_size_band(net, prior, noise, operator, size=size, trials=trials, seed=seed)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from unrolled_vamp.core.checks import check_finite
+from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.registry import build, describe
 from unrolled_vamp.io.atomic import atomic_write, expand_home
@@ -64,7 +65,7 @@ def save(
     recipe: Mapping[str, Any] | None = None,
     overwrite: bool = True,
 ) -> None:
-    """Write a network, its operator and its recipe to one file, whole or not at all.
+    """Write a network or a prior, with its recipe, to one file, whole or not at all.
 
     As ``torch.save`` does, it replaces a file that is there, unless ``overwrite`` is False.
 
@@ -75,8 +76,9 @@ def save(
     3
     """
     net = getattr(net, "_orig_mod", net)  # The network inside a compiled module.
-    if not isinstance(net, Network):
-        raise InputError(f"save(net, path) takes a network, not a {type(net).__name__}.")
+    net = getattr(net, "saved_as", net)
+    if not isinstance(net, Network | Denoiser):
+        raise InputError(f"save(net, path) takes a network or a prior, not a {type(net).__name__}.")
     store = _TensorStore()
     state = {name: store(tensor, name) for name, tensor in net.state_dict().items()}
     metadata = {
@@ -120,8 +122,10 @@ class _OwnRandomNumbers(TorchFunctionMode):
 
 
 def _restore(
-    metadata: Mapping[str, str], tensors: Mapping[str, Tensor], check_against: Network | None = None
-) -> Network:
+    metadata: Mapping[str, str],
+    tensors: Mapping[str, Tensor],
+    check_against: nn.Module | None = None,
+) -> Network | Denoiser:
     def fetch(entry: dict[str, Any]) -> Tensor:
         tensor = tensors[entry["tensor"]]
         return torch.view_as_complex(tensor) if entry.get("complex") else tensor
@@ -132,11 +136,11 @@ def _restore(
         architecture, state = MIGRATIONS[version](architecture, state)
     with _OwnRandomNumbers():
         net = build(architecture, fetch)
-    if not isinstance(net, Network):
-        raise InputError(f"it holds a {type(net).__name__}, not a network.")
+    if not isinstance(net, Network | Denoiser):
+        raise InputError(f"it holds a {type(net).__name__}, not a network or a prior.")
     net.load_state_dict(state, assign=True)
     net.recipe = json.loads(metadata["recipe"])
-    if check_against is not None:
+    if isinstance(check_against, Network) and isinstance(net, Network):
         _check_same_layers(check_against, net)
     return net
 
@@ -147,11 +151,11 @@ def _check_same_layers(original: Network, restored: Network) -> None:
             raise InputError(f"Layer {index + 1} is not what the constructor's arguments give.")
 
 
-def load(source: str | os.PathLike[str], device: torch.device | str = "cpu") -> Network:
+def load(source: str | os.PathLike[str], device: torch.device | str = "cpu") -> Any:
     """Open a checkpoint file, a training run's folder, or a shipped checkpoint by name.
 
-    Nothing in the file is run: its types resolve through the registry. The network comes in
-    evaluation mode, with ``net.recipe`` as it was saved.
+    Nothing in the file is run: its types resolve through the registry. The network or prior
+    comes in evaluation mode, with ``net.recipe`` as it was saved.
     """
     path = _locate(source)
     try:

@@ -251,6 +251,11 @@ class VAMP(Network):
             return itertools.repeat(self.first_state(problem), self.depth)
         return super().states(problem, start)
 
+    def outside_theory(self, operator: Any = None) -> str | None:
+        if getattr(self.denoiser, "has_start", False) and (self.self_tuning or self.likelihood):
+            return "its prior's start is covered for Gaussian noise of a given variance alone"
+        return super().outside_theory(operator)
+
     def claim(self, run: Run) -> Claim | None:
         start = self._start_for(run.problem.operator)
         if start is None:

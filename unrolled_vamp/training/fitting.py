@@ -14,6 +14,7 @@ from unrolled_vamp.core.checks import check_count
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.training.data import Data
+from unrolled_vamp.training.losses import Loss
 from unrolled_vamp.training.run.devices import Hardware, as_a_library
 from unrolled_vamp.training.run.folder import MODEL_FILE, claimed
 from unrolled_vamp.training.run.loop import TrainingLoop
@@ -65,6 +66,7 @@ def fit(
     compile: bool | None = None,
     progress: bool = True,
     notes: Mapping[str, Any] | None = None,
+    validate_by: Loss | None = None,
 ) -> Run:
     """Train whatever in ``network`` requires a gradient, in place.
 
@@ -84,6 +86,7 @@ def fit(
         activation_checkpointing: recompute each layer in the backward pass, to save memory.
         compile: whether to compile the layers; by default, in stages long enough to repay it.
         notes: more JSON for the checkpoint's recipe.
+        validate_by: the loss whose errors pick the best model; by default the last stage's.
 
     >>> import unrolled_vamp as uvamp
     >>> from unrolled_vamp.training import PriorData
@@ -121,7 +124,9 @@ def fit(
             torch.random.fork_rng(gpus),
             torch.enable_grad(),
         ):
-            loop = TrainingLoop(network, data, schedule, recipe, hardware, place, resume)
+            loop = TrainingLoop(
+                network, data, schedule, recipe, hardware, place, resume, validate_by
+            )
             loop.run(progress)
     finally:
         network.to(home).train(was_training).zero_grad()
@@ -145,7 +150,7 @@ def preparing(options: FitOptions) -> Iterator[bool]:
 
 def _describe_model(network: Network, must_save: bool) -> Any:
     try:
-        return registry.describe(network, lambda tensor: {"shape": list(tensor.shape)})
+        return registry.describe(network.saved_as, lambda tensor: {"shape": list(tensor.shape)})
     except InputError:
         if must_save:  # Now, and not after the training.
             raise

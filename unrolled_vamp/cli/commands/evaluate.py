@@ -131,7 +131,7 @@ def _print_evaluation(result: "Evaluation", title: str) -> None:
         "median": result.median_nmse_db,
     }
     if result.predicted_nmse_db is not None:
-        columns["state evolution"] = result.predicted_nmse_db
+        columns[str(result.prediction_method)] = result.predicted_nmse_db
     if result.band_db is not None and result.within_band is not None:
         columns["95% band"] = [f"{low:.1f} to {high:.1f}" for low, high in result.band_db]
         columns["in band"] = [f"{share:.0%}" for share in result.within_band]

@@ -19,11 +19,11 @@ def export(
     device: options.DeviceOption = "cpu",
 ) -> None:
     """Write a model as a program that torch or onnxruntime runs alone, for any batch size."""
+    from unrolled_vamp.cli.problem import load_network
     from unrolled_vamp.deploy import export as programs
     from unrolled_vamp.io.arrays import read_matrix
-    from unrolled_vamp.io.checkpoint import load
 
-    net = load(model)
+    net = load_network(model, finds_noise=noise_variance is None)
     if net.operator is None and matrix is None:
         raise InputError(
             f"{model} has no operator of its own. Give --matrix, or in Python call "

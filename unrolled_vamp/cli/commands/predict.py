@@ -32,6 +32,10 @@ def predict(
     target_db: Annotated[
         float | None, typer.Option(help="Find the fewest measurements that reach this NMSE.")
     ] = None,
+    signals: Annotated[
+        str | None, typer.Option(help="With a model: your own signals, in place of a prior.")
+    ] = None,
+    layout: options.LayoutOption = None,
     plot: options.PlotOption = None,
     json: options.JsonOption = False,
     device: options.DeviceOption = "cpu",
@@ -52,6 +56,13 @@ def predict(
         raise InputError("--target-db varies the size of a random matrix, so not that of --matrix.")
     classical, signal = Classical(algorithm, depth, damping), (density, variance, noise_variance)
     random = rows, columns, condition_number
+    if signals is not None:
+        if model is None or any(option is not None for option in (*classical, density, variance)):
+            raise InputError("--signals needs a model, which sets the layers and the prior.")
+        from unrolled_vamp.cli.commands.predict_signals import predict_for_signals
+
+        given = matrix, random, noise_variance, target_db, plot, json, device
+        return predict_for_signals(model, signals, layout, *given)
     problem = setting(model, classical, signal, matrix, random, device, _DEPTH)
     with torch.no_grad():
         prediction = state_evolution(*problem, likelihood=trained_on(problem.net, "likelihood"))

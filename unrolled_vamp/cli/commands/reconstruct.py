@@ -108,15 +108,17 @@ def _from_model(
     device: "torch.device",
     entries: int,
 ) -> Method:
+    from unrolled_vamp.cli.problem import load_network
     from unrolled_vamp.deploy.compilation import compiled_if_repaid
     from unrolled_vamp.evaluation.assessment import assess
     from unrolled_vamp.io.arrays import read_matrix
-    from unrolled_vamp.io.checkpoint import load
 
-    network = load(model).eval()
+    network = load_network(model, finds_noise=noise_variance is None)
     if matrix is None and network.operator is None:
         raise InputError(f"The model {model} has no matrix of its own. Give it one with --matrix.")
     operator = network.operator_for(None if matrix is None else read_matrix(matrix)).to(device)
+    if network.operator is None and not network.recipe:  # A prior's start is worked out once.
+        network = network.for_operator(operator)
     if network.solves and noise_variance is None and network.noise_variance is None:
         raise InputError(f"The model {model} needs --noise-variance.")
     network.to(device)

@@ -8,7 +8,7 @@ import shlex
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
@@ -19,7 +19,7 @@ from unrolled_vamp.io.atomic import expand_home
 from unrolled_vamp.io.shipped import shipped_folder
 
 if TYPE_CHECKING:
-    from unrolled_vamp.training import Run
+    from unrolled_vamp.training import FitOptions, Run
     from unrolled_vamp.training.recipes.changes import Changes
 
 DEFAULT_RECIPE = "lvamp"
@@ -31,7 +31,9 @@ _CHECKED_BY = {"ImageNetwork": "picture PICTURE --model", "Detector": "error-rat
 def train(
     recipe: Annotated[
         str | None,
-        typer.Argument(help="A YAML file or a shipped name. By default lvamp, unless --signals."),
+        typer.Argument(
+            help="A YAML file or a shipped name. By default lvamp, if no data is given."
+        ),
     ] = None,
     matrix: Annotated[str | None, typer.Option(help="A file with the matrix A.")] = None,
     signals: Annotated[str | None, typer.Option(help="A file with example signals x.")] = None,
@@ -39,7 +41,8 @@ def train(
         float | None, typer.Option(help="The variance of each measurement's noise; 0 for none.")
     ] = None,
     measurements: Annotated[
-        str | None, typer.Option(help="A file with the signals' real measurements y.")
+        str | None,
+        typer.Option(help="A file with real measurements y: the signals' own, or alone."),
     ] = None,
     layout: LayoutOption = None,
     out: Annotated[
@@ -64,22 +67,26 @@ def train(
     ] = None,
     progress: Annotated[bool, typer.Option(help="Show the progress bar.")] = True,
 ) -> None:
-    """Train a network and write OUT/model.safetensors.
+    """Train a network or a prior, and write OUT/model.safetensors.
 
-    With no arguments, this trains learned VAMP on the standard sparse problem. With --matrix,
-    --signals and --noise-variance, it picks a model that suits your signals. Beside a recipe, those
-    options replace the recipe's own.
+    With no arguments, this trains learned VAMP on the standard sparse problem. From --signals it
+    learns a prior, which serves any matrix; with --matrix and --noise-variance too, a network.
+    From --matrix and --measurements it learns a prior with no examples at all. Beside a recipe,
+    those options replace the recipe's own.
     """
-    if measurements and not signals:
-        raise InputError("--measurements needs --signals: the true x of each measurement.")
+    automatic = recipe is None and bool(signals or measurements)
+    if measurements and not signals and not automatic:
+        raise InputError("Beside a recipe, --measurements needs --signals: the true x of each.")
     if resume and out is None:
         raise InputError("--resume needs --out: the folder of the run to continue.")
     if noise_variance is not None and not 0 <= noise_variance < math.inf:
         raise InputError(f"--noise-variance must be finite and at least 0, not {noise_variance}.")
-    automatic = recipe is None and signals is not None
-    if automatic and not matrix:
-        raise InputError("--signals needs --matrix: the A that will measure them.")
-    if automatic and noise_variance is None and not measurements:
+    if automatic and not matrix and (measurements or noise_variance is not None):
+        given = "--measurements" if measurements else "--noise-variance"
+        raise InputError(f"{given} needs --matrix. For a prior, give --signals alone.")
+    if automatic and depth and not (matrix and signals):
+        raise InputError("--depth is for a network. These options learn a prior, which has none.")
+    if automatic and matrix and noise_variance is None and not measurements:
         raise InputError("--signals needs --noise-variance (0 for no noise), or --measurements.")
     if recipe in _PREPARED and not signals and not Path("runs", _PREPARED[recipe]).is_dir():
         script = shipped_folder("train") / f"prepare_{_PREPARED[recipe]}.py"
@@ -107,7 +114,7 @@ def train(
         steps=steps,
     )
     if automatic:
-        name, start, own_seed = Path(signals or "").stem, _automatic(changes), 0
+        name, start, own_seed = Path(signals or measurements or "").stem, _automatic(changes), 0
     else:
         plan = read_recipe(recipe or DEFAULT_RECIPE, changes)
         name, start, own_seed = Path(recipe or DEFAULT_RECIPE).stem, plan.train, plan.seed
@@ -121,25 +128,27 @@ def _automatic(files: "Changes") -> Callable[..., "Run"]:
     from unrolled_vamp.core.checks import check_finite
     from unrolled_vamp.io.arrays import read_matrix, read_signals
     from unrolled_vamp.tasks.signals.training.automatic import train_automatically
+    from unrolled_vamp.tasks.signals.training.learning import learning_run
 
-    assert files.matrix and files.signals
-    matrix = read_matrix(files.matrix)
+    matrix = read_matrix(files.matrix) if files.matrix else None
+    lengths = (None, None) if matrix is None else matrix.shape[::-1]
     x, y = (
         check_finite(file, read_signals(file, length, files.layout)).numpy() if file else None
-        for file, length in zip(
-            (files.signals, files.measurements), matrix.shape[::-1], strict=True
-        )
+        for file, length in zip((files.signals, files.measurements), lengths, strict=True)
     )
-    assert x is not None
-    return functools.partial(
-        train_automatically,
-        matrix,
-        x,
-        files.noise_variance,
-        y,
-        depth=files.depth,
-        steps=files.steps,
-        verbose=True,
+    noise, steps = files.noise_variance, files.steps
+    if matrix is not None and x is not None:
+        return functools.partial(
+            train_automatically, matrix, x, noise, y, depth=files.depth, steps=steps, verbose=True
+        )
+    if x is not None and files.layout is None:
+        print(
+            f"Note: read {len(x):,} signals of {x.shape[1]:,} entries, one in each row. If they "
+            "are columns, give --layout columns.",
+            file=sys.stderr,
+        )
+    return lambda **options: learning_run(
+        x, y, matrix, noise, steps, True, cast("FitOptions", options)
     )
 
 
@@ -182,7 +191,11 @@ def report(run: "Run", path: Path) -> None:
     }
     recipe = run.network.recipe or {}
     error_name = recipe["result"]["error_name"]
-    print_table(columns, f"Validation {error_name} (dB)")
+    is_prior = run.network.saved_as is not run.network
+    if is_prior:
+        print(f"{recipe['choice']}: the {error_name} is {run.nmse_db[-1]:.1f} dB.")
+    else:
+        print_table(columns, f"Validation {error_name} (dB)")
     if run.skipped:
         warn(
             f"{run.skipped} steps had no finite gradient and were skipped. Lower the learning rate."
@@ -192,5 +205,9 @@ def report(run: "Run", path: Path) -> None:
     elif recipe["stages"] and run.nmse_db == run.untrained_nmse_db:
         print("No training step improved on the starting model, so that is the one saved.")
     print(f"Saved {path}")
+    quoted = shlex.quote(str(path))
+    if is_prior:
+        print(f"Use it with: unrolled-vamp reconstruct Y --model {quoted} --matrix A --out X")
+        return
     check = _CHECKED_BY.get(type(run.network).__name__, "evaluate")
-    print(f"Check it with: unrolled-vamp {check} {shlex.quote(str(path))}")
+    print(f"Check it with: unrolled-vamp {check} {quoted}")

@@ -132,9 +132,15 @@ def read_matrix(spec: PathLike) -> np.ndarray:
     return matrix
 
 
-def read_signals(spec: PathLike, length: int, layout: str | None = None) -> np.ndarray:
-    """Read signals of ``length`` entries, stored as rows or as columns, as ``(count, length)``."""
+def read_signals(spec: PathLike, length: int | None, layout: str | None = None) -> np.ndarray:
+    """Read signals of ``length`` entries, stored as rows or as columns, as ``(count, length)``.
+
+    With no length to go by, they are rows unless ``layout`` says otherwise.
+    """
     array, source = read_described(spec)
+    if length is None:
+        array = np.atleast_1d(array)
+        length, layout = array.shape[0 if layout == Layout.columns else -1], layout or Layout.rows
     return orient(array, length, layout, source).reshape(-1, length)
 
 

@@ -13,6 +13,7 @@ import torch
 from numpy.lib import format as npy
 from numpy.typing import ArrayLike
 
+from unrolled_vamp.core.entries import check_unmasked
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.io.arrays.variables import LIMIT, Variable, Variables, check_size, densify
 
@@ -80,6 +81,7 @@ def list_npz(path: Path) -> Variables:
 
 def to_numpy(array: ArrayLike | torch.Tensor) -> np.ndarray:
     """The values of an array, or of a tensor on any device and with or without a gradient."""
+    check_unmasked(array, "The array")
     if not isinstance(array, torch.Tensor):
         return np.asarray(array)
     tensor = array.detach().to_dense()

@@ -1,7 +1,6 @@
 """A prior that was learned from signals, and serves any matrix and noise level."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,8 +41,6 @@ class LearnedPrior(Guided):
     """
 
     tied = is_posterior_mean = True
-    recipe: dict[str, Any] | None = None
-    """How it was learned, and how well it did."""
 
     def __init__(self, model: Denoiser, length: int, levels: Sequence[float]) -> None:
         super().__init__()
@@ -135,3 +132,10 @@ class LearnedPrior(Guided):
 def _divided(message: Message, gain: Tensor) -> Message:
     gain = gain.to(message.variance)
     return Message(message.value / gain, message.variance / gain.square(), message.groups)
+
+
+def levels_of(signals: Tensor) -> tuple[float, float, float]:
+    """The least, the median and the greatest mean square of a signal."""
+    squares = abs2(signals).mean(1)
+    squares = squares[squares > 0]
+    return float(squares.min()), float(squares.median()), float(squares.max())

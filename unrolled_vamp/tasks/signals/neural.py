@@ -12,7 +12,8 @@ from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Estimate, Message, Posterior
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import abs2, to_precision
+from unrolled_vamp.core.tensors import abs2
+from unrolled_vamp.core.values import FixedArray
 from unrolled_vamp.denoisers.vector_mixture import VectorMixture
 
 _STRIDE = 2  # Neighbours are paired into channels, which halves the work.
@@ -87,6 +88,9 @@ class NeuralDenoiser(Denoiser):
         self.spectral_channels = check_count(
             "spectral_channels", spectral_channels, low=_CONTEXT, high=512
         )
+        mean, power = gaussian.moments()
+        self.mean, self.power = FixedArray(mean), FixedArray(power)
+        self.spread = FixedArray((gaussian.diagonals()[0] / power).sqrt())
         parts = 1 + self.is_complex
         self.in_frequency = _Stack(5, 2, 4, spectral_channels, (1, 2, 4, 8))
         self.in_time = _Stack(
@@ -97,7 +101,7 @@ class NeuralDenoiser(Denoiser):
         self.gaussian.check_shape(shape)
 
     def moments(self) -> tuple[Tensor, Tensor]:
-        return self.gaussian.moments()
+        return self.mean.value, self.power.value
 
     def forward(self, message: Message) -> Estimate:
         mean, variance = self.posterior(message)
@@ -109,8 +113,7 @@ class NeuralDenoiser(Denoiser):
             raise InputError(
                 "This prior was learned on real signals. For a complex matrix, pass RealDense(A)."
             )
-        mean, power = self.moments()
-        mean, power = to_precision(mean, message.value), to_precision(power, message.value)
+        mean, power = self.mean.like(message.value), self.power.like(message.value)
         energy = abs2(message.value - mean).mean(-1, keepdim=True)
         scale = (energy - message.variance).maximum(0.1 * message.variance) / power
         wiener, divergence = self.gaussian(message._replace(variance=message.variance / scale))
@@ -134,7 +137,7 @@ class NeuralDenoiser(Denoiser):
         features = torch.stack([kept / size, _compand(steps), _compand(removed), place], -1)
         if self.is_complex:
             features = torch.view_as_real(features).flatten(-2)
-        spread = (self.gaussian.diagonals()[0].to(t) / power).sqrt().expand(kept.shape)
+        spread = self.spread.like(t).expand(kept.shape)
         features = torch.cat([features, spread.unsqueeze(-1)], -1)
         output, _ = self.in_time(features, torch.cat([context, summary], -1))
         step = torch.complex(output[..., 1], output[..., 2]) if self.is_complex else output[..., 1]

@@ -15,6 +15,7 @@ from unrolled_vamp.operators.matrices.dense import factorize
 from unrolled_vamp.operators.matrices.randomness import haar_mismatch
 from unrolled_vamp.tasks.signals.aligned import Alignment
 from unrolled_vamp.tasks.signals.posterior import MeasuredMixture
+from unrolled_vamp.theory.evolution.stand_in import StandIn
 
 _LIMIT_STEPS = 40
 _UNMIXED_WEIGHT = 0.5
@@ -144,6 +145,7 @@ def limit_start(
 ) -> State:
     """:class:`GaussianStart` for large N: the Gaussian's fixed point, by state evolution."""
     operator, power = problem.operator, problem.power
+    assert isinstance(operator, StandIn)
     mean, values = gaussian.moments()[0], eigenvalues(gaussian).double()
     centred, average = x - mean, operator.groups.mean
     inside = abs2(matmul(centred, gaussian.bases.value[0].to(x.dtype).mH))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.checks import check_matrix, check_matrix_size, check_names, check_number
+from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import WHOLE_VECTOR
 from unrolled_vamp.core.tensors import (
@@ -27,6 +28,7 @@ from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.convert import as_matrix
 from unrolled_vamp.priors.mixtures import Gaussian
+from unrolled_vamp.tasks.signals.recovery import recover
 from unrolled_vamp.tasks.sparse.attempts import plan, solve
 from unrolled_vamp.tasks.sparse.bases import basis_matrix
 from unrolled_vamp.tasks.sparse.design import Design
@@ -41,7 +43,7 @@ def reconstruct(
     A: Any,
     y: TensorLike,
     *,
-    prior: str = "auto",
+    prior: str | Denoiser = "auto",
     basis: str | TensorLike | None = None,
     noise_variance: float | None = None,
     likelihood: Likelihood | None = None,
@@ -55,7 +57,8 @@ def reconstruct(
         A: the (M, N) matrix, real or complex, dense or sparse, or an operator small enough to form.
         y: the measurements, shaped (*batch, M). Results have their precision and their device.
         prior: "sparse" fits a Bernoulli-Gaussian, "mixture" zeros plus three Gaussians, and "auto"
-            the second where the first fails.
+            the second where the first fails. With what :func:`learn_prior` gives, only the noise
+            is fitted.
         basis: where x is sparse: "dct", a wavelet such as "db4", or a matrix Ψ with x = Ψ c.
         noise_variance: σ² if it is known. Tuning never goes below it.
         likelihood: how y comes from A x, if not by Gaussian noise. Its parameters, the noise
@@ -68,6 +71,10 @@ def reconstruct(
     >>> torch.allclose(result.estimate, x, atol=1e-4), bool(result.reliable)
     (True, True)
     """
+    if isinstance(prior, Denoiser):
+        if basis is not None:
+            raise InputError("basis does not go with a learned prior, which knows its signals.")
+        return recover(A, y, prior, noise_variance, likelihood)
     device = y.device if isinstance(y, Tensor) else None
     reconstructor = Reconstructor(A, prior=prior, basis=basis, likelihood=likelihood, device=device)
     result = reconstructor(y, noise_variance)

@@ -7,6 +7,7 @@ import torch
 
 from unrolled_vamp.core.checks import check_count, check_number
 from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.tensors import TensorLike
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.operators.random.ensembles import Ensemble, IIDGaussian, RowOrthogonal
 from unrolled_vamp.priors.base import Prior
@@ -23,16 +24,18 @@ class TargetOutOfReach(InputError):
 @torch.no_grad()
 def fewest_measurements(
     net: Network,
-    prior: Prior,
+    prior: Prior | TensorLike,
     columns: int,
     target_db: float,
     noise_variance: Noise | None = None,
     ensemble: Callable[[int, int], Ensemble] = IIDGaussian,
+    errors: dict[int, float] | None = None,
 ) -> int:
     """The least M at which the network's predicted NMSE is at most ``target_db``.
 
     It bisects on state evolution, so it speaks of the typical signal: about half of the runs at
-    a finite N fall short. ``ensemble(M, N)`` gives the kind of matrix.
+    a finite N fall short. ``prior`` may be true signals, (count, N). ``ensemble(M, N)`` gives the
+    kind of matrix. ``errors`` is filled with the NMSE in dB at each M that was tried.
 
     >>> from unrolled_vamp import VAMP, BernoulliGaussian
     >>> prior = BernoulliGaussian(density=0.1)
@@ -41,12 +44,12 @@ def fewest_measurements(
     """
     target_db = check_number("target_db", target_db)
     most = check_count("columns", columns, high=2**26)
-    most *= 1 if ensemble is RowOrthogonal else _MOST_ROWS_PER_COLUMN
+    most *= 1 if ensemble is RowOrthogonal else 2 if net.is_exact else _MOST_ROWS_PER_COLUMN
+    errors = {} if errors is None else errors
 
     def error_db(rows: int) -> float:
-        return float(
-            state_evolution(net, prior, noise_variance, ensemble(rows, columns)).nmse_db[-1]
-        )
+        prediction = state_evolution(net, prior, noise_variance, ensemble(rows, columns))
+        return errors.setdefault(rows, float(prediction.nmse_db[-1]))
 
     # Most problems need fewer rows than columns, so look there first.
     for low, high in ((1, columns), (columns, most)):

@@ -45,6 +45,8 @@ class Prediction:
         true_variances: τ, the variance of r − x at the denoiser's input.
         assumed_variances: t, the variance that the denoiser is told.
         divergences: the denoiser's α.
+        method: "state evolution", or "simulation" for an exact posterior mean, which has no layers
+            to follow.
 
     >>> from unrolled_vamp import VAMP, BernoulliGaussian, IIDGaussian, state_evolution
     >>> prior = BernoulliGaussian(density=0.1)
@@ -60,7 +62,9 @@ class Prediction:
         runs: list[Evolution],
         rerun: Callable[[], Evolution] | None = None,
         sources: Sequence[nn.Module] = (),
+        method: str = "state evolution",
     ) -> None:
+        self.method = method
         self._runs, self._rerun, self._sources = runs, rerun, sources
         self._weights = self._current_weights()
         self.signal_mse = torch.cat([run.mse for run in runs], 1)
@@ -104,7 +108,8 @@ class Prediction:
         return stopping_depth(self.input_covariance, self.linear_covariance, tolerance=tolerance)
 
     def __repr__(self) -> str:
-        return f"Prediction(nmse_db=[{', '.join(f'{x:.2f}' for x in self.nmse_db.tolist())}])"
+        errors = ", ".join(f"{x:.2f}" for x in self.nmse_db.tolist())
+        return f"Prediction(nmse_db=[{errors}]{', by simulation' * (self.method == 'simulation')})"
 
     @cached_property
     def _joint(self) -> list[Evolution]:

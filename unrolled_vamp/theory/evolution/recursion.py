@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.checks import check_finite, check_positive
+from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError, OutsideTheory
 from unrolled_vamp.core.tensors import TensorLike, decibels, seeded, to_complex
 from unrolled_vamp.layers.base import has_moved
@@ -24,6 +25,7 @@ from unrolled_vamp.theory.evolution.matrices import condensed, has_complex_signa
 from unrolled_vamp.theory.evolution.noise import Noise, noise_power
 from unrolled_vamp.theory.evolution.prediction import Prediction
 from unrolled_vamp.theory.evolution.signals import PARTICLES, Signals, population, prior_samples
+from unrolled_vamp.theory.evolution.simulation import simulate
 
 MAX_CORRELATED_DEPTH = 200
 _MAX_KEPT_ERRORS = 2**29
@@ -70,7 +72,6 @@ def state_evolution(
     if likelihood is not None and noise_variance is None:
         noise_variance = likelihood.noise_variance
     noise, matrix = resolve_problem(net, noise_variance, matrix)
-    truth = _truth(net, matrix, noise_power(noise), likelihood, start)
     like = next(net.parameters()).new_empty(0)
     is_complex |= net.is_complex or has_complex_signals(matrix)
     if isinstance(prior, Prior):
@@ -78,6 +79,15 @@ def state_evolution(
             prior if prior.power().device == like.device else copy.deepcopy(prior).to(like.device)
         )
         is_complex |= prior.is_complex
+    like = to_complex(like) if is_complex else like
+
+    def generator() -> torch.Generator | None:
+        return seeded(seed, "state evolution")
+
+    if net.is_exact and start is None and likelihood is None:
+        x = _true_signals(prior, matrix, like, generator()).flatten(0, 1)[None]
+        return Prediction([simulate(net, x, noise, matrix, generator())], method="simulation")
+    truth = _truth(net, matrix, noise_power(noise), likelihood, start)
 
     def run(signals: Signals, remembers: bool = True, ideal: bool = True) -> Evolution:
         if not remembers:
@@ -91,9 +101,6 @@ def state_evolution(
         coarse = truth._replace(spectrum=condensed(truth.spectrum, nodes)) if net.solves else truth
         return evolve(net, signals, coarse, remembers, ideal)
 
-    def generator() -> torch.Generator | None:
-        return seeded(seed, "state evolution")
-
     if isinstance(prior, Prior) and prior.separable and is_separable(net) and truth.scales is None:
 
         def particles(size: int = PARTICLES, exact: bool = True, prior: Prior = prior) -> Signals:
@@ -106,7 +113,7 @@ def state_evolution(
         runs = [run(particles(PARTICLES if remembers else 16), remembers)]
         _check_divergence(runs, lambda ideal: run(particles(exact=False), ideal=ideal))
         return Prediction(runs, lambda: run(particles()), (net, prior))
-    x = _true_signals(prior, matrix, to_complex(like) if is_complex else like, generator())
+    x = _true_signals(prior, matrix, like, generator())
     # A learned prior's own start and rule allow for the modes that its signals favour.
     if isinstance(matrix, Operator) and not getattr(net.denoiser, "has_start", False):
         matrix.check_unaligned(x.flatten(0, 1))
@@ -198,6 +205,11 @@ def _true_signals(
                 "This denoiser needs whole signals: pass them, or a matrix of their size."
             )
         x = population(source, shape or (matrix.columns,), like, generator)
+    elif isinstance(source, Denoiser):
+        raise InputError(
+            f"A {type(source).__name__} cannot draw signals. Pass true ones, shaped (count, N), "
+            "that it was not trained on."
+        )
     else:
         x = check_finite("The true signals (or their prior)", source).to(like.device)
         shape = shape or tuple(x.shape[-1:])

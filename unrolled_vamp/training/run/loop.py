@@ -21,7 +21,7 @@ from unrolled_vamp.training.data import (
     derive_seed,
     validation_batches,
 )
-from unrolled_vamp.training.losses import Reconstruction
+from unrolled_vamp.training.losses import Loss, Reconstruction
 from unrolled_vamp.training.module import NetworkModule
 from unrolled_vamp.training.run.devices import Hardware
 from unrolled_vamp.training.run.folder import LOG_FOLDER, STATE_FILE
@@ -48,6 +48,7 @@ class TrainingLoop(Callback):
         hardware: Hardware,
         folder: Path | None,
         resume: bool,
+        judge: Loss | None,
     ) -> None:
         self.network, self.data, self.stages, self.hardware = network, data, stages, hardware
         self.seed: int = recipe["seed"]
@@ -55,7 +56,7 @@ class TrainingLoop(Callback):
         self.device, self.leads = trainer.strategy.root_device, trainer.is_global_zero
         resuming = folder is not None and resume and (folder / STATE_FILE).exists()
         self.folder, self.owns_folder = folder if self.leads else None, resuming
-        self.judge = stages[-1].loss if stages else Reconstruction()
+        self.judge = judge or (stages[-1].loss if stages else Reconstruction())
 
         self.batches = validation_batches(network.to(self.device), data, self.seed)
         errors, weights = self.validate(), snapshot(network)

@@ -12,6 +12,8 @@ from unrolled_vamp.core.tensors import abs2, matmul
 from unrolled_vamp.denoisers.vector_mixture import VectorMixture
 from unrolled_vamp.operators.convert import as_operator
 from unrolled_vamp.operators.matrices.dense import Dense
+from unrolled_vamp.tasks.signals.learned import LearnedPrior, levels_of
+from unrolled_vamp.tasks.signals.neural import NeuralDenoiser
 from unrolled_vamp.tasks.signals.training.examples import Examples
 from unrolled_vamp.training.data import Data
 from unrolled_vamp.training.recipes.recipe import Fit
@@ -65,13 +67,24 @@ def fit_gaussian(examples: Examples) -> VectorMixture:
 
 def useful_rank(examples: Examples) -> int:
     """How many eigenvectors to keep: M measurements say little about many more than M."""
-    return max(512, 2 * len(examples.matrix))
+    return max(512, 2 * len(examples.matrix)) if examples.has_matrix else 2048
 
 
 def _targets(centred: Tensor) -> Iterator[Tensor]:
     yield abs2(centred).mean() * torch.eye(centred.shape[1], dtype=torch.float64)
     for _, basis in stationary_bases(centred):
         yield (basis.T * abs2(matmul(centred, basis.mH)).mean(0)) @ basis.conj()
+
+
+class FitNeural(Fit):
+    """``{fit: neural}``: an untrained neural prior on that Gaussian, for the loss ``posterior``."""
+
+    kind = "neural"
+
+    def __call__(self, model: dict[str, Any], data: Data) -> LearnedPrior:
+        examples = _training_examples(model.get("operator"), data)
+        neural = NeuralDenoiser(fit_gaussian(examples))
+        return LearnedPrior(neural, examples.signals.shape[1], levels_of(examples.signals))
 
 
 class FitGaussian(Fit):
@@ -86,7 +99,7 @@ class FitGaussian(Fit):
 def _training_examples(matrix: Any, data: Data) -> Examples:
     operator = None if matrix is None else as_operator(build(matrix))
     if not isinstance(operator, Dense) or not isinstance(data, SignalData | PairData):
-        raise InputError("{fit: gaussian} needs a dense operator, and example signals as the data.")
+        raise InputError("{fit: ...} needs a dense operator, and example signals as the data.")
     # Without the run's own validation signals, which must stay unseen.
     training = data._split(operator).training
     x = data._table("signals", operator.input_shape)[training]

@@ -15,9 +15,9 @@ from unrolled_vamp.evaluation.measured import nmse_db
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.operators.convert import as_matrix
-from unrolled_vamp.operators.matrices.balanced import Balanced
 from unrolled_vamp.operators.matrices.dense import Dense
 from unrolled_vamp.operators.matrices.real_dense import RealDense
+from unrolled_vamp.operators.random.ensembles import IIDGaussian
 from unrolled_vamp.priors.mixtures import Gaussian
 from unrolled_vamp.tasks.signals.held import rotated_matrix
 from unrolled_vamp.tasks.signals.posterior import MeasuredMixture
@@ -27,7 +27,7 @@ from unrolled_vamp.training.split import split_examples
 
 MAX_LENGTH = 8192
 _VALIDATION_ENTRIES = 2**18
-_COLUMN_SPREAD = 0.25  # The squared norms of a Gaussian matrix's columns spread by √(2/M).
+_MOST_ROWS = 256
 
 
 class RescaledSignals(SignalData):
@@ -54,7 +54,10 @@ class RescaledSignals(SignalData):
 
 
 class Examples:
-    """Signals to fit to, in double precision, and measured held-out ones to judge fits by."""
+    """Signals to fit to, in double precision, and measured held-out ones to judge fits by.
+
+    With no matrix, a Gaussian one of N/3 rows at 40 dB stands in, to shrink covariances by.
+    """
 
     def __init__(
         self,
@@ -64,8 +67,14 @@ class Examples:
         measurements: TensorLike | None = None,
         seed: int = 0,
     ) -> None:
-        matrix = as_matrix(matrix).cpu()
-        x = _check_signals(signals, matrix.shape[1])
+        self.has_matrix = matrix is not None
+        if self.has_matrix:
+            matrix = as_matrix(matrix).cpu()
+        x = _check_signals(signals, matrix.shape[1] if self.has_matrix else None)
+        if not self.has_matrix:
+            rows = min(max(x.shape[1] // 3, 1), _MOST_ROWS)
+            matrix = IIDGaussian(rows, x.shape[1], is_complex=x.is_complex()).sample(seed)
+            noise_variance = 1e-4 * float(abs2(x - x.mean(0)).sum(1).mean()) / rows
         self.operator = (RealDense if matrix.is_complex() and not x.is_complex() else Dense)(matrix)
         self.matrix, self.seed = rotated_matrix(self.operator), seed
         fraction = min(0.2, max(0.1, 30 / len(x)))
@@ -86,11 +95,12 @@ class Examples:
             "validation_fraction": fraction,
             "validation_size": min(2000, _VALIDATION_ENTRIES // x.shape[1]),
         }
+        # As in a kernel estimate of the amplitudes' density: none if they are all alike.
+        spread = round(min(0.3, float(deviations[deviations > 0].log().std()) / 2), 2)
+        self.plain = RescaledSignals(signals=x, noise_variance=0.0, spread=spread, **split)
         self.data: SignalData | PairData
         if measurements is None:
             self.noise_variance = check_number("noise_variance", noise_variance, low=0)
-            # As in a kernel estimate of the amplitudes' density: none if they are all alike.
-            spread = round(min(0.3, float(deviations[deviations > 0].log().std()) / 2), 2)
             self.data = RescaledSignals(
                 signals=x, noise_variance=self.noise_variance, spread=spread, **split
             )
@@ -101,7 +111,9 @@ class Examples:
                 noise_variance = float(f"{abs2(residuals).mean():.3g}")
             self.noise_variance = check_number("noise_variance", noise_variance, low=0)
             self.data = PairData(signals=x, measurements=y, **split)
-        stand_in = self.in_precision(VAMP(self.operator, Gaussian(), self.noise_variance, 1))
+        stand_in = self.in_precision(
+            VAMP(self.operator, Gaussian(), self.noise_variance, 1, balance=False)
+        )
         self.held_out = validation_batches(stand_in, self.data, seed)[0]
         self._measurement = stand_in.measure(self.held_out.y)
 
@@ -117,12 +129,6 @@ class Examples:
         if y.is_complex():
             raise InputError("The measurements are complex, but the matrix and signals are real.")
         return y
-
-    def balanced(self) -> Dense | Balanced:
-        """The operator for a prior on the entries, to which unequal columns matter."""
-        squares = abs2(self.matrix).sum(0)
-        is_even = squares.std(correction=0) < _COLUMN_SPREAD * squares.mean()
-        return self.operator if is_even else Balanced.of(self.operator)
 
     def in_precision(self, network: Network) -> Network:
         """The network, converted to float64 if these signals need it."""
@@ -143,8 +149,15 @@ class Examples:
         return error if math.isfinite(error) else math.inf
 
 
-def _check_signals(signals: TensorLike, length: int) -> Tensor:
+def _check_signals(signals: TensorLike, length: int | None) -> Tensor:
     x = to_double(check_finite("signals", signals).detach().cpu())
+    if length is None:
+        if x.ndim != 2 or x.shape[1] < 2:
+            raise InputError(
+                f"The examples have shape {tuple(x.shape)}, but they must be (count, N): several "
+                "signals of 2 entries or more, one in each row. Cut a long recording into windows."
+            )
+        length = x.shape[1]
     if x.ndim == 0 or x.shape[-1] != length:
         raise InputError(
             f"signals has shape {tuple(x.shape)}, but the matrix has {length} columns, so it must "
