@@ -1,11 +1,16 @@
-"""What `train --matrix --signals` picks for many kinds of signal, and how it does on unseen ones.
+"""What training picks for many kinds of signal, and how it does on unseen ones.
 
 python benchmarks/own_data.py [NAME ...]
+
+`ecg`, `ecg-blind` and `speech` learn one prior each, from the folder $UNROLLED_VAMP_DATA, which
+docs/benchmarks.md describes. The other names are generated signals under one matrix.
 """
 
+import os
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +18,14 @@ import scipy.fft
 import torch
 from sklearn.datasets import load_digits
 
+import unrolled_vamp as uvamp
 from unrolled_vamp.evaluation.measured import nmse_db
 from unrolled_vamp.tasks.signals.training.automatic import train_automatically
 from unrolled_vamp.theory.baselines import best_linear
 
 Random = np.random.Generator
 UNSEEN = 300
+REAL = ("ecg", "ecg-blind", "speech")
 
 
 class Case(NamedTuple):
@@ -80,8 +87,62 @@ def measure(case: Case) -> str:
     return f"{sizes} | {net.recipe['choice']} | {linear:.1f} | {chosen:.1f} | {seconds:.0f}"
 
 
+@torch.no_grad()
+def judge(
+    prior: uvamp.LearnedPrior, A: torch.Tensor, seen: torch.Tensor, x: torch.Tensor, noise: float
+) -> str:
+    net = uvamp.VAMP(A, prior, noise)
+    y = uvamp.GaussianNoise(noise).sample(net.operator(x), torch.manual_seed(0))
+    errors = torch.tensor([nmse_db(estimate, x) for estimate in net.estimates(y)])
+    gaps = (errors - uvamp.state_evolution(net, x).nmse_db).abs()
+    result, unknown = uvamp.assess(net, y), uvamp.reconstruct(A, y, prior=prior)
+    squares = (result.estimate - x).square()
+    own_gap = (10 * (result.variance.sum(1) / squares.sum(1)).log10()).abs().median()
+    covered = (squares <= 1.96**2 * result.variance).double().mean()
+    return (
+        f"{nmse_db(best_linear(A, y, noise, seen), x):.1f} | {errors[-1]:.1f} | {gaps.max():.1f}, "
+        f"{gaps[-1]:.1f} | {own_gap:.1f} | {covered:.1%} | {nmse_db(unknown.estimate, x):.1f}"
+    )
+
+
+def measure_real(name: str) -> None:
+    folder = Path(os.environ["UNROLLED_VAMP_DATA"])
+    if name == "speech":
+        seen, unseen = (np.load(folder / "speech.npz")[part] for part in ("train", "test"))
+    else:
+        seen = np.load(folder / "ecg/train.npz")["x"]
+        unseen = np.load(folder / "ecg/test-signals.npy")
+    seen, unseen = torch.tensor(seen).float(), torch.tensor(unseen).float()
+    problems = {}
+    for rows in (64,) if name == "ecg-blind" else (32, 64, 128):
+        A = uvamp.IIDGaussian(rows, 256).sample(0).float()
+        noise = 1e-4 * float((unseen @ A.T).square().mean()) if name == "speech" else 4e-5
+        problems[f"Gaussian, {rows} rows"] = A, noise
+    if name == "ecg":
+        zeros_and_ones = np.loadtxt(folder / "ecg/matrix.csv", delimiter=",")
+        problems["0/1, 64 rows"] = torch.tensor(zeros_and_ones).float(), 4e-4
+    started = time.process_time()
+    if name == "ecg-blind":
+        y = uvamp.GaussianNoise(noise).sample(seen @ A.T, torch.manual_seed(1))
+        prior = uvamp.learn_prior(measurements=y, operator=A, noise_variance=noise, progress=False)
+    else:
+        prior = uvamp.learn_prior(seen, progress=False)
+    seconds, recipe = time.process_time() - started, prior.recipe or {}
+    result = recipe["result"]
+    print(
+        f"\n{name}: {recipe['choice']} in {seconds:.0f} CPU seconds, {result['error_name']} "
+        f"{result['nmse_db'][-1]:.1f} dB"
+    )
+    print("| A | linear | VAMP | gap to SE: any layer, last | own gap | covered | noise found |")
+    for label, (A, noise) in problems.items():
+        print(f"| {label} | {judge(prior, A, seen, unseen, noise)} |", flush=True)
+
+
 if __name__ == "__main__":
-    print("| signals | A | examples | SNR | chosen | linear | trained | CPU seconds |")
-    print("| --- " * 8 + "|")
-    for name in sys.argv[1:] or CASES:
+    names = sys.argv[1:] or [*CASES, *REAL]
+    if generated := [name for name in names if name not in REAL]:
+        print("| signals | A | examples | SNR | chosen | linear | trained | CPU seconds |")
+    for name in generated:
         print(f"| {name} | {measure(CASES[name])} |", flush=True)
+    for name in filter(REAL.__contains__, names):
+        measure_real(name)

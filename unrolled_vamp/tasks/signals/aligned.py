@@ -34,8 +34,9 @@ class Aligned(Measured):
 
     K is the Wiener filter, c = 1 − α₂, and κᵢ counts as 0 below ½. A 0/1 matrix has such a mode,
     the constant, which smooth signals fill. A signal whose r₁ still swings wider from layer to
-    layer is damped from then on, by as much as would have stopped that swing. Under a large random
-    matrix neither happens, so state evolution holds.
+    layer is damped from then on, by as much as would have stopped that swing. And t₂ is never
+    below a third of what the residual shows, or a signal unlike the examples would run away. Under
+    a large random matrix and a fitting prior none of this happens.
     """
 
     def _aim(self, linear: Correction, state: State, problem: Problem) -> Message:
@@ -69,4 +70,8 @@ class Aligned(Measured):
     ) -> State:
         if linear is not None and old.memory is not None:
             new = new._replace(memory=self._review(linear, old, problem)[1])
-        return super().to_lmmse(new, old, linear, problem)
+        new = super().to_lmmse(new, old, linear, problem)
+        message = new.message
+        assert message is not None
+        least = problem.operator.error_variance(message, problem).detach() / 3
+        return new._replace(message=message._replace(variance=message.variance.maximum(least)))

@@ -15,7 +15,7 @@ from unrolled_vamp.core.values import Tunable
 from unrolled_vamp.denoisers.vector_mixture import VectorMixture
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.layers.guided import Guided, Start
-from unrolled_vamp.layers.onsager import Rule
+from unrolled_vamp.layers.onsager import Measured, Rule
 from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.matrices.dense import Dense
 from unrolled_vamp.operators.matrices.real_dense import RealDense
@@ -74,7 +74,7 @@ class LearnedPrior(Guided):
         raise InputError("This prior was learned on real signals, but the operator's are complex.")
 
     def rule(self, damping: Tunable | None, bounds: Bounds, measure_variance: bool) -> Rule:
-        return Aligned(damping, bounds, measure_variance)
+        return (Aligned if self.has_start else Measured)(damping, bounds, measure_variance)
 
     def side(self, problem: Problem) -> Tensor | None:
         """How many times larger than the examples each signal is, where it is beyond them all."""

@@ -104,10 +104,17 @@ class NeuralDenoiser(Denoiser):
         return self.mean.value, self.power.value
 
     def forward(self, message: Message) -> Estimate:
-        mean, variance = self.posterior(message)
-        return Estimate(mean, message.groups.mean(variance) / message.variance)
+        (mean, variance), linear = self._posterior(message)
+        # Near 1, as on signals unlike the examples, the Onsager step would blow the error up.
+        return Estimate(
+            mean, (message.groups.mean(variance) / message.variance).minimum((1 + linear) / 2)
+        )
 
     def posterior(self, message: Message) -> Posterior:
+        return self._posterior(message)[0]
+
+    def _posterior(self, message: Message) -> tuple[Posterior, Tensor]:
+        """The posterior, and the Wiener filter's divergence."""
         shape = message.value.shape
         if message.value.is_complex() and not self.is_complex:
             raise InputError(
@@ -143,7 +150,7 @@ class NeuralDenoiser(Denoiser):
         step = torch.complex(output[..., 1], output[..., 2]) if self.is_complex else output[..., 1]
         correction = deviation * change + error.sqrt() * step
         variance = error * (8 * torch.tanh(output[..., 0] / 8)).exp()
-        return Posterior(wiener + correction.reshape(shape), variance.reshape(shape))
+        return Posterior(wiener + correction.reshape(shape), variance.reshape(shape)), divergence
 
     def _filter(self, kept: Tensor, removed: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
         """The change that the gains make, on twice the frequencies so that nothing wraps around."""
