@@ -29,20 +29,31 @@ def main(recording: np.ndarray, plot: str) -> None:
     net = uvamp.load("ecg")
     x = torch.tensor(windows(recording[len(recording) * 4 // 5 :], 256, hop=256)).float()
     y = uvamp.GaussianNoise(net.noise_variance).sample(net.operator(x), torch.manual_seed(0))
+    result = uvamp.assess(net, y)
     with torch.no_grad():
-        linear, *_, final = net.estimates(y)  # The first layer is the best linear estimator.
+        errors = [nmse_db(estimate, x) for estimate in net.estimates(y)]
+        predicted = uvamp.state_evolution(net, x).nmse_db
+    reach = 1.96 * result.variance.sqrt()
+    covered = ((result.estimate - x).abs() <= reach).float().mean()
+    print(f"NMSE {errors[-1]:.1f} dB, predicted {predicted[-1]:.1f} dB; {covered:.0%} in the band")
 
-    figure = Figure(figsize=(8, 3.6), layout="constrained")
-    panels = figure.subplots(2, sharex=True, sharey=True)
-    for axes, name, estimate in zip(panels, ("linear", "network"), (linear, final), strict=True):
-        print(f"{name:8} {nmse_db(estimate, x):6.1f} dB")
-        truth, shown = x[:3].flatten(), estimate[:3].flatten()
-        seconds = np.arange(len(truth)) / RATE
-        axes.plot(seconds, truth, color="0.7", linewidth=2.5, label="recording")
-        axes.plot(seconds, shown, linewidth=0.9, label=name)
-        axes.set_ylabel("mV")
-        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
-    axes.set_xlabel("seconds")
+    figure = Figure(figsize=(11, 3.8), layout="constrained")
+    panels = figure.subplot_mosaic("sl;el", width_ratios=(5, 2), height_ratios=(3, 2))
+    truth, estimate, band = (each[:3].flatten() for each in (x, result.estimate, reach))
+    seconds = np.arange(len(truth)) / RATE
+    panels["s"].plot(seconds, truth, color="0.7", linewidth=2.5, label="recording")
+    panels["s"].plot(seconds, estimate, linewidth=0.9, label="from a quarter as many measurements")
+    panels["s"].set(ylabel="mV", xticklabels=[])
+    panels["e"].fill_between(seconds, -band, band, alpha=0.3, label="predicted 95% band")
+    panels["e"].plot(seconds, truth - estimate, color="0.2", linewidth=0.6, label="error")
+    panels["e"].set(xlabel="seconds", ylabel="mV")
+    layers = range(1, net.depth + 1)
+    panels["l"].plot(layers, predicted, "k-", label="state evolution")
+    panels["l"].plot(layers, errors, "o", label="measured")
+    panels["l"].set(xlabel="layer", ylabel="NMSE (dB)", xticks=layers[1::2])
+    for name, axes in panels.items():
+        axes.margins(y=0.05 if name == "l" else 0.25)
+        axes.legend(loc="upper right", ncols=1 if name == "l" else 2, frameon=False)
     with atomic_write(plot) as temporary:
         figure.savefig(temporary, format="png")
     print(f"Wrote {plot}")

@@ -81,7 +81,8 @@ def test_ctrl_c_says_how_to_go_on(run, monkeypatch):
     ("arguments", "message"),
     [
         ("nothing.yaml", "There is no recipe nothing.yaml. The shipped ones are"),
-        ("--signals x.npy", "needs --matrix"),
+        ("--signals x.npy --noise-variance 0", "needs --matrix"),
+        ("--signals x.npy --depth 3", "is for a network"),
         ("--matrix A.csv --signals x.npy", "needs --noise-variance"),
         ("--matrix A.csv --signals y.npy --noise-variance 0", "must have 16 entries"),
         ("--matrix A.csv --signals gaps.npy --noise-variance 0", "gaps.npy holds nan"),

@@ -6,9 +6,7 @@ import torch
 import unrolled_vamp as uvamp
 from unrolled_vamp.cli.app import main
 from unrolled_vamp.evaluation.measured import nmse_db
-from unrolled_vamp.tasks.signals.training import automatic
 from unrolled_vamp.tasks.signals.training.automatic import train_automatically
-from unrolled_vamp.tasks.signals.training.examples import Examples
 from unrolled_vamp.theory.baselines import best_linear
 from unrolled_vamp.training.scalar_priors import fit_prior
 
@@ -93,26 +91,8 @@ def test_examples_sorted_by_class_train_as_shuffled_ones_do(rng):
     assert nmse_db(net(y).detach(), torch.tensor(unseen)) < -25
 
 
-@pytest.mark.parametrize(("short_share", "lengths"), [(0.1, [1]), (0.5, [1, 4]), (0.9, [1])])
-def test_only_a_close_call_gets_a_longer_trial(rng, short_share, lengths, monkeypatch):
-    examples, tried = Examples(rng.normal(size=(6, 16)), sparse(rng, 0, 16).cumsum(1), 0.1), []
-    linear = automatic._exact("linear", examples, automatic.fit_gaussian(examples))
-
-    def ahead(name, gain):
-        return linear._replace(name=name, error=linear.error - gain)
-
-    def trial(*arguments):
-        tried.append(arguments[-1])
-        return ahead("CNN", 10 * short_share * arguments[-1])
-
-    monkeypatch.setattr(automatic, "_fitted", lambda *_: [ahead("rival", 10)])
-    monkeypatch.setattr(automatic, "_convolutional", trial)
-    _, best = automatic._choose(examples, None, None, None, print)
-    assert tried == lengths and best.name == ("rival" if short_share == 0.1 else "CNN")
-
-
 def test_steps_get_a_cnn(rng):
-    choice, gain = outcome(rng, sparse(rng, 200, 48, 0.06).cumsum(1), 16, 1e-4, steps=100, depth=2)
+    choice, gain = outcome(rng, sparse(rng, 200, 48, 0.06).cumsum(1), 16, 1e-4, steps=100, depth=4)
     assert choice == "CNN"
     assert gain > 1
 

@@ -55,5 +55,6 @@ def test_a_failed_download_points_to_a_file(failure):
 
 def test_the_shipped_model_on_the_unseen_minute(shared_data):
     x = torch.from_numpy(np.load(shared_data / "ecg" / "test-signals.npy"))
-    linear, *_, final = uvamp.evaluate(uvamp.load("ecg"), x).nmse_db
-    assert final < min(-28, linear - 8)
+    result = uvamp.evaluate(uvamp.load("ecg"), x)
+    assert result.nmse_db[-1] < -29
+    np.testing.assert_allclose(result.nmse_db, result.predicted_nmse_db, atol=1)

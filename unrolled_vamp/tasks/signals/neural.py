@@ -106,9 +106,10 @@ class NeuralDenoiser(Denoiser):
     def forward(self, message: Message) -> Estimate:
         (mean, variance), linear = self._posterior(message)
         # Near 1, as on signals unlike the examples, the Onsager step would blow the error up.
-        return Estimate(
-            mean, (message.groups.mean(variance) / message.variance).minimum((1 + linear) / 2)
+        own, most = (
+            message.groups.mean(f) for f in (variance, (1 + linear).expand(mean.shape) / 2)
         )
+        return Estimate(mean, (own / message.variance).minimum(most))
 
     def posterior(self, message: Message) -> Posterior:
         return self._posterior(message)[0]
