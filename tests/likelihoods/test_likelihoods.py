@@ -3,16 +3,26 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.special import expit
 from scipy.stats import norm
 
 import unrolled_vamp as uvamp
 from unrolled_vamp.likelihoods.truncation import truncate
 
 S = 0.3  # the noise's deviation
+
+
+def blurred(density):
+    nodes, weights = np.polynomial.hermite_e.hermegauss(40)
+    return lambda z: density(z + S * nodes) @ weights[:, None]
+
+
 DENSITIES = [
     (uvamp.GaussianNoise(S**2), 0.7, lambda z: norm.pdf(0.7, z, S)),
     (uvamp.Sign(S**2), -1.0, lambda z: norm.cdf(-z / S)),
     (uvamp.Probit(), 1.0, norm.cdf),
+    (uvamp.Logistic(), 0.0, lambda z: expit(-z)),
+    (uvamp.Logistic(S**2), 1.0, blurred(expit)),
     (uvamp.Quantizer(2, 0.5, S**2), -0.25, lambda z: norm.cdf(0, z, S) - norm.cdf(-0.5, z, S)),
     (uvamp.Quantizer(2, 0.5, S**2), 0.75, lambda z: norm.sf(0.5, z, S)),
     (uvamp.Quantizer(16, 1e-4, S**2), 5e-5, lambda z: norm.pdf(5e-5, z, S)),

@@ -42,10 +42,7 @@ class Tuning(NamedTuple):
         prior = denoiser.fitted(self.limits(problem), state.estimate)
         if state.noise_variance is not None:  # The start has found one.
             noise = state.noise_variance
-        elif (
-            likelihood is None
-            or likelihood.power(problem.y, operator.output_groups(noise)) is not None
-        ):
+        elif likelihood is None or likelihood.fits_noise:
             noise = noise.maximum(self.first_noise_share * problem.output_power)
         unreachable = operator.unreachable(problem) if likelihood is None else None
         return state._replace(noise_variance=noise, tuned=Tuned(prior, (), unreachable))

@@ -18,6 +18,8 @@ class Likelihood(nn.Module):
 
     keeps_parts: bool = False
     """Whether the real and the imaginary part of z each give their own part of y."""
+    fits_noise: bool = True
+    """Whether y can tell σ², so that self-tuning fits it."""
 
     def __init__(self, noise_variance: float = 0.0) -> None:
         super().__init__()
@@ -53,6 +55,8 @@ class Likelihood(nn.Module):
 
         That holds any further arguments of :meth:`correct`. It is empty at first.
         """
+        if not self.fits_noise:
+            return noise_variance, fitted
         step, _, complement = self.correct(y, belief, noise_variance)
         moved = belief.groups.mean(abs2(step)) / belief.variance
         expected = belief.groups.mean(complement.expand(step.shape)).clamp_min(1e-12)

@@ -34,27 +34,30 @@ class IntervalLikelihood(Likelihood):
         raise NotImplementedError
 
     def distort(self, noisy: Tensor, generator: torch.Generator | None) -> Tensor:
-        if noisy.is_complex():
-            return torch.complex(self.convert(noisy.real), self.convert(noisy.imag))
-        return self.convert(noisy)
+        return joined(self.convert(parts_of(noisy)))
 
     def correct(self, y: Tensor, message: Message, noise_variance: Tensor) -> Correction:
         p, v = message.value, message.variance
         total = v + noise_variance
-        lower, upper = self.interval(_parts(y))
+        lower, upper = self.interval(parts_of(y))
         deviation = (total / len(lower)).sqrt()
-        inside = truncate(lower - _parts(p), upper - _parts(p), deviation)
+        inside = truncate(lower - parts_of(p), upper - parts_of(p), deviation)
         gain = v / total
-        step = gain * deviation * inside.mean
         return Correction(
-            torch.complex(*step) if y.is_complex() else step[0],
+            joined(gain * deviation * inside.mean),
             noise_variance / total + gain * inside.variance.mean(0),
             gain * inside.reduction.mean(0),
         )
 
 
-def _parts(values: Tensor) -> Tensor:
+def parts_of(values: Tensor) -> Tensor:
+    """The real part and any imaginary one, along a new first axis."""
     return torch.stack([values.real, values.imag]) if values.is_complex() else values.unsqueeze(0)
+
+
+def joined(parts: Tensor) -> Tensor:
+    """The inverse of :func:`parts_of`."""
+    return torch.complex(*parts) if len(parts) == 2 else parts[0]
 
 
 @register
@@ -67,6 +70,8 @@ class Sign(IntervalLikelihood):
     tensor([ 1., -1.])
     """
 
+    fits_noise = False  # Signs tell only the size of x beside σ, so the prior alone is fitted.
+
     def convert(self, values: Tensor) -> Tensor:
         return (values > 0).to(values.dtype) * 2 - 1
 
@@ -74,17 +79,11 @@ class Sign(IntervalLikelihood):
         zeros = torch.zeros_like(y)
         return zeros.where(y > 0, -math.inf), zeros.where(y <= 0, math.inf)
 
-    def power(self, y: Tensor, groups: Groups) -> None:
+    def power(self, y: Tensor, groups: Groups) -> Tensor | None:
         return None
 
-    def refit(
-        self, y: Tensor, belief: Message, noise_variance: Tensor, fitted: tuple[Tensor, ...]
-    ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """Signs tell only the size of x beside σ, so σ² stays and the prior is fitted."""
-        return noise_variance, fitted
-
     def check(self, y: Tensor) -> Tensor:
-        parts = _parts(y)
+        parts = parts_of(y)
         # All of one call's measurements are in one coding, so a 0 among ±1 is no bit.
         low = torch.where((parts == -1).any(), -1, 0)
         refuse(
@@ -93,7 +92,7 @@ class Sign(IntervalLikelihood):
             "one-bit measurements are all ±1 or all 0/1"
             + (", in both parts." if y.is_complex() else ". For the signs of y, pass y > 0."),
         )
-        return self.distort(y, None)
+        return joined(self.convert(parts))
 
 
 @register
@@ -165,7 +164,7 @@ class Quantizer(IntervalLikelihood):
         return lower, ((cell + 1) * self.step).where(cell < self.reach - 1, math.inf)
 
     def check(self, y: Tensor) -> Tensor:
-        parts = _parts(to_precision(y, y))
+        parts = parts_of(to_precision(y, y))
         top = (self.reach - 0.5) * self.step
         refuse(
             y,
@@ -215,7 +214,7 @@ class Clipping(IntervalLikelihood):
         if y.element_size() < 4:  # Sixteen bits move the limits too.
             low, high = (float(y.new_tensor(edge)) for edge in (self.low, self.high))
             y = y.float().masked_fill(y == low, self.low).masked_fill(y == high, self.high)
-        parts = _parts(y)
+        parts = parts_of(y)
         low, high = self.low - self._slack(self.low), self.high + self._slack(self.high)
         expected = f"clipped measurements lie between {self.low:g} and {self.high:g}."
         refuse(y, ~((parts >= low) & (parts <= high)).all(0), expected)
