@@ -84,6 +84,20 @@ def test_predict_gives_the_known_curve_and_the_fewest_measurements(run):
     assert 240 < int(out.split("takes ")[1].split()[0]) < 260
 
 
+@pytest.mark.parametrize(("rows", "region"), [(215, "impossible"), (250, "hard"), (350, "easy")])
+def test_predict_says_whether_a_better_method_could_help(run, rows, region):
+    command = f"predict --density 0.4 --noise-variance 1e-8 --rows {rows} --depth 1 --json"
+    result = json.loads(run(command)[1])
+    assert result["region"] == region
+    assert (result["optimal_nmse_db"] < result["reached_nmse_db"]) == (region == "hard")
+
+
+def test_predict_claims_no_limit_under_a_likelihood(run):
+    uvamp.save(uvamp.VAMP(IID, SPARSE, depth=1, likelihood=uvamp.Logistic()), "bits.safetensors")
+    result = json.loads(run("predict bits.safetensors --json")[1])
+    assert result["region"] is None and result["predicted_nmse_db"][0] < 0
+
+
 def test_concentration_reports_a_slope_for_each_layer(run):
     command = "concentration vamp.safetensors --sizes 256,1024 --trials 60 --loss absolute"
     result = json.loads(run(f"{command} --json")[1])

@@ -13,6 +13,7 @@ from unrolled_vamp.evaluation.measured import NORMAL_SCORES, Evaluation
 from unrolled_vamp.io.atomic import atomic_write
 from unrolled_vamp.theory.concentration.deviations import Concentration
 from unrolled_vamp.theory.design.phase import phase_transition
+from unrolled_vamp.theory.design.regions import Regions
 
 _CEILING_DB = 10.0
 
@@ -39,25 +40,53 @@ def prediction_figure(
     density: float,
     boundary: Mapping[float, float],
     target_db: float | None,
+    optimal_db: float | None = None,
+    regions: Regions | None = None,
 ) -> Figure:
     """State evolution, and the problem's place in the phase diagram.
 
     ``boundary`` maps densities to the least M/N at which the network reaches ``target_db``.
     """
-    figure = Figure(figsize=(10, 4), layout="constrained")
-    layer_axes(figure, title, 121).plot(range(1, len(nmse_db) + 1), nmse_db, "k.-")
+    figure = Figure(figsize=(11, 4.8), layout="constrained")
+    axes = layer_axes(figure, title, 121)
+    axes.plot(range(1, len(nmse_db) + 1), nmse_db, "k.-")
+    if optimal_db is not None:
+        label = f"the best of any method: {optimal_db:.1f} dB"
+        # Far below, the line would squeeze the curve flat.
+        shown = optimal_db if optimal_db > min(nmse_db) - 100 else np.nan
+        axes.plot([0.5, len(nmse_db) + 0.5], [shown] * 2, "--", color="grey", label=label)
+        axes.legend()
     axes = figure.add_subplot(122, xlabel="measurements per unknown, M/N", title="Phase diagram")
     ratios = np.linspace(1e-3, 1, 200)
     limits = [phase_transition(each).sparsity for each in ratios]
-    axes.fill_between(ratios, limits, alpha=0.2, label="ℓ₁ recovers without noise")
+    axes.plot(ratios, limits, ":", color="C0", label="ℓ₁ recovers real x below this, without noise")
     if boundary:
         sparsities = [share / least for share, least in boundary.items()]
-        label = f"reaches {target_db:g} dB below this"
-        axes.plot(list(boundary.values()), sparsities, ".-", color="C1", label=label)
+        label = f"this network reaches {target_db:g} dB below this"
+        axes.plot(list(boundary.values()), sparsities, ".-", color="C4", label=label)
     axes.plot(ratio, density / ratio, "k*", markersize=12, label="this problem")
     axes.set(ylabel="non-zeros per measurement, k/M", xlim=(0, None), ylim=(0, None))
-    axes.legend(loc="upper left")
+    if regions is not None:
+        _shade(axes, regions)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower right", ncols=2)
     return figure
+
+
+def _shade(axes: Axes, regions: Regions) -> None:
+    """Each region over the one before. Nothing lies beyond k = N."""
+    axes.set(xlim=(0, regions.widest), ylim=(0, 1.05 * axes.get_ylim()[1]))
+    axes.set_title(f"Phase diagram for an NMSE of {regions.target_db:g} dB")
+    densities = np.linspace(regions.densities[0], 1, 300)
+    for least, colour, label in (
+        ([1e-6] * len(regions.easy), "#f4c7c3", "impossible for any method"),
+        (regions.possible, "#fce8b2", "hard: a method exists, but VAMP stalls"),
+        (regions.easy, "#c9e7c9", "easy: VAMP reaches it, given enough layers"),
+    ):
+        edge = np.interp(densities, regions.densities, least)
+        dense = np.geomspace(edge[-1], regions.widest, 300)
+        ratios = np.concatenate([edge[:1], edge, dense, dense[-1:]])
+        heights = np.concatenate([[0], densities / edge, 1 / dense, [0]])
+        axes.fill(ratios, heights, color=colour, linewidth=0, label=label, zorder=0)
 
 
 def evaluation_figure(result: Evaluation, title: str) -> Figure:

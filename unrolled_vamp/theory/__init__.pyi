@@ -12,6 +12,8 @@ from .design.lasso import lasso_threshold as lasso_threshold
 from .design.lasso import lasso_violation as lasso_violation
 from .design.measurements import TargetOutOfReach as TargetOutOfReach
 from .design.measurements import fewest_measurements as fewest_measurements
+from .design.optimal import BayesOptimal as BayesOptimal
+from .design.optimal import bayes_optimal as bayes_optimal
 from .design.phase import minimax_threshold as minimax_threshold
 from .design.phase import phase_transition as phase_transition
 from .evolution.innovations import innovation_variances as innovation_variances
