@@ -42,6 +42,8 @@ from .likelihoods.intervals import Probit as Probit
 from .likelihoods.intervals import Quantizer as Quantizer
 from .likelihoods.intervals import Sign as Sign
 from .likelihoods.logistic import Logistic as Logistic
+from .likelihoods.magnitude import Magnitude as Magnitude
+from .likelihoods.poisson import Poisson as Poisson
 from .networks.amp import AMP as AMP
 from .networks.amp import UncorrectedAMP as UncorrectedAMP
 from .networks.base import Network as Network

@@ -52,6 +52,28 @@ CHOICES = {
 }
 
 
+# These likelihoods need more rows and a stronger z, so they get an operator of their own.
+PARTS = CHOICES | {
+    "operator": CHOICES["operator"]
+    | {"tall": lambda c: uvamp.Dense(12 * uvamp.IIDGaussian(1024, 256, is_complex=c).sample())},
+    "likelihood": CHOICES["likelihood"]
+    | {
+        "odds": uvamp.Logistic,
+        "counts": uvamp.Poisson,
+        "magnitude": lambda: uvamp.Magnitude(NOISE),
+    },
+}
+TALL = [
+    dict(zip(CHOICES, ("tall", *rest), strict=True))
+    for rest in (
+        ("mixture", "odds", True, 0.7, False),
+        ("shrinker", "odds", False, 1.0, True),
+        ("sparse", "counts", True, 0.7, False),
+        ("mixture", "magnitude", False, 0.7, False),
+    )
+]
+
+
 def refusal(choice):
     if choice["denoiser"] == "joint" and choice["operator"] != "multiple":
         return "JointlySparse"
@@ -76,11 +98,11 @@ def pairwise():
 
 
 @pytest.mark.filterwarnings("ignore:.*(diverged|Conjugate)")
-@pytest.mark.parametrize("choice", pairwise(), ids=lambda c: "-".join(map(str, c.values())))
+@pytest.mark.parametrize("choice", pairwise() + TALL, ids=lambda c: "-".join(map(str, c.values())))
 def test_a_combination_works_or_is_refused(choice, tmp_path):
     is_complex = choice["is_complex"]
-    operator = CHOICES["operator"][choice["operator"]](is_complex)
-    denoiser, likelihood = (CHOICES[part][choice[part]]() for part in ("denoiser", "likelihood"))
+    operator = PARTS["operator"][choice["operator"]](is_complex)
+    denoiser, likelihood = (PARTS[part][choice[part]]() for part in ("denoiser", "likelihood"))
     options = {name: choice[name] for name in ("self_tuning", "damping")}
 
     def build():
@@ -94,7 +116,7 @@ def test_a_combination_works_or_is_refused(choice, tmp_path):
         return
     net = build()
     prior = denoiser if choice["denoiser"] == "joint" else uvamp.BernoulliGaussian()
-    count = 32 if choice["operator"] in ("dense", "uneven", "scrambled", "multiple") else 2
+    count = 32 if choice["operator"] in ("dense", "uneven", "scrambled", "multiple", "tall") else 2
     x = prior.sample((count, *operator.input_shape), 1, torch.cfloat if is_complex else torch.float)
     y = (likelihood or uvamp.GaussianNoise(NOISE)).sample(operator(x), 2)
 
@@ -112,7 +134,9 @@ def test_a_combination_works_or_is_refused(choice, tmp_path):
     with torch.no_grad():
         estimates = net.trace(y).estimates
     assert torch.equal(checked.estimate, estimates[-1]) and checked.variance.shape == x.shape
-    errors = error_db(estimates.flatten(2), x.flatten(1))
+    estimates = estimates.flatten(2)
+    estimates = likelihood.aligned(estimates, x.flatten(1)) if likelihood else estimates
+    errors = error_db(estimates, x.flatten(1))
     assert not (checked.reliable & (errors[-1] > -10)).any()
     # Under a mask, a spike and an outlier look alike.
     if choice["denoiser"] != "wavelet" and choice["operator"] != "mask":

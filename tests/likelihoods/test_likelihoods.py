@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import expit
-from scipy.stats import norm
+from scipy.stats import norm, poisson, rice
 
 import unrolled_vamp as uvamp
 from unrolled_vamp.likelihoods.truncation import truncate
@@ -23,6 +23,7 @@ DENSITIES = [
     (uvamp.Probit(), 1.0, norm.cdf),
     (uvamp.Logistic(), 0.0, lambda z: expit(-z)),
     (uvamp.Logistic(S**2), 1.0, blurred(expit)),
+    (uvamp.Magnitude(S**2), 0.7, lambda z: norm.pdf(0.7, z, S) + norm.pdf(-0.7, z, S)),
     (uvamp.Quantizer(2, 0.5, S**2), -0.25, lambda z: norm.cdf(0, z, S) - norm.cdf(-0.5, z, S)),
     (uvamp.Quantizer(2, 0.5, S**2), 0.75, lambda z: norm.sf(0.5, z, S)),
     (uvamp.Quantizer(16, 1e-4, S**2), 5e-5, lambda z: norm.pdf(5e-5, z, S)),
@@ -36,11 +37,18 @@ DENSITIES = [
 ]
 
 
+COUNTS = [
+    (uvamp.Poisson(), 3.0, lambda z: poisson.pmf(3, np.exp(z))),
+    (uvamp.Poisson("log", S**2), 0.0, blurred(lambda z: np.exp(-np.exp(z)))),
+    (uvamp.Poisson("identity"), 4.0, lambda z: poisson.pmf(4, z.clip(0))),
+]
+
+
 def double(*values):
     return torch.tensor(values, dtype=torch.float64)
 
 
-@pytest.mark.parametrize(("likelihood", "y", "density"), DENSITIES)
+@pytest.mark.parametrize(("likelihood", "y", "density"), DENSITIES + COUNTS)
 def test_moments_equal_numerical_integration(likelihood, y, density):
     p, v, z = np.array([-1.0, 0.2, 2.0]), 0.4, np.linspace(-10, 10, 4001)[:, None]
     weights = density(z) * norm.pdf(z, p, v**0.5)
@@ -52,8 +60,24 @@ def test_moments_equal_numerical_integration(likelihood, y, density):
         np.testing.assert_allclose(found.expand(3), expected, atol=1e-7)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
-@pytest.mark.parametrize("likelihood", [row[0] for row in DENSITIES])
+def test_complex_magnitudes_equal_integration_over_the_plane():
+    axis = np.linspace(-5, 5, 201)
+    z, p, v = axis + 1j * axis[:, None], 0.5 - 0.3j, 0.4
+    weights = rice.pdf(0.7, abs(z) / (S / 2**0.5), scale=S / 2**0.5) * np.exp(
+        -(abs(z - p) ** 2) / v
+    )
+    mean = np.average(z, weights=weights)
+    share = np.average(abs(z - mean) ** 2, weights=weights) / v
+    belief = uvamp.Message(torch.tensor([p], dtype=torch.complex128), double(v))
+    result = uvamp.Magnitude().correct(double(0.7), belief, double(S**2))
+    assert [field.item() for field in result] == pytest.approx([mean - p, share, 1 - share])
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "dtype"),
+    [(row[0], dtype) for row in DENSITIES for dtype in (torch.float32, torch.complex64)]
+    + [(row[0], torch.float32) for row in COUNTS],
+)
 def test_samples_have_the_posterior_that_it_claims(likelihood, dtype):
     z = 0.2 + uvamp.Gaussian(0, 0.4).sample(40_000, 0, dtype)
     y = likelihood.check(likelihood.sample(z, 0))
@@ -92,6 +116,14 @@ def test_the_best_steps_are_those_of_max():
         (uvamp.Quantizer(3, 0.5), [0, 7], r"levels\[codes\]"),
         (uvamp.Quantizer(3, 0.5), [0.25, 2.25], "-1.75 to 1.75"),
         (uvamp.Clipping(1), [0.5, 1.1], "between -1 and 1"),
+        (uvamp.Logistic(), [0, 2], "all ±1 or all 0/1"),
+        (uvamp.Poisson(), [3, -1], r"-1 at index \[1\], but counts are whole"),
+        (uvamp.Poisson("identity"), [3, 0.5], "0.5 at index"),
+        (uvamp.Poisson(), [3, np.inf], "inf at index"),
+        (uvamp.Poisson(), [3, 1j], "real"),
+        (uvamp.Magnitude(), [1, -0.1], "at least 0"),
+        (uvamp.Magnitude(), [1, np.nan], "nan at index"),
+        (uvamp.Magnitude(), [1, 1j], r"y.abs\(\)"),
     ],
 )
 def test_measurements_outside_the_alphabet(likelihood, y, words):

@@ -10,7 +10,8 @@ from unrolled_vamp.core.tensors import TensorLike, abs2
 from unrolled_vamp.evaluation.familiarity import unfamiliar
 from unrolled_vamp.evaluation.mixing import hides_errors
 from unrolled_vamp.evaluation.result import Assessment
-from unrolled_vamp.evaluation.verdict import Case, Verdict, judge
+from unrolled_vamp.evaluation.verdict import RELIABLE_NMSE, Case, Verdict, judge
+from unrolled_vamp.likelihoods.size import size_test
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.networks.claims import raised_to
 from unrolled_vamp.networks.health import Run, health
@@ -60,8 +61,14 @@ def assess_run(network: Network, run: Run) -> Assessment:
     if likelihood is None:
         is_silent = operator.sum_measurements(abs2(y)) == 0
         variance = variance * operator.per_signal(~is_silent | (energy > 0))
-    elif likelihood.power(y, operator.output_groups(y)) is None:
-        blind_spots.append((problem.noise_variance.squeeze(-1) == 0, Verdict.UNSCALED))
+    elif run.state.output is not None:
+        noise, tuned = run.state.noise_variance, run.state.tuned
+        told = problem if noise is None else problem._replace(noise_variance=noise)
+        size = size_test(likelihood, told, run.state.output, *(tuned.likelihood if tuned else ()))
+        is_unscaled = size.spread > RELIABLE_NMSE
+        least = (energy * (size.spread + size.offset)).masked_fill(is_unscaled, 0)
+        variance = raised_to(variance, least, run)
+        blind_spots.append((is_unscaled.squeeze(-1), Verdict.UNSCALED))
     if claim is not None and claim.assumes_mixing:
         is_hidden = hides_errors(problem, network.solves) | (not claim.is_known)
         blind_spots.append((is_hidden, Verdict.UNKNOWN))

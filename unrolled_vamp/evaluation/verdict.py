@@ -85,7 +85,7 @@ class Verdict(IntEnum):
     )
     UNSCALED = (
         14,
-        "the error is unknown, since signs without noise do not show the size of x",
+        "the error is unknown, since signs with little or no noise do not show the size of x",
         "Compare directions, or add noise of a known variance before the signs are taken.",
     )
 

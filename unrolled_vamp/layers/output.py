@@ -3,8 +3,12 @@
 import torch
 from torch import Tensor
 
+from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.messages import Bounds, Correction, Message, extrinsic
+from unrolled_vamp.core.tensors import to_precision
+from unrolled_vamp.layers.base import State
 from unrolled_vamp.likelihoods.base import Likelihood
+from unrolled_vamp.likelihoods.size import size_test
 from unrolled_vamp.operators.base import Operator, Problem
 
 
@@ -14,6 +18,28 @@ def belief_from(message: Message, problem: Problem) -> Message:
     variance = operator.per_measurement(problem._replace(power=message.variance).output_power)
     mean = operator.product(message.value).expand(y.shape)
     return Message(mean, variance, operator.output_groups(y))
+
+
+def first_belief(
+    likelihood: Likelihood, denoiser: Denoiser, state: State, problem: Problem
+) -> Message:
+    """The belief about z before any LMMSE stage: the likelihood's own start, if it needs one."""
+    if likelihood.needs_start and state.message is not None:
+        mean, _ = denoiser.moments() or (problem.zeros(), None)
+        return _guarded(likelihood.start(problem, to_precision(mean, problem.y)), problem)
+    return belief_from(state.message or state.noisy, problem)
+
+
+def belief_from_start(likelihood: Likelihood, state: State, problem: Problem) -> Message | None:
+    """The belief that a user's start leaves once it is denoised, if the likelihood needs one.
+
+    r₂ will not do: under a Gaussian prior it keeps nothing of the start.
+    """
+    if not likelihood.needs_start:
+        return None
+    _, variance, groups = state.noisy
+    share = 1.0 if state.divergence is None else state.divergence.clamp(1e-3, 1)
+    return belief_from(Message(state.denoised, share * variance, groups), problem)
 
 
 def restated_problem(restated: Message, problem: Problem) -> Problem:
@@ -42,6 +68,17 @@ def belief_after(linear: Correction, r: Tensor, observed: Problem) -> Message:
     # The step's rounding error is amplified with it, and the likelihood must be told.
     rounding = operator.per_measurement(observed.output_power) * (4 * eps / rest).square()
     return _guarded(belief._replace(variance=belief.variance.maximum(rounding)), observed)
+
+
+def size_doubt(
+    likelihood: Likelihood | None, problem: Problem, estimate: Tensor, variance: Tensor
+) -> Tensor | float:
+    """The NMSE that an estimate's size alone may cause, shaped (*batch,)."""
+    if likelihood is None or likelihood.fits_noise:
+        return 0.0
+    belief = belief_from(Message(estimate, variance.to(problem.power.dtype)), problem)
+    size = size_test(likelihood, problem, _guarded(belief, problem))
+    return (size.spread + size.offset).squeeze(-1)
 
 
 def _guarded(message: Message, problem: Problem) -> Message:

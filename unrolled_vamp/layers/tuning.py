@@ -5,9 +5,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from unrolled_vamp.core.denoiser import MAX_VARIANCE_RATIO, Denoiser, Limits
-from unrolled_vamp.core.messages import Bounds, resolution
+from unrolled_vamp.core.messages import Bounds, Message, resolution
 from unrolled_vamp.layers.base import State, Tuned
 from unrolled_vamp.likelihoods.base import Likelihood
+from unrolled_vamp.likelihoods.size import size_test
 from unrolled_vamp.operators.base import Problem
 
 BOUNDS = Bounds(divergence=(1e-4, 0.95), ceiling=MAX_VARIANCE_RATIO)
@@ -58,6 +59,8 @@ class Tuning(NamedTuple):
     def refit_likelihood(self, state: State, problem: Problem, likelihood: Likelihood) -> State:
         """The state with the likelihood that its belief about A x shows."""
         assert state.output and state.tuned and state.noise_variance is not None
+        if not (likelihood.fits_noise or likelihood.keeps_units):
+            return _resized(state, problem, likelihood)
         before = problem.operator.per_measurement(state.noise_variance)
         after, fitted = likelihood.refit(problem.y, state.output, before, state.tuned.likelihood)
         noise: Tensor = after.reshape(state.noise_variance.shape)
@@ -65,3 +68,17 @@ class Tuning(NamedTuple):
             power = problem.output_power
             noise = noise.clamp(power * resolution(power.dtype), power)
         return state._replace(noise_variance=noise, tuned=state.tuned._replace(likelihood=fitted))
+
+
+def _resized(state: State, problem: Problem, likelihood: Likelihood) -> State:
+    """The messages, scaled as y asks. Through the prior alone, EM takes hundreds of steps to."""
+    assert state.message and state.output
+    operator, factor = problem.operator, size_test(likelihood, problem, state.output).factor
+
+    def scaled(message: Message, c: Tensor) -> Message:
+        return Message(c * message.value, c.square() * message.variance, message.groups)
+
+    return state._replace(
+        message=scaled(state.message, operator.per_signal(factor)),
+        output=scaled(state.output, operator.per_measurement(factor)),
+    )

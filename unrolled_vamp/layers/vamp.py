@@ -9,7 +9,12 @@ from unrolled_vamp.core.values import Tunable
 from unrolled_vamp.layers.base import Layer, State, has_moved
 from unrolled_vamp.layers.lmmse import LMMSEStage
 from unrolled_vamp.layers.onsager import Measured, Rule
-from unrolled_vamp.layers.output import belief_after, belief_from, restated_problem
+from unrolled_vamp.layers.output import (
+    belief_after,
+    belief_from_start,
+    first_belief,
+    restated_problem,
+)
 from unrolled_vamp.layers.tuning import Tuning
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.operators.base import Problem
@@ -78,6 +83,8 @@ class VAMPLayer(Layer):
                 output = belief_after(linear, state.message.value, observed)
             noisy = rule.to_denoiser(linear, state, observed)
         new = self.denoise(noisy, state, problem)
+        if linear is None and self.likelihood is not None:
+            output = belief_from_start(self.likelihood, new, problem)
         if output is not state.output:
             new = new._replace(output=output)
         new = rule.to_lmmse(new, state, linear, observed)
@@ -101,7 +108,7 @@ class VAMPLayer(Layer):
                 problem = problem._replace(noise_variance=state.noise_variance)
             return state, problem
         if state.output is None:
-            state = state._replace(output=belief_from(state.message or state.noisy, problem))
+            state = state._replace(output=first_belief(likelihood, self.denoiser, state, problem))
         if tuning is not None and state.message is not None:
             state = tuning.refit_likelihood(state, problem, likelihood)
         noise = problem.noise_variance if state.noise_variance is None else state.noise_variance

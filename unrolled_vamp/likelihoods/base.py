@@ -1,12 +1,17 @@
 """What generalized VAMP asks of a likelihood."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
 from unrolled_vamp.core.checks import check_number
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Correction, Groups, Message, extrinsic
-from unrolled_vamp.core.tensors import TensorLike, abs2, as_tensor, is_concrete, seeded
+from unrolled_vamp.core.tensors import TensorLike, abs2, as_tensor, is_at_hand, is_concrete, seeded
+from unrolled_vamp.operators.base import Problem
+
+_PIECE = 2048
 
 
 class Likelihood(nn.Module):
@@ -20,6 +25,14 @@ class Likelihood(nn.Module):
     """Whether the real and the imaginary part of z each give their own part of y."""
     fits_noise: bool = True
     """Whether y can tell σ², so that self-tuning fits it."""
+    keeps_units: bool = True
+    """Whether y is as large as z. If not, :meth:`power` says how large z is."""
+    needs_start: bool = False
+    """Whether y says nothing under a belief centred on 0. If so, it defines :meth:`start`."""
+    depth: int = 0
+    """The least depth that it needs, for a network that is given none."""
+    damping: float = 1.0
+    """The greatest weight of a new message that it bears, for a network that is given none."""
 
     def __init__(self, noise_variance: float = 0.0) -> None:
         super().__init__()
@@ -43,6 +56,17 @@ class Likelihood(nn.Module):
     def power(self, y: Tensor, groups: Groups) -> Tensor | None:
         """The mean square of z that y suggests, or None if y says nothing of z's size."""
         return groups.mean(abs2(y))
+
+    def start(self, problem: Problem, mean: Tensor) -> Message:
+        """The first belief (p₁, v₁) about z, where it ``needs_start`` and x has this ``mean``."""
+        raise NotImplementedError
+
+    def aligned(self, estimate: Tensor, x: Tensor, axes: int = 1) -> Tensor:
+        """The estimate with the sign or phase nearest x's, if y cannot tell those.
+
+        Signals lie along the last ``axes`` axes.
+        """
+        return estimate
 
     def misfit(self, y: Tensor, belief: Message, noise_variance: Tensor) -> Tensor:
         """Each entry's squared distance from the z that fit y, under a vague belief around it."""
@@ -84,6 +108,15 @@ class Likelihood(nn.Module):
         usable = complement > torch.finfo(complement.dtype).eps ** 2
         divergence, complement = divergence.where(usable, 0.95), complement.where(usable, 0.05)
         return extrinsic(Correction(step, divergence, complement), message)
+
+
+def in_pieces(moments: Callable[..., Correction], *fields: Tensor) -> Correction:
+    """``moments`` of each entry in float64. On a CPU, a few at a time, to stay in cache."""
+    fields = torch.broadcast_tensors(*(field.double() for field in fields))
+    if not all(map(is_at_hand, fields)) or fields[0].numel() <= _PIECE:
+        return moments(*fields)
+    pieces = map(moments, *(field.flatten().split(_PIECE) for field in fields))
+    return Correction(*(torch.cat(f).view(fields[0].shape) for f in zip(*pieces, strict=True)))
 
 
 def normal_like(z: Tensor, generator: torch.Generator | None) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from unrolled_vamp.core.messages import Correction, Groups, Message
 from unrolled_vamp.core.registry import register
+from unrolled_vamp.likelihoods.base import in_pieces
 from unrolled_vamp.likelihoods.intervals import Sign, joined, parts_of
 
 _NOISE_VARIANCE = math.pi**2 / 3  # of the logistic distribution
@@ -39,6 +40,9 @@ class Logistic(Sign):
     tensor([ 0.4132, -0.4132])
     """
 
+    depth, damping = 20, 0.8
+    keeps_units = False
+
     def distort(self, noisy: Tensor, generator: torch.Generator | None) -> Tensor:
         u = parts_of(noisy)
         chance = torch.rand(u.shape, generator=generator, dtype=u.dtype).to(u.device)
@@ -50,8 +54,8 @@ class Logistic(Sign):
 
     def correct(self, y: Tensor, message: Message, noise_variance: Tensor) -> Correction:
         signs, total = self.convert(parts_of(y)), message.variance + noise_variance
-        given = (signs * parts_of(message.value)).double(), total.double() / len(signs)
-        step, kept, removed = (each.to(total.dtype) for each in _given_one(*given))
+        moments = in_pieces(_given_one, signs * parts_of(message.value), total / len(signs))
+        step, kept, removed = (each.to(total.dtype) for each in moments)
         gain = message.variance / total
         return Correction(
             gain * joined(signs * step),

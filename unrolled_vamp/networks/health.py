@@ -35,7 +35,7 @@ class Health(NamedTuple):
     oscillates: Tensor
     """x̂ swings back to where it was two layers before, or jumps about and gets nowhere."""
     misfits: Tensor
-    """x̂ fits y worse than zero does."""
+    """x̂ fits y worse than zero does, or fits magnitudes worse than the run claims."""
 
     @property
     def failed(self) -> Tensor:
@@ -66,6 +66,11 @@ def health(run: Run, likelihood: Likelihood | None = None) -> Health:
             groups.mean(likelihood.misfit(problem.y, Message(each, vague, groups), noise))
             for each in (z, torch.zeros_like(z))
         )
+        if likelihood.needs_start and state.output is not None:
+            # It has false fixed points. They fit y better than zero does, but not as they claim to.
+            if state.noise_variance is not None:
+                noise = operator.per_measurement(state.noise_variance)
+            allowed = allowed.minimum(2 * (state.output.variance + noise) + _SETTLED * allowed)
         misfit, allowed = (each.reshape(energy.shape) for each in (misfit, 1.1 * allowed))
         ran_away = energy > _RUNAWAY * operator.signal_mean(problem.power)
     oscillates = torch.zeros_like(ran_away)

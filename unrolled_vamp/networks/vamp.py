@@ -47,12 +47,13 @@ class VAMP(Network):
         operator: A, as an (M, N) array, an operator or an ensemble; None to give it at each call.
         denoiser: a prior, a denoiser, or any module or function. The network works on copies.
         noise_variance: σ², 0 for none; None to give it at each call. It replaces a likelihood's.
-        depth: 10, unless a learned prior asks for another; it also sets the start and damping.
+        depth: 10, unless a learned prior or the likelihood asks for another.
         likelihood: how y comes from A x, such as ``Sign()``; by default, by Gaussian noise.
         learn: True for the parts that keep state evolution valid ("denoiser", "noise", and
             "likelihood" or else "gains"), or names from those, "damping" and "matrices".
         tied: the parts that all layers share, by the same names.
-        damping: the weight of each new message; 1, the default, is no damping.
+        damping: the weight of each new message; 1 is none, and the default unless a learned
+            prior or the likelihood asks for some.
         variance_bounds: an interval for t₁ and t₂.
         divergence_bounds: an interval for the denoiser's α.
         measure_variance: read t₂ off the residual, as suits a denoiser that is no posterior mean.
@@ -101,8 +102,10 @@ class VAMP(Network):
         self.is_exact = guided is not None and guided.is_exact and likelihood is None
         if depth is None:
             depth = 10 if guided is None else 1 if self.is_exact else guided.depth
-        if damping is None and guided is not None:
-            damping = guided.damping
+            depth = max(depth, likelihood.depth if likelihood else 0)
+        if damping is None:
+            damping = guided.damping if guided else 0.5 if self_tuning else 1.0
+            damping = min(damping, likelihood.damping if likelihood else 1.0)
         if self_tuning and tied is None:
             tied = "denoiser"  # Only the first layer's prior is read, to start the fit.
         has_modes = self.operator is not None and self.operator.modes(torch.empty(0)) is not None
@@ -125,7 +128,6 @@ class VAMP(Network):
         )
         self.variance_bounds = bounds.variance if variance_bounds else None
         self.divergence_bounds = bounds.divergence if divergence_bounds else None
-        damping = (0.5 if self_tuning else 1.0) if damping is None else damping
         layers = [
             VAMPLayer(
                 own_denoiser,
@@ -224,9 +226,10 @@ class VAMP(Network):
         if shown is not None:
             shown = shown.reshape(noise.shape)
             noise = noise.maximum(max(rounding, resolution(noise.dtype)) * shown)
-        if self.self_tuning and shown is not None:
+        moments = self.denoiser.moments()
+        if shown is not None and (self.self_tuning or not (moments or likelihood.keeps_units)):
             power = power * operator.per_signal(shown / problem.output_power).clamp_min(1e-12)
-        elif (moments := self.denoiser.moments()) is not None:
+        elif moments is not None:
             mean, variance = (to_precision(moment.detach(), power) for moment in moments)
             power = (abs2(mean).mean() + variance.mean()).expand(power.shape)
         return problem._replace(noise_variance=noise, power=power)
@@ -267,7 +270,7 @@ class VAMP(Network):
 
 @register
 class GeneralizedVAMP(VAMP):
-    """``VAMP`` with a ``likelihood`` and 20 layers (Schniter, Rangan and Fletcher 2016).
+    """``VAMP`` with a ``likelihood`` and at least 20 layers (Schniter, Rangan and Fletcher 2016).
 
     >>> from unrolled_vamp import BernoulliGaussian, IIDGaussian, Sign
     >>> prior = BernoulliGaussian(density=0.1)
@@ -282,11 +285,12 @@ class GeneralizedVAMP(VAMP):
         operator: Any,
         denoiser: Denoiser | Callable[..., Tensor],
         likelihood: Likelihood,
-        depth: int = 20,
+        depth: int | None = None,
         **options: Any,
     ) -> None:
         if likelihood is None:
             raise InputError("GeneralizedVAMP needs a likelihood. For Gaussian noise, use VAMP.")
+        depth = max(20, getattr(likelihood, "depth", 0)) if depth is None else depth
         super().__init__(operator, denoiser, depth=depth, likelihood=likelihood, **options)
 
     def config(self) -> dict[str, Any]:

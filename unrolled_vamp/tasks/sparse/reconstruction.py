@@ -10,7 +10,6 @@ from torch import Tensor
 from unrolled_vamp.core.checks import check_matrix, check_matrix_size, check_names, check_number
 from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.messages import WHOLE_VECTOR
 from unrolled_vamp.core.tensors import (
     TensorLike,
     abs2,
@@ -22,6 +21,7 @@ from unrolled_vamp.core.tensors import (
 from unrolled_vamp.deploy.compilation import compiled_if_repaid
 from unrolled_vamp.evaluation.result import Recovery, describe_undetermined
 from unrolled_vamp.evaluation.verdict import NOISY_SHARE, RELIABLE_NMSE, Verdict, judge
+from unrolled_vamp.layers.output import size_doubt
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.networks.health import Health
 from unrolled_vamp.networks.vamp import VAMP
@@ -191,9 +191,7 @@ class Reconstructor:
         finite, solvable = finite.squeeze(1), solvable.squeeze(1)
         error, is_zero = error * solvable, design.is_zero.any()
         noise_share = (best.noise_variance / problem.output_power).squeeze(1)
-        is_unscaled = (
-            likelihood is not None and likelihood.power(y, WHOLE_VECTOR) is None and not floor
-        )
+        is_unscaled = size_doubt(likelihood, problem, best.estimate, best.variance) > RELIABLE_NMSE
         # What was taken for noise, beyond the noise that is known, may be a dense part of x.
         unseen = (
             noise_share - _NOISE_SLACK * (problem.noise_variance / problem.output_power)[:, 0]

@@ -13,6 +13,7 @@ from unrolled_vamp.core.values import twin
 from unrolled_vamp.layers.base import Layer
 from unrolled_vamp.layers.guided import Guided
 from unrolled_vamp.likelihoods.base import Likelihood
+from unrolled_vamp.likelihoods.spectral_start import ITERATIONS
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.matrices.balanced import Balanced
@@ -51,13 +52,18 @@ class Evolution(NamedTuple):
     """(3, count, depth, depth): of x̂ − x, of r₁ − x and of r₂ − x, if the run remembers."""
 
 
+def axes_needed(net: Network, truth: Truth, remembers: bool) -> int:
+    """The most new directions that a run shows to the matrix."""
+    axes = 5 + (1 + (truth.likelihood is not None)) * (net.depth if remembers else 1)
+    return axes + (ITERATIONS + 2 if net.likelihood and net.likelihood.needs_start else 0)
+
+
 def evolve(
     net: Network, signals: Signals, truth: Truth, remembers: bool, ideal: bool = True
 ) -> Evolution:
     """Run the layers. Unless it ``remembers``, each meets a matrix that is drawn afresh."""
     rotates = truth.likelihood is not None
-    axes = 5 + (1 + rotates) * (net.depth if remembers else 1)
-    matrix = StandIn(signals, truth.spectrum, axes, rotates)
+    matrix = StandIn(signals, truth.spectrum, axes_needed(net, truth, remembers), rotates)
     operator = matrix if truth.scales is None else Balanced(matrix, truth.scales)
     limit = Limit(signals, matrix, 1.0 if truth.scales is None else truth.scales, remembers, ideal)
     problem, x, mean = _pose(net, operator, matrix, signals, truth), signals.x, signals.groups.mean
@@ -75,6 +81,10 @@ def evolve(
     if start is None and isinstance(denoiser, Guided) and denoiser.has_start:
         noise = split(matrix.right.directions, signals.space.flat(signals.gaussian()))[2]
         first = denoiser.limit_start(problem, x, signals.space.shaped(noise), truth.noise_variance)
+        states = runner.states_from(first, problem)
+    elif start is None and net.likelihood and net.likelihood.needs_start:
+        # The start finds its own overlap on the stand-in, and takes its phase from x.
+        first = net.start(problem)._replace(output=net.likelihood.start(problem, x))
         states = runner.states_from(first, problem)
     else:
         first, states = net.start(problem, start), runner.states(problem, start)

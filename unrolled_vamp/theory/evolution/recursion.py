@@ -20,11 +20,17 @@ from unrolled_vamp.operators.convert import as_operator
 from unrolled_vamp.operators.matrices.balanced import Balanced
 from unrolled_vamp.operators.random.ensembles import Ensemble, Spectrum
 from unrolled_vamp.priors.base import Prior
-from unrolled_vamp.theory.evolution.driver import Evolution, Truth, evolve
+from unrolled_vamp.theory.evolution.driver import Evolution, Truth, axes_needed, evolve
 from unrolled_vamp.theory.evolution.matrices import condensed, has_complex_signals, matrix_law
 from unrolled_vamp.theory.evolution.noise import Noise, noise_power
 from unrolled_vamp.theory.evolution.prediction import Prediction
-from unrolled_vamp.theory.evolution.signals import PARTICLES, Signals, population, prior_samples
+from unrolled_vamp.theory.evolution.signals import (
+    PARTICLES,
+    Signals,
+    affordable,
+    population,
+    prior_samples,
+)
 from unrolled_vamp.theory.evolution.simulation import simulate
 
 MAX_CORRELATED_DEPTH = 200
@@ -110,9 +116,11 @@ def state_evolution(
             )
 
         remembers = any(layer.mixes_layers for layer in net.layers)
-        runs = [run(particles(PARTICLES if remembers else 16), remembers)]
-        _check_divergence(runs, lambda ideal: run(particles(exact=False), ideal=ideal))
-        return Prediction(runs, lambda: run(particles()), (net, prior))
+        remembers |= bool(net.likelihood and net.likelihood.needs_start)
+        size = affordable(axes_needed(net, truth, True)) if net.likelihood else PARTICLES
+        runs = [run(particles(size if remembers else 16), remembers)]
+        _check_divergence(runs, lambda ideal: run(particles(size, exact=False), ideal=ideal))
+        return Prediction(runs, lambda: run(particles(size)), (net, prior))
     x = _true_signals(prior, matrix, like, generator())
     # A learned prior's own start and rule allow for the modes that its signals favour.
     if isinstance(matrix, Operator) and not getattr(net.denoiser, "has_start", False):

@@ -53,6 +53,11 @@ class Signals:
         return torch.randn(x.shape, generator=self.generator, dtype=x.dtype).to(x.device)
 
 
+def affordable(axes: int) -> int:
+    """How many particles a run under a likelihood gets. Its time grows as their number × axes²."""
+    return PARTICLES >> min(3, axes // 40)
+
+
 def population(
     prior: Prior, shape: Sequence[int], like: Tensor, generator: torch.Generator | None
 ) -> Tensor:

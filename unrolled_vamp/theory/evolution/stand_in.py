@@ -12,10 +12,9 @@ from unrolled_vamp.operators.base import Problem
 from unrolled_vamp.operators.random.ensembles import Spectrum
 from unrolled_vamp.operators.spectral import Residual, SpectralOperator, wiener_filter
 from unrolled_vamp.theory.evolution.rotation import Axes, Rotation, Space
-from unrolled_vamp.theory.evolution.signals import Signals
+from unrolled_vamp.theory.evolution.signals import Signals, affordable
 
 _NOMINAL_COLUMNS = 10**12
-_OUTPUT_PARTICLES = 2**17
 
 
 class StandIn(SpectralOperator):
@@ -34,7 +33,7 @@ class StandIn(SpectralOperator):
         self.seen, self.count, outputs = (
             float(weights.sum()),
             axes,
-            max(2**10, _OUTPUT_PARTICLES // x.shape[1]),
+            max(2**10, affordable(axes) // x.shape[1]),
         )
         # The last node is the null space of V, and that of U.
         values = torch.cat([values, values.new_zeros(1)]).repeat(axes)
