@@ -5,6 +5,7 @@ import torch
 import unrolled_vamp as uvamp
 from tests.problems import SPARSE, error_db
 from unrolled_vamp import VAMP, IIDGaussian, Magnitude
+from unrolled_vamp.training import LikelihoodData, Stage, fit
 
 DENSE, QUIET = uvamp.Gaussian(), Magnitude(1e-5)
 TALL = IIDGaussian(192, 48, is_complex=True).sample()
@@ -133,3 +134,24 @@ def test_gradients_reach_the_prior_and_the_noise():
     weights = [weight for weight in net.layers[0].parameters() if weight.requires_grad]
     gradients = torch.stack(torch.autograd.grad(errors(net(y), x).sum(), weights))
     assert gradients.isfinite().all() and gradients.all()
+
+
+def test_training_and_evaluation_look_past_the_phase():
+    wrong = uvamp.BernoulliGaussian(0.7, 0.01)
+    net = VAMP(TALL, wrong, depth=4, likelihood=QUIET, learn=True)
+    data = LikelihoodData(prior=SPARSE, likelihood=QUIET, validation_size=50)
+    run = fit(net, data, [Stage(steps=15, batch_size=8, learning_rate=0.3)], progress=False)
+    assert run.nmse_db[-1] < min(run.untrained_nmse_db[-1] - 2, -10)
+    net = VAMP(TALL.real, DENSE, depth=3, likelihood=QUIET)
+    result = uvamp.evaluate(net, DENSE, count=100)
+    assert result.median_nmse_db == pytest.approx(result.predicted_nmse_db, abs=1.5)
+
+
+def test_the_picture_network_takes_magnitudes():
+    x = torch.linspace(0, 1, 16).expand(16, 16)
+    A = uvamp.Dense(IIDGaussian(768, 256).sample())
+    optics = uvamp.MatrixFree(
+        lambda x: A(x.flatten(1)), lambda y: A.adjoint(y).unflatten(1, (16, 16)), (16, 16)
+    )
+    net = uvamp.ImageNetwork(optics, uvamp.WaveletShrinkage(levels=2), likelihood=QUIET)
+    assert error_db(net(QUIET.sample(optics(x), 0)).flatten(), x.flatten()) < -30

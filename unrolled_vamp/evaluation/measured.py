@@ -183,9 +183,9 @@ def _measure(net: Network, sample: Sample) -> _Measured:
         per_layer = []
         for run in net.runs(problem):
             state = run.state
-            per_layer.append(abs2(to_double(state.estimate - x)).flatten(1).sum(1))
+            per_layer.append(abs2(to_double(net.aligned(state.estimate, x) - x)).flatten(1).sum(1))
             if not errors:
-                quantiles.append(_quantiles(state.noisy.value - x))
+                quantiles.append(_quantiles(net.aligned(state.noisy.value, x) - x))
         errors.append(torch.stack(per_layer))
         failures += int(health(run, net.likelihood).failed.sum())
     return _Measured(torch.cat(errors, 1), quantiles, failures)

@@ -92,6 +92,11 @@ class Network(nn.Module):
             filter(None, (getattr(layer, "likelihood", None) for layer in self.layers)), None
         )
 
+    def aligned(self, estimate: Tensor, x: Tensor) -> Tensor:
+        """Estimates of x (count, *shape), each with its sign or phase where y cannot tell that."""
+        likelihood = self.likelihood
+        return estimate if likelihood is None else likelihood.aligned(estimate, x, x.ndim - 1)
+
     def first_state(self, problem: Problem) -> State:
         """The network's own start."""
         raise NotImplementedError

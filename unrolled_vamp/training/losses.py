@@ -32,7 +32,8 @@ class Loss(Choice):
     def errors(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
         """Each layer's validation error, by default its NMSE. The last picks the best model."""
         estimates = network.estimates(batch.y, batch.operator, batch.noise_variance)
-        errors = torch.stack([abs2(estimate - batch.x).mean() for estimate in estimates])
+        aligned = (network.aligned(estimate, batch.x) for estimate in estimates)
+        errors = torch.stack([abs2(estimate - batch.x).mean() for estimate in aligned])
         return errors / abs2(batch.x).mean()
 
 
@@ -65,9 +66,10 @@ class Reconstruction(Loss):
     def __call__(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
         if not self.intermediate or network.depth == 1:
             estimate = network(batch.y, batch.operator, batch.noise_variance)
-            return log_nmse(estimate, batch.x, self.per_signal)
+            return log_nmse(network.aligned(estimate, batch.x), batch.x, self.per_signal)
         estimates = network.estimates(batch.y, batch.operator, batch.noise_variance)
-        losses = torch.stack([log_nmse(each, batch.x, self.per_signal) for each in estimates])
+        aligned = (network.aligned(estimate, batch.x) for estimate in estimates)
+        losses = torch.stack([log_nmse(each, batch.x, self.per_signal) for each in aligned])
         return losses[-1] + self.intermediate * losses[:-1].mean()
 
 

@@ -116,7 +116,7 @@ class ImageNetwork(VAMP):
         return problem
 
     def start(self, problem: Problem, message: Message | None = None) -> State:
-        if problem.operator.is_stand_in:
+        if problem.operator.is_stand_in or (self.likelihood and self.likelihood.needs_start):
             return super().start(problem, message)
         own = self.profile if self._owns(problem.operator) else None
         profile = Profile(problem.operator) if own is None else own
