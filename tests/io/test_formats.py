@@ -20,6 +20,7 @@ FOLDER = Path(__file__).parent / "formats"
 
 @torch.no_grad()
 def run(net, case):
+    net = uvamp.VAMP(None, net) if isinstance(net, uvamp.Denoiser) else net
     y = as_tensor(build(case["y"]))
     y = y.float() if case["single"] else y
     return net.trace(y, build(case.get("operator")), case.get("noise_variance")).estimates[-1]
