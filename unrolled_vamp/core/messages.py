@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from unrolled_vamp.core.constants import constant
+
 
 class Groups:
     """The entries that share one variance. Here a whole signal does, over its last ``axes`` axes.
@@ -23,7 +25,7 @@ class Groups:
 
     def mean(self, field: Tensor) -> Tensor:
         """The mean of ``field`` over each group, in a shape that broadcasts against it."""
-        return field.mean(tuple(range(-self.axes, 0)), keepdim=True)
+        return field.mean(-1 if self.axes == 1 else tuple(range(-self.axes, 0)), True)
 
 
 class Kept(Groups):
@@ -86,13 +88,16 @@ def extrinsic(
     >>> extrinsic(Estimate(torch.tensor([1.5, 0.0]), torch.tensor([0.5])), message)[:2]
     (tensor([1., 0.]), tensor([1.]))
     """
+    r, t, groups = message
     if isinstance(estimate, Correction):
-        gain = estimate.complement.reciprocal()
-        value = torch.addcmul(message.value, estimate.step, gain, out=out)
+        step, divergence, complement = estimate
+        gain = complement.reciprocal()
+        value = torch.addcmul(r, step, gain, out=out)
     else:
-        gain = (1 - estimate.divergence).reciprocal()
-        value = torch.lerp(message.value, estimate.value, gain.to(estimate.value.dtype), out=out)
-    return Message(value, message.variance * estimate.divergence * gain, message.groups)
+        x, divergence = estimate
+        gain = (constant(1.0, t) - divergence).reciprocal()
+        value = torch.lerp(r, x, gain if gain.dtype is x.dtype else gain.to(x.dtype), out=out)
+    return Message(value, t * divergence * gain, groups)
 
 
 def damp(new: Message, old: Message, weight: Tensor) -> Message:
@@ -123,7 +128,8 @@ class Bounds(NamedTuple):
     def variance_limits(self, power: Tensor) -> tuple[Tensor, Tensor]:
         """The least and the greatest variance for signals of this power."""
         smallest = resolution(power.dtype)
-        low, high = power * smallest, power * min(1 / smallest, self.ceiling)
+        low = power * constant(smallest, power)
+        high = power * constant(min(1 / smallest, self.ceiling), power)
         if self.variance == (0.0, math.inf):
             return low, high
         return low.clamp(*self.variance), high.clamp(*self.variance)
@@ -137,5 +143,5 @@ class Bounds(NamedTuple):
         """Bound a denoiser's divergence."""
         divergence = divergence.clamp(*self.divergence)
         # Stopping just short of 1 would amplify the message a millionfold, so step well back.
-        singular = divergence > 1 - max(64 * torch.finfo(divergence.dtype).eps, 1e-8)
-        return torch.where(singular, 0.95, divergence)
+        edge = constant(1 - max(64 * torch.finfo(divergence.dtype).eps, 1e-8), divergence)
+        return divergence.masked_fill(divergence > edge, 0.95)

@@ -10,6 +10,8 @@ from torch import Tensor
 from unrolled_vamp.core.entries import entries
 
 TensorLike = Tensor | ArrayLike
+DOUBLES = (torch.float64, torch.complex128)
+_SPARED_ENTRIES = 2**13  # Below this, asking takes longer than fresh memory does.
 
 
 def as_tensor(array: Any, name: str = "the array") -> Tensor:
@@ -25,7 +27,7 @@ def as_tensor(array: Any, name: str = "the array") -> Tensor:
 
 def is_double(tensor: Tensor) -> bool:
     """Whether the tensor is float64 or complex128."""
-    return tensor.dtype in (torch.float64, torch.complex128)
+    return tensor.dtype in DOUBLES
 
 
 def real_dtype(tensor: Tensor) -> torch.dtype:
@@ -64,9 +66,9 @@ def decibels(ratio: Tensor) -> Tensor:
 
 def matmul(rows: Tensor, matrix: Tensor) -> Tensor:
     """``rows @ matrix``, where one may be real and the other complex, and never in TF32."""
-    if not is_double(rows) and _rounds_products(rows.device.type):
+    if _rounds_products(rows.is_cuda) and not is_double(rows):
         return to_precision(matmul(to_double(rows), to_double(matrix)), rows)
-    if rows.is_complex() == matrix.is_complex():
+    if rows.dtype is matrix.dtype or rows.is_complex() == matrix.is_complex():
         return rows @ matrix
     if rows.is_complex():
         return torch.complex(rows.real @ matrix, rows.imag @ matrix)
@@ -74,9 +76,9 @@ def matmul(rows: Tensor, matrix: Tensor) -> Tensor:
 
 
 @torch.compiler.assume_constant_result
-def _rounds_products(device: str) -> bool:
+def _rounds_products(on_gpu: bool) -> bool:
     """Whether torch has been told to multiply float32 in fewer bits, as Lightning advises."""
-    backend = torch.backends.cuda if device == "cuda" else torch.backends.mkldnn
+    backend = torch.backends.cuda if on_gpu else torch.backends.mkldnn
     return backend.matmul.fp32_precision in ("tf32", "bf16")
 
 
@@ -103,6 +105,8 @@ def spare(temporary: Tensor, *operands: Tensor) -> Tensor | None:
     Memory that is still in cache makes an elementwise pass several times faster than fresh memory.
     ``operands`` are the operation's other inputs, unless the temporary was computed from them.
     """
+    if torch.compiler.is_compiling() or temporary.numel() < _SPARED_ENTRIES:
+        return None
     return None if any(map(may_be_differentiated, (temporary, *operands))) else temporary
 
 

@@ -1,14 +1,17 @@
 """Fixed and tunable values that are served in the caller's precision."""
 
 import copy
+import math
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from unrolled_vamp.core.tensors import is_double, real_dtype, to_double, to_precision
+from unrolled_vamp.core.constants import constant
+from unrolled_vamp.core.tensors import DOUBLES, real_dtype, to_double, to_precision
 
 Module = TypeVar("Module", bound=nn.Module)
+_LARGEST_EXPONENT = 700.0
 
 
 def twin(module: Module, **parts: Any) -> Module:
@@ -45,7 +48,7 @@ class FixedArray(nn.Module):
 
     def like(self, tensor: Tensor) -> Tensor:
         """The array, real or complex as it is, in the precision of ``tensor``."""
-        stored = self.exact.double() if is_double(tensor) else self.rounded.float()
+        stored = self.exact.double() if tensor.dtype in DOUBLES else self.rounded.float()
         return torch.view_as_complex(stored) if self.is_complex else stored
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
@@ -77,8 +80,24 @@ class Tunable(nn.Module):
             theta = torch.zeros_like(self.initial.rounded)
         self.theta = nn.Parameter(theta, requires_grad=False)
 
+    def number(self) -> float | None:
+        """The current value, if it is a CPU scalar that no derivative or compiler follows."""
+        theta, initial = self.theta, self.initial
+        if (
+            torch.compiler.is_compiling()
+            or type(theta) is not nn.Parameter  # as under torch.func
+            or (theta.requires_grad and torch.is_grad_enabled())
+            or not theta.is_cpu
+            or isinstance(initial, FixedArray)
+            or not abs(step := theta.item()) < _LARGEST_EXPONENT
+        ):
+            return None
+        return initial * math.exp(step) if self.unit is None else initial + self.unit * step
+
     def like(self, tensor: Tensor) -> Tensor:
         """The current value in the precision of ``tensor``."""
+        if (number := self.number()) is not None:
+            return constant(number, tensor)
         theta = self.theta.to(real_dtype(tensor))
         initial = (
             self.initial.like(tensor) if isinstance(self.initial, FixedArray) else self.initial

@@ -9,6 +9,8 @@ from unrolled_vamp.core.values import Tunable
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.operators.base import Problem
 
+_NO_BOUNDS = Bounds()
+
 
 class Rule(nn.Module):
     """A layer's Onsager steps. A new rule defines :meth:`to_denoiser` and :meth:`to_lmmse`."""
@@ -66,14 +68,18 @@ class Measured(Rule):
         message = state.message
         assert message is not None
         noisy = extrinsic(linear, message, out=spare(linear.step, message.value, linear.complement))
-        return self.bounds.clip_variance(noisy, problem.power)
+        return self._bounded(noisy, problem)
+
+    def _bounded(self, message: Message, problem: Problem) -> Message:
+        if problem.guards is None or self.bounds != _NO_BOUNDS:
+            return self.bounds.clip_variance(message, problem.power)
+        return Message(message.value, message.variance.clamp(*problem.guards), message.groups)
 
     def to_lmmse(
         self, new: State, old: State, linear: Correction | None, problem: Problem
     ) -> State:
-        bounds, output = self.bounds, new.output
-        denoised = Estimate(new.denoised, self.coefficient(new))
-        message = bounds.clip_variance(extrinsic(denoised, new.noisy), problem.power)
+        denoised, output = Estimate(new.denoised, self.coefficient(new)), new.output
+        message = self._bounded(extrinsic(denoised, new.noisy), problem)
         if old.message is not None and self.damping is not None:
             weight = self.damping.like(problem.power)
             message = damp(message, old.message, weight)
@@ -81,8 +87,8 @@ class Measured(Rule):
                 output = damp(output, old.output, weight)
         if self.measure_variance:
             measured = problem.operator.error_variance(message, problem)
-            message = bounds.clip_variance(message._replace(variance=measured), problem.power)
-        return new._replace(message=message, output=output)
+            message = self._bounded(message._replace(variance=measured), problem)
+        return State(*new[:4], message, output, *new[6:])
 
     def coefficient(self, state: State) -> Tensor:
         assert state.divergence is not None

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import itertools
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from unrolled_vamp.core.checks import check_number
 from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.messages import Message, resolution
+from unrolled_vamp.core.messages import Bounds, Message, resolution
 from unrolled_vamp.core.tensors import (
     TensorLike,
     abs2,
@@ -69,7 +68,7 @@ class Network(nn.Module):
     @property
     def denoiser(self) -> Denoiser:
         """The first layer's denoiser."""
-        denoiser = self.layers[0].denoiser
+        denoiser = next(iter(self.layers)).denoiser
         assert isinstance(denoiser, Denoiser)
         return denoiser
 
@@ -149,7 +148,8 @@ class Network(nn.Module):
         estimate = run.state.estimate
         if len(runs) > 1:
             estimate = torch.cat([run.state.estimate for run in runs])
-        if is_at_hand(estimate) and not (self.training and estimate.requires_grad):
+        may_look = is_at_hand(estimate) and not (self.training and estimate.requires_grad)
+        if may_look and not all(map(has_settled, runs)):
             self.warn(runs)
         if isinstance(y, Tensor) and y.dtype in (torch.float16, torch.bfloat16):
             return estimate if estimate.is_complex() else estimate.to(y.dtype)
@@ -159,7 +159,7 @@ class Network(nn.Module):
     def warn(self, runs: Sequence[Run]) -> None:
         """Say so if a call's runs diverged or oscillate."""
         failures = 0
-        for run in itertools.filterfalse(has_settled, runs):
+        for run in runs:
             operator, y = run.problem[:2]
             is_finite = operator.sum_measurements(abs2(y)).isfinite().squeeze(-1)
             failures += int((health(run, self.likelihood).failed & is_finite).sum())
@@ -214,9 +214,10 @@ class Network(nn.Module):
 
     def run(self, problem: Problem, start: Message | None = None) -> Run:
         """The run after the last layer."""
-        for run in self.runs(problem, start):
-            last = run
-        return last
+        earlier: tuple[Tensor, ...] = ()
+        for state in self.states(problem, start):
+            earlier = (*earlier[-2:], state.estimate)
+        return Run(problem, state, [each.detach() for each in earlier[:-1]])
 
     def states(self, problem: Problem, start: Message | None = None) -> Iterator[State]:
         """Each layer's state in turn."""
@@ -226,9 +227,12 @@ class Network(nn.Module):
 
     def states_from(self, state: State, problem: Problem) -> Iterator[State]:
         """The one loop."""
+        problem = problem._replace(guards=Bounds().variance_limits(problem.power))
+        recomputes = self.activation_checkpointing and torch.is_grad_enabled()
+        precision = _full_precision(problem.y)
         for layer in self.layers:
-            with _full_precision(problem.y):
-                if self.activation_checkpointing and torch.is_grad_enabled():
+            with precision:
+                if recomputes:
                     state = torch.utils.checkpoint.checkpoint(
                         layer, state, problem, use_reentrant=False
                     )
@@ -243,7 +247,7 @@ class Network(nn.Module):
         given, operator = operator, self.operator_for(operator)
         if not isinstance(y, Tensor):
             y = as_tensor(y, "y").to(next(self.parameters(), torch.empty(0)).device)
-        if operator.device != y.device and not isinstance(given, Operator | Tensor | None):
+        if not isinstance(given, Operator | Tensor | None) and operator.device != y.device:
             operator = operator.to(y.device)  # An array that is no tensor follows y.
         return self.pose(operator.check_measurements(y), operator, noise_variance)
 

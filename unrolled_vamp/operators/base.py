@@ -186,6 +186,8 @@ class Operator(nn.Module):
 
     def per_signal(self, statistic: Tensor) -> Tensor:
         """Reshape (*batch, 1) so that it broadcasts against signals."""
+        if len(self.input_shape) == 1:
+            return statistic
         return statistic.reshape(*statistic.shape[:-1], *(1,) * len(self.input_shape))
 
     def per_measurement(self, statistic: Tensor) -> Tensor:
@@ -231,6 +233,8 @@ class Problem(NamedTuple):
     noise_variance: Tensor
     power: Tensor
     side: Any = None
+    guards: tuple[Tensor, Tensor] | None = None
+    """The default bounds on a variance at this ``power``, if they have been worked out."""
 
     @property
     def output_power(self) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from unrolled_vamp.core.constants import constant
 from unrolled_vamp.core.errors import OutsideTheory
 from unrolled_vamp.core.messages import Correction, Message
 from unrolled_vamp.core.tensors import abs2, matmul, spare
@@ -20,25 +21,17 @@ def wiener_filter(
 
     The R modes lie along the last axis. The other N − R have s = 0.
     """
-    ratio = noise_variance / variance
-    squares = singular_values.square()
-    inverse = (squares + ratio).reciprocal_()
-    complement = _weighted_sum(inverse, squares / columns)
-    unseen = columns - singular_values.shape[-1]
-    if 4 * unseen >= columns:  # α is then too large to be lost in a subtraction.
-        divergence = 1 - complement
+    s, ratio = singular_values, noise_variance / variance
+    spread, unseen, divergence = torch.addcmul(ratio, s, s), columns - s.shape[-1], None
+    if 4 * unseen < columns:  # α may then be small enough to be lost in a subtraction.
+        divergence = (unseen + (ratio / spread).sum(-1, True)) / columns
+    gains = torch.div(s, spread, out=spare(spread))
+    if s.ndim == 1 and not torch.compiler.is_compiling():  # A product cannot be fused.
+        seen = matmul(gains, s).unsqueeze(-1)
     else:
-        divergence = (unseen + _weighted_sum(inverse, ratio)) / columns
-    return torch.mul(inverse, singular_values, out=spare(inverse)), divergence, complement
-
-
-def _weighted_sum(terms: Tensor, weights: Tensor) -> Tensor:
-    """Σ over the last axis, with no temporary where the weights are per signal or per mode."""
-    if weights.shape[-1] == 1:
-        return weights * terms.sum(-1, keepdim=True)
-    if weights.ndim == 1 and not torch.compiler.is_compiling():  # A product cannot be fused.
-        return matmul(terms, weights.unsqueeze(-1))
-    return (terms * weights).sum(-1, keepdim=True)
+        seen = (gains * s).sum(-1, True)
+    complement = seen / constant(columns, seen)
+    return gains, constant(1.0, seen) - complement if divergence is None else divergence, complement
 
 
 class Residual(NamedTuple):
@@ -97,7 +90,7 @@ class SpectralOperator(Operator):
         s = self.singular_values.like(noise_variance)
         variance = message.variance.flatten(-len(self.input_shape))
         gains, divergence, complement = self.filter(s, variance, noise_variance)
-        residual = self.residual(message.value, prepared)
+        residual = self.residual(message.value, prepared, s)
         step = self.synthesize(torch.mul(residual, gains, out=spare(residual, gains)))
         return Correction(step, self.per_signal(divergence), self.per_signal(complement))
 
@@ -105,11 +98,12 @@ class SpectralOperator(Operator):
         """:func:`wiener_filter` over its modes."""
         return wiener_filter(s, variance, noise, self.columns)
 
-    def residual(self, r: Tensor, prepared: Tensor | Residual) -> Tensor:
-        """Uᴴ(y − A r), shaped (*batch, R)."""
+    def residual(self, r: Tensor, prepared: Tensor | Residual, s: Tensor | None = None) -> Tensor:
+        """Uᴴ(y − A r), shaped (*batch, R). Pass the singular values if they are at hand."""
         if isinstance(prepared, Residual):
             return prepared.value
-        return torch.addcmul(prepared, self.singular_values.like(r), self.analyze(r), value=-1)
+        s = self.singular_values.like(r) if s is None else s
+        return torch.addcmul(prepared, s, self.analyze(r), value=-1)
 
     def unreachable(self, problem: Problem) -> Tensor:
         if self.equations <= self.singular_values.shape[0]:
@@ -119,8 +113,9 @@ class SpectralOperator(Operator):
 
     def fit_noise(self, message: Message, problem: Problem, unreachable: Tensor | None) -> Problem:
         """Exactly and with no product of its own: mode i leaves the share σ²/(s² t + σ²) of it."""
-        noise, residual = problem.noise_variance, self.residual(message.value, problem.prepared)
-        s, t = self.singular_values.like(noise), message.variance.flatten(-len(self.input_shape))
+        noise, t = problem.noise_variance, message.variance.flatten(-len(self.input_shape))
+        s = self.singular_values.like(noise)
+        residual = self.residual(message.value, problem.prepared, s)
         share = noise / (s.square() * t + noise)
         misfit = (share.square() * abs2(residual)).sum(-1, keepdim=True)
         misfit = misfit if unreachable is None else misfit + unreachable

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.checks import check_positive
+from unrolled_vamp.core.constants import constant
 from unrolled_vamp.core.denoiser import Limits
 from unrolled_vamp.core.messages import Estimate, Message, Posterior
 from unrolled_vamp.core.registry import register
@@ -12,6 +13,8 @@ from unrolled_vamp.core.values import Tunable
 from unrolled_vamp.priors.base import Components, Prior
 from unrolled_vamp.priors.fitted import FittedSparse
 from unrolled_vamp.priors.inclusion import inclusion, weigh
+
+_DOUBLE = torch.zeros((), dtype=torch.float64)
 
 
 @register
@@ -50,6 +53,9 @@ class BernoulliGaussian(Prior):
         )
 
     def moments(self) -> tuple[Tensor, Tensor]:
+        odds, slab = self.odds.number(), self.variance.number()
+        if odds is not None and slab is not None:
+            return constant(0.0, _DOUBLE), constant(slab * odds / (1 + odds), _DOUBLE)
         variance = self.density * self.variance.value
         return torch.zeros_like(variance), variance
 
@@ -68,11 +74,11 @@ class BernoulliGaussian(Prior):
     def forward(self, message: Message) -> Estimate:
         # ⟨Var[x|r]⟩ / t = k ⟨π + π (1 − π) k |r|² / t⟩, in few passes and with few temporaries.
         r = message.value
-        active, gain, evidence = weigh(message, self.odds.like(r).log(), self.variance.like(r))
-        doubt = torch.addcmul(evidence, evidence, active, value=-1, out=spare(evidence, active))
-        weight = 1 if r.is_complex() else 2
-        slope = torch.addcmul(active, active, doubt, value=weight, out=spare(doubt))
-        divergence = gain * message.groups.mean(slope)
-        shrink = torch.mul(active, gain, out=spare(active))
-        estimate = torch.mul(shrink, r, out=None if r.is_complex() else spare(shrink))
+        active, gain, energy, rate = weigh(message, self.odds.like(r).log(), self.variance.like(r))
+        scratch = spare(energy, active)
+        doubt = torch.addcmul(energy, energy, active, value=-1, out=scratch)
+        doubt = torch.mul(doubt, rate, out=scratch)
+        divergence = gain * message.groups.mean(torch.addcmul(active, active, doubt, out=scratch))
+        shrink = torch.mul(active, gain, out=scratch)
+        estimate = torch.mul(shrink, r, out=None if r.is_complex() else scratch)
         return Estimate(estimate, divergence)

@@ -5,25 +5,21 @@ from torch import Tensor
 
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Message
-from unrolled_vamp.core.tensors import abs2, spare
+from unrolled_vamp.core.tensors import abs2
 
 # Beyond this logit a sigmoid is 1 even in float64, and computing it underflows, which is slow.
 _CERTAIN = 40.0
 
 
-def weigh(message: Message, log_odds: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """P(x ≠ 0 | r), the gain v / (v + t), and the evidence: what |r| adds to the logit."""
-    half = 1.0 if message.value.is_complex() else 0.5
-    gain = variance / (variance + message.variance)
+def weigh(message: Message, log_odds: Tensor, variance: Tensor) -> tuple[Tensor, ...]:
+    """P(x ≠ 0 | r), the gain k = v / (v + t), |r|² and k / t."""
+    r, t, _ = message
+    half, gain = 1.0 if r.is_complex() else 0.5, variance / (variance + t)
     # A ratio of the two densities would overflow in float32, so stay with logits.
-    at_zero = torch.sub(log_odds, torch.log1p(variance / message.variance), alpha=half)
-    evidence = abs2(message.value)
-    rate = half * gain / message.variance
-    evidence = torch.mul(evidence, rate, out=spare(evidence, rate))
-    enough = (_CERTAIN - at_zero).detach()
-    evidence = torch.clamp_max(evidence, enough, out=spare(evidence, at_zero))
-    logits = evidence + at_zero
-    return torch.sigmoid(logits, out=spare(logits)), gain, evidence
+    at_zero = torch.sub(log_odds, torch.log1p(variance / t), alpha=half)
+    energy, rate = abs2(r), gain / t
+    logits = torch.addcmul(at_zero, energy, rate, value=half).clamp_max_(_CERTAIN)
+    return logits.sigmoid_(), gain, energy, rate
 
 
 def inclusion(message: Message, log_odds: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
@@ -31,7 +27,8 @@ def inclusion(message: Message, log_odds: Tensor, variance: Tensor) -> tuple[Ten
 
     ``log_odds`` = logit ρ and ``variance`` = v broadcast as the message's variance does.
     """
-    return weigh(message, log_odds, variance)[:2]
+    active, gain, *_ = weigh(message, log_odds, variance)
+    return active, gain
 
 
 def joint_log_odds(message: Message, log_odds: Tensor, variance: Tensor) -> Tensor:

@@ -145,7 +145,7 @@ class Detector(Network):
     def measure(
         self, y: TensorLike, operator: Any = None, noise_variance: TensorLike | None = None
     ) -> Problem:
-        channel, y, prepared, noise, power, _ = super().measure(y, operator, noise_variance)
+        channel, y, prepared, noise, power, *_ = super().measure(y, operator, noise_variance)
         assert isinstance(channel, Channel)
         if y.is_complex() and not self.is_complex:
             # Real symbols are seen twice, in the real and in the imaginary part of y.
