@@ -51,7 +51,7 @@ class LearnedPrior(Guided):
         self.is_exact = isinstance(model, VectorMixture)
         self.has_start = isinstance(model, VectorMixture | NeuralDenoiser)
         # Undamped, VAMP fails on a few signals in a thousand.
-        self.depth, self.damping = (12, 0.7) if self.has_start else (40, 0.8)
+        self.depth, self.damping = 16 if self.has_start else 40, 0.8
 
     @property
     def takes_entry_variances(self) -> bool:

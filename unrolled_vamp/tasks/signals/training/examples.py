@@ -27,6 +27,7 @@ from unrolled_vamp.training.split import split_examples
 
 MAX_LENGTH = 8192
 _VALIDATION_ENTRIES = 2**18
+_STOPPING_ENTRIES = 2**15
 _MOST_ROWS = 256
 
 
@@ -98,6 +99,11 @@ class Examples:
         # As in a kernel estimate of the amplitudes' density: none if they are all alike.
         spread = round(min(0.3, float(deviations[deviations > 0].log().std()) / 2), 2)
         self.plain = RescaledSignals(signals=x, noise_variance=0.0, spread=spread, **split)
+        # Once the model is chosen, fewer signals suffice to say when its training should stop.
+        few = min(fraction, max(0.02, round(_STOPPING_ENTRIES / x.numel(), 3)))
+        self.final = RescaledSignals(
+            signals=x, noise_variance=0.0, spread=spread, **split | {"validation_fraction": few}
+        )
         self.data: SignalData | PairData
         if measurements is None:
             self.noise_variance = check_number("noise_variance", noise_variance, low=0)

@@ -81,4 +81,5 @@ def learning_run(
         _, best = Chooser(examples, steps, options.get("device"), say).choose()
         options["notes"] = {"choice": best.name} | dict(options.get("notes") or {})
         bench = examples.in_precision(Bench(best.prior))
-        return fit(bench, examples.plain, best.stages, validate_by=PosteriorLoss(), **options)
+        data = examples.final if best.stages else examples.plain
+        return fit(bench, data, best.stages, validate_by=PosteriorLoss(), **options)
