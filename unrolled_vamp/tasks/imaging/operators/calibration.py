@@ -42,7 +42,7 @@ def fold_phase(kspace: TensorLike, maps: TensorLike) -> Tensor:
     the old maps is the new one times the phase of Σ conj(old) · new.
     """
     kspace, maps = _check_scan(kspace, maps)
-    pictures = torch.stack([_low_resolution(k) for k in kspace.reshape(-1, *kspace.shape[-3:])])
+    pictures = torch.stack([low_resolution(k) for k in kspace.reshape(-1, *kspace.shape[-3:])])
     phase = (maps.conj() * pictures.reshape(kspace.shape)).sum(-3, keepdim=True).sgn()
     return maps * torch.where(phase == 0, 1, phase)
 
@@ -102,7 +102,7 @@ def _check_scan(kspace: TensorLike, maps: TensorLike) -> tuple[Tensor, Tensor]:
     return kspace, to_precision(maps, kspace)
 
 
-def _centre(kspace: Tensor) -> tuple[slice, slice]:
+def sampled_centre(kspace: Tensor) -> tuple[slice, slice]:
     """A largest block about DC that is fully sampled. Its sides grow in turn, while they can."""
     sampled = (kspace != 0).any(0)
 
@@ -124,9 +124,9 @@ def _waves(frequencies: Tensor, length: int, like: Tensor) -> Tensor:
     return torch.exp(2j * math.pi / length * torch.outer(pixels, frequencies.double())).to(like)
 
 
-def _low_resolution(kspace: Tensor) -> Tensor:
+def low_resolution(kspace: Tensor) -> Tensor:
     """Each coil's picture from the centre alone, under a window whose blur has no negative lobe."""
-    centre, factors = _centre(kspace), []
+    centre, factors = sampled_centre(kspace), []
     for part, length in zip(centre, kspace.shape[-2:], strict=True):
         frequencies = torch.arange(part.start, part.stop) - length // 2
         window = (1 - frequencies.abs() / max((len(frequencies) + 1) // 2, 1)).to(kspace.device)
@@ -145,7 +145,7 @@ def _calibration_data(kspace: Tensor) -> Tensor:
             "kspace has its energy in the corners, but its centre must be in the middle. Pass "
             "torch.fft.fftshift(kspace, (-2, -1))."
         )
-    data = kspace[:, *_centre(kspace)]
+    data = kspace[:, *sampled_centre(kspace)]
     if min(data.shape[1:]) < _SMALLEST_CENTRE:
         raise InputError(
             f"The coil maps come from a fully sampled centre of k-space, of at least "
