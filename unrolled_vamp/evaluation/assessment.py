@@ -45,7 +45,8 @@ def assess_run(network: Network, run: Run) -> Assessment:
     operator, y = problem.operator, problem.y
     claim = network.claim(run)
     variance = torch.zeros_like(estimate.real) if claim is None else claim.variance
-    variance = raised_to(variance, _shown_error(network, run), run)
+    if claim is None or not claim.is_calibrated:
+        variance = raised_to(variance, _shown_error(network, run), run)
     energy = operator.signal_mean(abs2(estimate))
     # What a checkpoint records holds for its own matrix alone.
     recipe = (network.recipe if operator is network.operator else None) or {}
@@ -83,7 +84,8 @@ def assess_run(network: Network, run: Run) -> Assessment:
         objections=[(is_strange, Verdict.UNFAMILIAR)],
         blind_spots=blind_spots,
     )
-    return Assessment(estimate, variance, predicted, verdict)
+    found = problem.noise_variance if run.state.noise_variance is None else run.state.noise_variance
+    return Assessment(estimate, variance, predicted, verdict, found.squeeze(-1))
 
 
 def _shown_error(network: Network, run: Run) -> Tensor:

@@ -25,6 +25,8 @@ class Assessment:
     """The expected ‖x̂ − x‖² / ‖x‖², linear, shaped (*batch,). NaN means unknown."""
     verdict: Tensor
     """The code of each signal's :class:`Verdict`, shaped (*batch,)."""
+    noise_variance: Tensor
+    """σ², as it was given or as the layers found it, shaped (*batch,)."""
 
     @property
     def reliable(self) -> Tensor:
@@ -53,8 +55,6 @@ class Assessment:
 class Recovery(Assessment):
     """The result of :func:`reconstruct`."""
 
-    noise_variance: Tensor
-    """The tuned σ², shaped (*batch,)."""
     iterations: Tensor
     """How many iterations each signal took over all attempts, shaped (*batch,)."""
     inclusion: Tensor

@@ -19,6 +19,8 @@ class Claim(NamedTuple):
     """Whether it holds only under an operator that spreads each entry over many measurements."""
     is_known: bool = True
     """False where the network can tell that this operator is not one."""
+    is_calibrated: bool = False
+    """Whether it was fitted to true errors, with the residual and the last layers in view."""
 
 
 def denoiser_claim(denoiser: Denoiser, run: Run) -> Claim:

@@ -235,6 +235,8 @@ class Problem(NamedTuple):
     side: Any = None
     guards: tuple[Tensor, Tensor] | None = None
     """The default bounds on a variance at this ``power``, if they have been worked out."""
+    noise_is_known: bool = True
+    """If not, ``noise_variance`` is only a floor, and the layers may find more."""
 
     @property
     def output_power(self) -> Tensor:
