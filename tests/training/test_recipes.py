@@ -6,7 +6,7 @@ import unrolled_vamp as uvamp
 from tests.training.small import network, weights
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.evaluation.measured import evaluate
-from unrolled_vamp.training import read_recipe
+from unrolled_vamp.training import Stage, read_recipe
 from unrolled_vamp.training.recipes.changes import Changes
 
 TEXT = """\
@@ -102,7 +102,7 @@ def test_a_recipe_trains_on_from_a_checkpoint(read, tmp_path):
 @pytest.mark.parametrize(("name", "limit_db"), [("lvamp", -45), ("lamp", -44)])
 def test_shipped_checkpoints_meet_their_figures_and_come_from_their_recipes(name, limit_db):
     net, recipe = uvamp.load(name), read_recipe(name)
-    assert net.recipe["stages"] == [stage.describe() for stage in recipe.stages]
+    assert [Stage(**stage) for stage in net.recipe["stages"]] == list(recipe.stages)
     assert net.recipe["data"] == recipe.data.describe()
     assert evaluate(net, recipe.data.prior, 2e-5).nmse_db[-1] < limit_db
 

@@ -1,7 +1,7 @@
 """Fixed and tunable values that are served in the caller's precision."""
 
 import copy
-import math
+import functools
 from typing import Any, TypeVar
 
 import torch
@@ -11,7 +11,6 @@ from unrolled_vamp.core.constants import constant
 from unrolled_vamp.core.tensors import DOUBLES, real_dtype, to_double, to_precision
 
 Module = TypeVar("Module", bound=nn.Module)
-_LARGEST_EXPONENT = 700.0
 
 
 def twin(module: Module, **parts: Any) -> Module:
@@ -80,8 +79,8 @@ class Tunable(nn.Module):
             theta = torch.zeros_like(self.initial.rounded)
         self.theta = nn.Parameter(theta, requires_grad=False)
 
-    def number(self) -> float | None:
-        """The current value, if it is a CPU scalar that no derivative or compiler follows."""
+    def number(self, like: Tensor) -> float | None:
+        """The value that :meth:`like` gives, if it is a CPU scalar that nothing traces."""
         theta, initial = self.theta, self.initial
         if (
             torch.compiler.is_compiling()
@@ -89,14 +88,13 @@ class Tunable(nn.Module):
             or (theta.requires_grad and torch.is_grad_enabled())
             or not theta.is_cpu
             or isinstance(initial, FixedArray)
-            or not abs(step := theta.item()) < _LARGEST_EXPONENT
         ):
             return None
-        return initial * math.exp(step) if self.unit is None else initial + self.unit * step
+        return _tuned_number(initial, self.unit, theta.item(), real_dtype(like))
 
     def like(self, tensor: Tensor) -> Tensor:
         """The current value in the precision of ``tensor``."""
-        if (number := self.number()) is not None:
+        if (number := self.number(tensor)) is not None:
             return constant(number, tensor)
         theta = self.theta.to(real_dtype(tensor))
         initial = (
@@ -104,7 +102,7 @@ class Tunable(nn.Module):
         )
         if isinstance(initial, Tensor) and initial.is_complex():
             theta = torch.view_as_complex(theta)
-        return initial * theta.exp() if self.unit is None else initial + self.unit * theta
+        return _tuned(initial, self.unit, theta)
 
     @property
     def value(self) -> Tensor:
@@ -116,6 +114,16 @@ class Tunable(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{float(self):.6g}" if self.theta.ndim == 0 else ""
+
+
+def _tuned(initial: float | Tensor, unit: float | None, theta: Tensor) -> Tensor:
+    return initial * theta.exp() if unit is None else initial + unit * theta
+
+
+@functools.lru_cache(4096)
+def _tuned_number(initial: float, unit: float | None, theta: float, dtype: torch.dtype) -> float:
+    """Rounded as torch rounds it, so that a result does not depend on whether gradients are on."""
+    return _tuned(initial, unit, torch.tensor(theta, dtype=dtype, device="cpu")).item()
 
 
 class Offset(nn.Module):

@@ -82,7 +82,7 @@ class LMMSEStage(nn.Module):
     def forward(self, message: Message, problem: Problem, measures: bool = True) -> Correction:
         """Unless it ``measures``, only the step is found, and α and 1 − α are placeholders."""
         operator, noise = problem.operator, problem.noise_variance
-        if (factor := self.noise) is not None and factor.number() != 1:
+        if (factor := self.noise) is not None and factor.number(noise) != 1:
             noise = noise * factor.like(noise)
         # The network refuses another operator once either of these has moved from its start.
         if self.gains is not None:

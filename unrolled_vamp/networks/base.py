@@ -214,10 +214,11 @@ class Network(nn.Module):
 
     def run(self, problem: Problem, start: Message | None = None) -> Run:
         """The run after the last layer."""
-        earlier: tuple[Tensor, ...] = ()
-        for state in self.states(problem, start):
-            earlier = (*earlier[-2:], state.estimate)
-        return Run(problem, state, [each.detach() for each in earlier[:-1]])
+        earlier = []
+        for before_last, state in enumerate(self.states(problem, start), 1 - self.depth):
+            if before_last in (-2, -1):
+                earlier.append(state.estimate.detach())
+        return Run(problem, state, earlier)
 
     def states(self, problem: Problem, start: Message | None = None) -> Iterator[State]:
         """Each layer's state in turn."""

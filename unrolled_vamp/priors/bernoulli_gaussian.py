@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.checks import check_positive
-from unrolled_vamp.core.constants import constant
 from unrolled_vamp.core.denoiser import Limits
 from unrolled_vamp.core.messages import Estimate, Message, Posterior
 from unrolled_vamp.core.registry import register
@@ -13,8 +12,6 @@ from unrolled_vamp.core.values import Tunable
 from unrolled_vamp.priors.base import Components, Prior
 from unrolled_vamp.priors.fitted import FittedSparse
 from unrolled_vamp.priors.inclusion import inclusion, weigh
-
-_DOUBLE = torch.zeros((), dtype=torch.float64)
 
 
 @register
@@ -53,9 +50,6 @@ class BernoulliGaussian(Prior):
         )
 
     def moments(self) -> tuple[Tensor, Tensor]:
-        odds, slab = self.odds.number(), self.variance.number()
-        if odds is not None and slab is not None:
-            return constant(0.0, _DOUBLE), constant(slab * odds / (1 + odds), _DOUBLE)
         variance = self.density * self.variance.value
         return torch.zeros_like(variance), variance
 

@@ -71,7 +71,8 @@ class NeuralDenoiser(Denoiser):
     posterior variance, and the divergence is ⟨v⟩/t. Untrained, it is the Wiener filter.
 
     >>> white = VectorMixture.from_covariances([1.0], torch.zeros(1, 4), torch.eye(4)[None])
-    >>> NeuralDenoiser(white).posterior(Message(torch.ones(4), torch.ones(1))).variance.detach()
+    >>> r = torch.full((4,), 2**0.5)  # as large as a signal and a noise of variance 1 each
+    >>> NeuralDenoiser(white).posterior(Message(r, torch.ones(1))).variance.detach()
     tensor([0.5000, 0.5000, 0.5000, 0.5000])
     """
 
