@@ -131,7 +131,7 @@ def test_inference_keeps_one_layer_at_a_time():
     for layer in net.layers:
         layer.register_forward_hook(watch)
     net(Y)
-    assert max(alive[:-1]) == alive[1] == alive[-1] - 1  # Health needs one more at the end.
+    assert max(alive) == alive[1]
 
 
 def test_torch_transforms(make):
