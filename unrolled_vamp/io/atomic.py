@@ -44,9 +44,14 @@ def check_unused(path: PathLike) -> Path:
 
 
 def _free(path: Path) -> Path:
-    if os.path.lexists(path):
-        raise InputError(f"{path} already exists. Choose another name, or delete it first.")
+    for part in filter(os.path.lexists, _parts(path)[::-1]):
+        raise InputError(f"{part} already exists. Choose another name, or delete it first.")
     return path
+
+
+def _parts(path: Path) -> list[Path]:
+    """The files that a name stands for: BART's arrays have a header."""
+    return [path.with_suffix(".hdr"), path] if path.suffix.lower() == ".cfl" else [path]
 
 
 @contextlib.contextmanager
@@ -57,6 +62,8 @@ def atomic_write(path: PathLike, overwrite: bool = False) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
         temporary = Path(folder, path.name)
         yield temporary
-        with temporary.open("rb+") as file:
-            os.fsync(file.fileno())
-        temporary.replace(path if overwrite else _free(path))
+        for part in _parts(temporary):
+            with part.open("rb+") as file:
+                os.fsync(file.fileno())
+        for part in _parts(path if overwrite else _free(path)):
+            Path(folder, part.name).replace(part)

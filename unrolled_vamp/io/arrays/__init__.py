@@ -1,14 +1,17 @@
 """Read and write arrays in the formats that users have."""
 
+import contextlib
 import logging
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.io.arrays.bart import read_cfl
 from unrolled_vamp.io.arrays.binary import list_npz, list_pt, list_safetensors, read_npy
+from unrolled_vamp.io.arrays.hdf5 import list_hdf5
 from unrolled_vamp.io.arrays.matlab import list_mat
 from unrolled_vamp.io.arrays.text import TextTable
 from unrolled_vamp.io.arrays.variables import Variables, check_size, describe_shape
@@ -23,6 +26,7 @@ from unrolled_vamp.io.layout import Layout
 
 __all__ = [
     "check_writable",
+    "find_array",
     "orient",
     "read_array",
     "read_described",
@@ -34,18 +38,23 @@ __all__ = [
 
 MAX_TEXT_BYTES = 2**30
 TEXT_FORMATS = (*TEXT_SEPARATORS, ".dat")
-SINGLE_FORMATS = (".npy", *TEXT_FORMATS)
+SINGLE_READERS = {".npy": read_npy, ".cfl": read_cfl}
+SINGLE_FORMATS = (*SINGLE_READERS, *TEXT_FORMATS)
 CONTAINER_READERS: dict[str, Callable[[Path], Variables]] = {
     ".npz": list_npz,
     ".mat": list_mat,
+    ".h5": list_hdf5,
+    ".hdf5": list_hdf5,
     ".pt": list_pt,
     ".pth": list_pt,
     ".safetensors": list_safetensors,
 }
 
 
-def read_array(spec: PathLike) -> np.ndarray:
+def read_array(spec: PathLike, usual: Sequence[str] = ()) -> np.ndarray:
     """Read the array in a file; ``file.mat:name`` picks one of several.
+
+    Without a name, the first that has one of the ``usual`` names is picked.
 
     The result is dense and real or complex floating point: integers and booleans become float64.
     What is skipped in a text file is logged, or raises a warning if it may have been data.
@@ -56,29 +65,53 @@ def read_array(spec: PathLike) -> np.ndarray:
     ...     read_array(Path(folder, "y.csv"))
     array([[1.5, 2. ]])
     """
-    return read_described(spec)[0]
+    is_named = split_spec(spec)[1] is not None
+    return read_described(spec if is_named else find_array(spec, usual) or spec)[0]
+
+
+def find_array(spec: PathLike, names: Sequence[str]) -> str | None:
+    """``file:name`` of the array in the same file that has one of these names, in any letter case.
+
+    If several groups hold one, it is that in the group of the array that ``spec`` names.
+    """
+    path, named = split_spec(spec)
+    if not names or path.suffix.lower() not in CONTAINER_READERS:
+        return None
+    with _reading(path):
+        held = CONTAINER_READERS[path.suffix.lower()](path)
+    group = (named or "").lstrip("/").rpartition("/")[0]
+    for name in names:
+        found = [key for key in held if key.lower().rpartition("/")[2] == name]
+        found = [key for key in found if len(found) == 1 or key.rpartition("/")[0] == group]
+        if found:
+            return f"{path}:{found[0]}"
+    return None
 
 
 def read_described(spec: PathLike) -> tuple[np.ndarray, str]:
     """The array, and a name for it in messages that says what was skipped in a text file."""
-    path, name = _split_spec(spec)
+    path, name = split_spec(spec)
     suffix = path.suffix.lower()
     if suffix not in (*SINGLE_FORMATS, *CONTAINER_READERS):
         known = ", ".join([*SINGLE_FORMATS, *CONTAINER_READERS])
         raise InputError(f"{path} is not of a known type. Save it as one of {known}.")
     if name is not None and suffix in SINGLE_FORMATS:
         raise InputError(f"{path} holds one unnamed array. Leave out ':{name}'.")
+    with _reading(path):
+        if suffix in TEXT_FORMATS:
+            return _read_text(path)
+        if suffix in SINGLE_READERS:
+            return _as_floating(path, SINGLE_READERS[suffix](path)), str(spec)
+        return _as_floating(path, _pick(path, CONTAINER_READERS[suffix](path), name)), str(spec)
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    suffix = path.suffix.lower()
     if path.stat().st_size == 0:
         raise InputError(f"{path} is empty.")
     try:
-        if suffix in TEXT_FORMATS:
-            return _read_text(path)
-        array = (
-            read_npy(path)
-            if suffix == ".npy"
-            else _pick(path, CONTAINER_READERS[suffix](path), name)
-        )
-        return _as_floating(path, array), str(spec)
+        yield
     except (InputError, PermissionError, Warning):
         raise
     except MemoryError:
@@ -169,12 +202,16 @@ def orient(array: np.ndarray, length: int, layout: str | None, source: str) -> n
     )
 
 
-def _split_spec(spec: PathLike) -> tuple[Path, str | None]:
+def split_spec(spec: PathLike) -> tuple[Path, str | None]:
     """Split ``file:name``. A file whose own name holds the colon comes first."""
     text = str(expand_home(spec))
     file, _, name = text.rpartition(":")
-    if Path(text).is_file():
+    if Path(text).is_file() and not text.endswith(".hdr"):
         return Path(text), None
+    if (pair := Path(text.removesuffix(".hdr") + ".cfl")).is_file():  # BART names it by its stem.
+        return pair, None
+    if text.endswith(".hdr"):
+        text = str(pair)
     if Path(file).is_file():
         return Path(file), name
     if Path(text).is_dir():
@@ -190,6 +227,8 @@ def _pick(path: Path, variables: Variables, name: str | None) -> np.ndarray:
         )
     if name is None and len(variables) == 1:
         (name,) = variables
+    if name is not None and name not in variables:
+        name = name.lstrip("/")
     if name is None or name not in variables:
         held = [f"{key} ({describe_shape(value.shape)})" for key, value in variables.items()]
         listing = ", ".join(held[:30]) + (", …" if len(held) > 30 else "")
@@ -197,8 +236,9 @@ def _pick(path: Path, variables: Variables, name: str | None) -> np.ndarray:
         raise InputError(
             f"{path} {problem} {listing}. Pick one, as in {path}:{next(iter(variables))}"
         )
-    shape, load = variables[name]
-    check_size(path, shape)
+    shape, load, is_mapped = variables[name]
+    if not is_mapped:
+        check_size(path, shape)
     return np.empty(shape) if 0 in shape else load()
 
 

@@ -9,7 +9,8 @@ import numpy as np
 import scipy.io
 import scipy.sparse
 
-from unrolled_vamp.io.arrays.variables import Variable, Variables, check_size, densify
+from unrolled_vamp.io.arrays.hdf5 import read_dataset
+from unrolled_vamp.io.arrays.variables import Variable, Variables, densify
 
 NUMERIC_CLASSES = {"double", "single", "logical", "sparse"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
@@ -54,19 +55,8 @@ def _hdf5_shape(node: Any) -> tuple[int, ...] | None:
 
 
 def _load_hdf5(path: Path, name: str) -> np.ndarray:
-    def values(dataset: Any) -> np.ndarray:
-        check_size(path, dataset.shape)
-        if dataset.external or dataset.is_virtual or dataset.file != file:
-            raise ValueError(f"{name} keeps its data in another file")
-        if dataset.dtype.names == ("real", "imag"):
-            pairs = dataset[()]
-            return pairs["real"] + 1j * pairs["imag"]
-        if dataset.dtype.kind not in "biufc":
-            raise ValueError(f"{name} does not hold numbers")
-        return np.asarray(dataset[()])
-
     with h5py.File(path, "r") as file:
-        node = file[name]
+        node, values = file[name], partial(read_dataset, path, file)
         shape = _hdf5_shape(node)
         assert shape is not None
         if "MATLAB_sparse" not in node.attrs:

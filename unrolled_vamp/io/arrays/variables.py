@@ -18,6 +18,7 @@ class Variable(NamedTuple):
 
     shape: tuple[int, ...]
     load: Callable[[], np.ndarray]
+    is_mapped: bool = False
 
 
 Variables = dict[str, Variable]
