@@ -6,6 +6,8 @@ import torch
 
 import unrolled_vamp as uvamp
 from unrolled_vamp.cli.app import main
+from unrolled_vamp.cli.commands import picture
+from unrolled_vamp.tasks.imaging.scans import pieces
 from unrolled_vamp.tasks.imaging.training.pictures import PictureData, PictureDenoising
 from unrolled_vamp.training import Stage, fit
 
@@ -46,6 +48,14 @@ def test_the_reported_psnr_is_that_of_the_written_picture(arguments, capsys, tmp
     assert report["psnr_db"] == pytest.approx(-10 * np.log10(np.mean(error**2)), abs=0.3)
     assert report["psnr_db"] > report["adjoint_psnr_db"] + 3
     assert (tmp_path / report["plot"]).is_file()
+
+
+def test_a_large_picture_is_measured_in_tiles_with_progress(capsys, monkeypatch):
+    monkeypatch.setattr(picture, "_MOST_PIXELS", 0)
+    monkeypatch.setattr(pieces, "TILE", 20)
+    run("picture album/grey.png --operator pixels --pattern mask.png --out x.png")
+    assert "Reconstructing: 100%" in capsys.readouterr().err
+    assert np.mean((uvamp.read_picture("x.png") - DISC) ** 2) < 3e-3
 
 
 @pytest.mark.parametrize(

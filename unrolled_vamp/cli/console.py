@@ -25,7 +25,7 @@ def reporting() -> Iterator[None]:
     """Print warnings and the readers' notes in a line each, on streams of any encoding."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # as standard error does already
-    notes, readers = logging.StreamHandler(), logging.getLogger("unrolled_vamp.io")
+    notes, readers = logging.StreamHandler(), logging.getLogger("unrolled_vamp")
     notes.setFormatter(logging.Formatter("Note: %(message)s"))
     level = readers.level
     readers.setLevel(logging.INFO)

@@ -4,6 +4,9 @@ from collections.abc import Mapping
 
 from matplotlib.figure import Figure
 from torch import Tensor
+from torch.nn import functional
+
+_SIDE = 1000
 
 
 def shown(picture: Tensor) -> Tensor:
@@ -23,7 +26,10 @@ def side_by_side(x: Tensor, estimates: Mapping[str, Tensor]) -> Figure:
     width = min(max(x.shape[-1] / 120, 2.2), 6)
     figure = Figure(figsize=(width * len(panels), width * aspect + 0.35), layout="constrained")
     for axes, (title, picture) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
-        pixels = shown(picture.movedim(0, -1) if picture.ndim == 3 else picture)
+        pixels = shown(picture)
+        if (step := max(pixels.shape) // _SIDE) > 1:  # Matplotlib copies it many times over.
+            pixels = functional.avg_pool2d(pixels[None], step, ceil_mode=True)[0]
+        pixels = pixels.movedim(0, -1) if pixels.ndim == 3 else pixels
         axes.imshow(pixels.numpy(), "gray", vmin=0, vmax=1)
         axes.set_title(title, fontsize=10, parse_math=False)
         axes.set_axis_off()

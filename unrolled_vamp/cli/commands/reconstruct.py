@@ -1,4 +1,4 @@
-"""``unrolled-vamp reconstruct``: estimates for a file of measurements."""
+"""``unrolled-vamp reconstruct``: signals or pictures from a file of measurements."""
 
 import csv
 import dataclasses
@@ -12,6 +12,8 @@ from rich.progress import track
 
 from unrolled_vamp.cli.console import print_json, warn
 from unrolled_vamp.cli.options import DeviceOption, JsonOption, LayoutOption, usable_device
+from unrolled_vamp.cli.scan_files import Instrument, Source
+from unrolled_vamp.cli.scans import reconstruct_pictures
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.io.atomic import atomic_write, expand_home
 
@@ -37,7 +39,9 @@ def reconstruct(
     measurements: Annotated[
         str, typer.Argument(help="The file that holds y; FILE:NAME picks one of its variables.")
     ],
-    out: Annotated[Path, typer.Option(help="The estimates, one a row: .npy, .npz, .mat or .csv.")],
+    out: Annotated[
+        Path, typer.Option(help="The estimates: .npy, .npz, .mat, .h5, .cfl, .csv or a picture.")
+    ],
     model: Annotated[
         str | None, typer.Option(help="A checkpoint, a run's folder, or a shipped name.")
     ] = None,
@@ -57,11 +61,36 @@ def reconstruct(
         Path | None,
         typer.Option(help="Also write each signal's verdict (.csv), or every result (.npz, .mat)."),
     ] = None,
+    operator: Annotated[
+        Instrument | None,
+        typer.Option(case_sensitive=False, help="For k-space, a sinogram or a blurred photograph."),
+    ] = None,
+    maps: Annotated[
+        str | None, typer.Option(help="mri: the coils' sensitivities. By default they are found.")
+    ] = None,
+    angles: Annotated[str | None, typer.Option(help="ct: the file of the views' angles.")] = None,
+    centre: Annotated[
+        float | None,
+        typer.Option(help="ct: the detector under the axis of rotation. By default it is found."),
+    ] = None,
+    kernel: Annotated[str | None, typer.Option(help="blur: a picture or an array of it.")] = None,
+    shape: Annotated[
+        str | None, typer.Option(help="Such as 64x64: x is a picture, and --matrix its patterns.")
+    ] = None,
+    error_map: Annotated[
+        Path | None, typer.Option(help="Also write each pixel's predicted squared error.")
+    ] = None,
     layout: LayoutOption = None,
     device: DeviceOption = "cpu",
     as_json: JsonOption = False,
 ) -> None:
-    """Recover signals from measurements, with a trained model or from the matrix alone."""
+    """Recover signals or pictures from measurements, and say how far to trust them."""
+    source = Source(measurements, operator, maps, angles, centre, kernel, matrix, shape, layout)
+    source.check({"prior": prior, "basis": basis, "details": details}, error_map)
+    if operator or shape is not None:
+        reconstruct_pictures(source, out, error_map, model, noise_variance, device, as_json)
+        return
+
     from unrolled_vamp.io.arrays import orient, read_described
     from unrolled_vamp.io.arrays.writing import check_fits, check_writable, write_array
 
@@ -75,19 +104,19 @@ def reconstruct(
             raise InputError("--details must be a .csv, .npz or .mat file other than --out.")
         check_writable(details)
     if model is None and matrix is None:
-        raise InputError("Give --matrix FILE, or --model with a trained model.")
+        raise InputError("Give --matrix FILE, --model with a trained model, or --operator.")
     if model is not None and (prior or basis):
         raise InputError("--prior and --basis go with --matrix alone: a model has its own prior.")
     target = usable_device(device)
-    y, source = read_described(measurements)
+    y, name = read_described(measurements)
     if model is not None:
         method = _from_model(model, matrix, noise_variance, target, y.size)
     else:
         method = _from_matrix(str(matrix), prior or "auto", basis, noise_variance, target, y.size)
-    shape = method.shapes.output_shape
-    if len(shape) == 1 or y.shape[-len(shape) :] != shape:
-        y = orient(y, method.shapes.rows, layout, source)
-        y = y.reshape(*y.shape[:-1], *shape)
+    sides = method.shapes.output_shape
+    if len(sides) == 1 or y.shape[-len(sides) :] != sides:
+        y = orient(y, method.shapes.rows, layout, name)
+        y = y.reshape(*y.shape[:-1], *sides)
 
     everything = details is not None and details.suffix.lower() != ".csv"
     estimate_bytes = y.nbytes // method.shapes.rows * method.shapes.columns

@@ -1,0 +1,101 @@
+"""`reconstruct` from an instrument's files to pictures."""
+
+import json
+import re
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import scipy.signal
+
+import unrolled_vamp as uvamp
+from tests.tasks.imaging.instruments import coils, kspace, phantom, psnr, sinogram
+from unrolled_vamp.io.arrays import read_array, write_array
+from unrolled_vamp.tasks.imaging.scans import pieces
+
+X, MAPS, DEGREES = phantom(), coils(), np.arange(0, 180, 12.0)
+KERNEL = np.array([[1, 2, 0], [0, 4, 1], [0, 0, 4]])
+
+
+@pytest.fixture
+def run(command_line):
+    def run(line, status=0):
+        code, out, error = command_line(f"reconstruct {line}")
+        assert code == status, error
+        return out, error
+
+    return run
+
+
+def test_a_scan_keeps_the_phase_and_scale_of_its_maps_under_unequal_coils(run):
+    x = X * np.exp(1j * np.linspace(0, 2, 32))
+    deviations = 0.004 * np.array([1, 1, 2, 4])[:, None, None]
+    np.savez("scan.npz", kspace=1e-6 * kspace(x, 3 * MAPS, deviations), maps=3 * MAPS, mask=X > 0)
+    out, error = run("scan.npz --operator mri --out x.npy --error-map v.h5 --json")
+    report, estimate = json.loads(out), 1e6 * np.load("x.npy")
+    assert psnr(estimate, x) > 45 and "Using --maps scan.npz:maps" in error
+    assert "Reconstructing: 0%" in error and "Reconstructing: 100%" in error
+    assert 0.3 < report["noise_variance"] / np.mean((1e-6 * deviations) ** 2) < 3
+    predicted = -10 * np.log10(1e12 * read_array("v.h5:variance").mean())
+    peak_db = 20 * np.log10(abs(estimate).max())
+    assert report["predicted_psnr_db"] == pytest.approx(predicted + peak_db, abs=0.01)
+
+
+def test_barts_stack_gets_maps_and_comes_back_with_barts_axes(run, monkeypatch):
+    monkeypatch.setattr(pieces, "MAP_ABOVE_BYTES", 0)
+    x = np.stack([phantom((32, 24), seed) for seed in (0, 1)])
+    stack = kspace(x, coils((32, 24))).transpose(2, 3, 1, 0)
+    write_array("k.cfl", stack.reshape(1, 32, 24, 4, *[1] * 9, 2))
+    out, _ = run("k --operator MRI --out x.cfl")
+    assert "2 slices of 32×24 from 4 coils" in out
+    assert re.search(r"Noise variance: \S+, found.*\nPredicted PSNR: \d\d", out)
+    assert psnr(abs(read_array("x")), np.moveaxis(x, 0, -1).reshape(1, 32, 24, *[1] * 10, 2)) > 38
+
+
+def test_a_turned_sinogram_off_the_middle_with_radians(run):
+    x = np.pad(phantom((26, 26)), 3)
+    with h5py.File("scan.h5", "w") as file:
+        file["exchange/data"] = sinogram(x, DEGREES, 17.5).T
+        file["exchange/theta"] = np.deg2rad(DEGREES)
+    out, error = run("scan.h5 --operator ct --out x.png --error-map e.png")
+    assert "radians" in error and "detector 17.5" in out
+    white, worst = map(float, re.findall(r"white is \D*(\S+)\.$", out, re.MULTILINE))
+    assert psnr(white * uvamp.read_picture("x.png"), x) > 33
+    assert 0 < worst < 0.2 and uvamp.read_picture("e.png").max() == 1
+
+
+def test_a_colour_photograph_with_a_kernel_of_counts(run):
+    x = np.stack([X, X**2, 0.8 - X])
+    photo = scipy.signal.convolve(x, KERNEL[None] / KERNEL.sum(), "valid")
+    uvamp.write_picture("photo.png", photo)
+    np.savetxt("kernel.csv", KERNEL, "%d", ",")
+    run("photo.png --operator blur --kernel kernel.csv --out x.png --error-map v.npy")
+    inside = x[:, 1:-1, 1:-1]
+    assert psnr(uvamp.read_picture("x.png"), inside) > psnr(photo, inside) + 6
+    assert np.load("v.npy").shape == photo.shape
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("nope.npy --operator ct --out k.npy", "already exists"),
+        ("nope.npy --operator ct --out x.png --error-map k.npy/e.png", "not a folder"),
+        ("nope.npy --operator ct --out x.dcm", "End its name in"),
+        ("nope.npy --operator ct --out x.npy --error-map x.npy", "same file"),
+        ("k.npy --operator mri --out x.png", "one picture, but there are 2"),
+        ("k.npy --operator mri --out x.npy --model lvamp", "not a network for pictures"),
+        ("k.npy --operator mri --out x.npy --angles k.npy", "goes with --operator ct"),
+        ("k.npy --operator mri --out x.npy --basis dct", "does not go with"),
+        ("k.npy --operator ct --out x.npy", "needs --angles"),
+        ("k.npy --operator blur --out x.npy", "needs --kernel"),
+        ("k.npy --matrix k.npy --shape 64 --out x.npy", "as in 64x64"),
+        ("k.npy --matrix k.npy --shape 8x8 --out x.npy", "M×64"),
+        ("k.npy --matrix k.npy --out x.npy --error-map e.npy", "--operator or --shape"),
+    ],
+)
+def test_a_mistake_is_named_before_the_work(run, line, cause):
+    np.save("k.npy", kspace(np.stack([X, X]), MAPS))
+    out, error = run(line, 1)
+    assert cause in error and error.count("\n") == 1 and not out
+    assert [path.name for path in Path().iterdir()] == ["k.npy"]
