@@ -6,12 +6,16 @@ from typing import Any
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.nn import functional
 
 from unrolled_vamp.core.entries import entries
 
 TensorLike = Tensor | ArrayLike
 DOUBLES = (torch.float64, torch.complex128)
 _SPARED_ENTRIES = 2**13  # Below this, asking takes longer than fresh memory does.
+# Only AMD has SSE4a. There MKL, which is behind `@`, leaves AVX-512 unused, and oneDNN does not.
+_PREFERS_ONEDNN = all(map(torch.cpu.get_capabilities().get, ("sse4a", "avx512_f")))
+_ONEDNN_ROWS, _ONEDNN_ENTRIES = 96, (2**15, 2**19)  # where it repays repacking the matrix
 
 
 def as_tensor(array: Any, name: str = "the array") -> Tensor:
@@ -68,11 +72,40 @@ def matmul(rows: Tensor, matrix: Tensor) -> Tensor:
     """``rows @ matrix``, where one may be real and the other complex, and never in TF32."""
     if _rounds_products(rows.is_cuda) and not is_double(rows):
         return to_precision(matmul(to_double(rows), to_double(matrix)), rows)
+    if _PREFERS_ONEDNN and rows.ndim == 2 == matrix.ndim and _suits_onednn(rows, matrix):
+        return _as_convolution(rows, matrix)
     if rows.dtype is matrix.dtype or rows.is_complex() == matrix.is_complex():
         return rows @ matrix
     if rows.is_complex():
         return torch.complex(rows.real @ matrix, rows.imag @ matrix)
     return to_complex(rows) @ matrix
+
+
+def _suits_onednn(rows: Tensor, matrix: Tensor) -> bool:
+    return (
+        not torch.compiler.is_exporting()
+        and rows.shape[0] >= _ONEDNN_ROWS
+        and rows.is_cpu
+        and rows.dtype is matrix.dtype is torch.float32
+        and _ONEDNN_ENTRIES[0] <= matrix.numel() <= _ONEDNN_ENTRIES[1]
+        and _convolves_exactly()
+    )
+
+
+def _as_convolution(rows: Tensor, matrix: Tensor) -> Tensor:
+    """The product as a 1×1 convolution. The dilation changes nothing, but selects oneDNN."""
+    pixels = rows[None, None].permute(0, 3, 1, 2)
+    if matrix.is_contiguous():
+        product = functional.conv_transpose2d(pixels, matrix[..., None, None], dilation=2)
+    else:
+        product = functional.conv2d(pixels, matrix.T[..., None, None], dilation=2)
+    return product.permute(0, 2, 3, 1).flatten(0, 2)
+
+
+@torch.compiler.assume_constant_result
+def _convolves_exactly() -> bool:
+    mkldnn: Any = torch.backends.mkldnn
+    return mkldnn.enabled and mkldnn.conv.fp32_precision in ("none", "ieee")
 
 
 @torch.compiler.assume_constant_result

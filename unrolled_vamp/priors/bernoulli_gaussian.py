@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.checks import check_positive
+from unrolled_vamp.core.constants import constant
 from unrolled_vamp.core.denoiser import Limits
 from unrolled_vamp.core.messages import Estimate, Message, Posterior
 from unrolled_vamp.core.registry import register
@@ -50,7 +51,8 @@ class BernoulliGaussian(Prior):
         )
 
     def moments(self) -> tuple[Tensor, Tensor]:
-        variance = self.density * self.variance.value
+        odds = self.odds.value
+        variance = self.variance.value * odds / (odds + constant(1.0, odds))
         return torch.zeros_like(variance), variance
 
     def fitted(self, limits: Limits, like: Tensor) -> FittedSparse:

@@ -103,7 +103,7 @@ class NetworkModule(LightningModule):
                 stage = stage.model_copy(update={"steps": int(planned)})
         # One kernel for all: most parameters are scalars, whose updates would cost more than this.
         # Under mixed precision, though, Lightning leaves a fused optimizer's gradients scaled.
-        is_mixed = isinstance(self.trainer.precision_plugin, MixedPrecision)
+        is_mixed = isinstance(getattr(self._trainer, "precision_plugin", None), MixedPrecision)
         fused = not is_mixed and not any(weight.is_complex() for weight in self.parameters())
         groups = stage.parameter_groups(self.network)
         kind = Muon if stage.optimizer == "muon" else torch.optim.Adam
