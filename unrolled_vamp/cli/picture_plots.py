@@ -16,7 +16,7 @@ def shown(picture: Tensor) -> Tensor:
 
 def psnr(estimate: Tensor, x: Tensor) -> float:
     """The peak signal-to-noise ratio in dB of the pictures as they are drawn."""
-    return -10 * float((shown(estimate) - shown(x)).square().mean().log10())
+    return -10 * float(shown(estimate).sub_(shown(x)).square_().mean().log10())
 
 
 def side_by_side(x: Tensor, estimates: Mapping[str, Tensor]) -> Figure:

@@ -22,16 +22,16 @@ def following(network: "Network", count: int) -> Iterator[Callable[[Iterable], I
     Standard error gets a bar if it is a terminal, and otherwise a line now and then.
     """
     console = Console(stderr=True)
-    done, calls, expected, shown = 0, 0, network.depth, -1
+    done, calls, expected = 0, 0, network.depth
     printed = time.monotonic()
 
     def show(share: float) -> None:
-        nonlocal printed, shown
+        nonlocal printed
         bar.update(task, completed=share)
         is_due = time.monotonic() - printed > _SECONDS_BETWEEN_LINES or share in (0, 1)
-        if bar.disable and is_due and int(100 * share) > shown:
-            printed, shown = time.monotonic(), int(100 * share)
-            print(f"Reconstructing: {shown}%", file=sys.stderr, flush=True)
+        if bar.disable and is_due:
+            printed = time.monotonic()
+            print(f"Reconstructing: {round(100 * share, 1):g}%", file=sys.stderr, flush=True)
 
     def after_layer(*_: Any) -> None:
         nonlocal calls

@@ -109,7 +109,8 @@ def write_picture(path: PathLike, picture: ArrayLike, overwrite: bool = False) -
     is_deep = values.dtype.name == "uint16" and values.ndim == 2
     depth = np.uint16 if is_deep and suffix in (".png", ".tif", ".tiff", ".pgm") else np.uint8
     white = np.iinfo(depth).max
-    levels = np.round(_in_unit_range(values, path) * white).astype(depth)
+    levels = _in_unit_range(values, path)
+    levels = np.round(np.multiply(levels, white, out=levels), out=levels).astype(depth)
     is_binary = ((levels == 0) | (levels == white)).all()
     tones: Tones = "colour" if levels.ndim == 3 else "black and white" if is_binary else "grey"
     check_picture_path(path, overwrite, tones)
@@ -137,8 +138,8 @@ def _in_unit_range(values: np.ndarray, path: PathLike) -> np.ndarray:
     low, high = float(values.min()), float(values.max())
     if values.dtype.kind == "f":
         # A few stray values are an estimate's overshoot. Many, or large ones, are other units.
-        energy = np.square(values, dtype=np.float64)
-        white, fits = 1, energy[abs(values - 0.5) > 1].sum() <= 0.1 * energy.sum()
+        stray = values[(values < -0.5) | (values > 1.5)]
+        white, fits = 1, not stray.size or _energy(stray) <= 0.1 * _energy(values)
     else:
         white = 1 if high <= 1 else 65535 if values.dtype.name == "uint16" else 255
         fits = low >= 0 and high <= white
@@ -147,7 +148,12 @@ def _in_unit_range(values: np.ndarray, path: PathLike) -> np.ndarray:
             f"The picture for {path} runs from {low:g} to {high:g}. Scale it to [0, 1], or give "
             "its levels from 0 to 255 as uint8."
         )
-    return (values.astype(np.float32) / white).clip(0, 1)
+    scaled = np.divide(values, white, dtype=np.float32)
+    return scaled.clip(0, 1, out=scaled)
+
+
+def _energy(values: np.ndarray) -> float:
+    return float(np.square(values, dtype=np.float64).sum())
 
 
 def list_pictures(folder: PathLike) -> list[Path]:
