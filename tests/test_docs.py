@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 
+import unrolled_vamp as uvamp
+from unrolled_vamp.io import arrays
+
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("*/README.md"), *ROOT.glob("docs/*.md")])
 PAGES = [page for page in PAGES if not page.parent.name.startswith(".")]
@@ -31,6 +34,13 @@ def test_example_runs(script, tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(script.parent)
     runpy.run_path(str(script), run_name="__main__")
     assert capsys.readouterr().out or list(tmp_path.iterdir())
+
+
+def test_the_page_of_names_lists_every_public_name_and_no_other():
+    page = (ROOT / "docs/names.md").read_text()
+    listed = set(re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| `[^|]*", page, re.MULTILINE))))
+    public = {name for m in (uvamp, uvamp.theory, uvamp.training, arrays) for name in m.__all__}
+    assert listed == public - {"theory", "training"}
 
 
 def test_links_lead_somewhere():

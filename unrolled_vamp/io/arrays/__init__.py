@@ -32,6 +32,7 @@ __all__ = [
     "read_described",
     "read_matrix",
     "read_signals",
+    "split_spec",
     "write_array",
     "write_arrays",
 ]
