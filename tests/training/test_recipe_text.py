@@ -3,6 +3,8 @@ from torch import nn
 
 import unrolled_vamp as uvamp
 from unrolled_vamp.core import registry
+from unrolled_vamp.io.arrays import write_array
+from unrolled_vamp.training import read_recipe
 from unrolled_vamp.training.recipes.yaml_text import read_tree
 from unrolled_vamp.training.sections import build
 
@@ -63,3 +65,19 @@ def test_an_argument_that_takes_text_keeps_it(monkeypatch):
     monkeypatch.setitem(registry.registered_types(), "Named", Named)
     part = build({"type": "Named", "name": "010", "size": ".5e3"})
     assert (part.name, part.size) == ("010", 500)
+
+
+def test_a_tilde_in_any_path_is_the_home_folder(tmp_path, monkeypatch):
+    home = tmp_path / "home"
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(home))
+    monkeypatch.chdir(tmp_path)
+    write_array("~/A.npy", uvamp.IIDGaussian(4, 8).sample())
+    write_array("~/x.npy", uvamp.Gaussian().sample((20, 8), generator=0))
+    rest = "data: {kind: signals, signals: ~/x.npy, noise_variance: 0.1}\nstages: {steps: 1}"
+    model = "type: AMP, operator: {file: ~/A.npy}, denoiser: {type: Spline}, depth: 1, learn: true"
+    (home / "first.yaml").write_text(f"model: {{{model}}}\n{rest}")
+    (tmp_path / "~next.yaml").write_text(f"model: {{checkpoint: ~/run}}\n{rest}")
+    read_recipe("~/first.yaml").train(folder="~/run", progress=False)
+    assert read_recipe("~next.yaml").network().operator.columns == 8
+    assert (home / "run/model.safetensors").is_file() and not (tmp_path / "~").exists()

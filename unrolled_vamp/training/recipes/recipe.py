@@ -9,6 +9,7 @@ import torch
 from pydantic import BeforeValidator, Field
 
 from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.io.atomic import expand_home
 from unrolled_vamp.io.checkpoint import load
 from unrolled_vamp.io.shipped import shipped_folder
 from unrolled_vamp.networks.base import Network
@@ -90,7 +91,7 @@ def shipped_recipes() -> dict[str, Path]:
 
 def read_recipe(source: str | os.PathLike[str], changes: Changes | None = None) -> Recipe:
     """Read a YAML file, or a shipped recipe by name. Nothing in it is run or imported."""
-    path = Path(source).expanduser()
+    path = expand_home(source)
     shipped = shipped_recipes()
     if not path.is_file() and str(source) not in shipped:
         raise InputError(
