@@ -7,7 +7,7 @@ run: .venv/installed
 	$(BIN)/unrolled-vamp train
 
 test: .venv/installed
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 test-deepinv: .venv-deepinv/installed
 	.venv-deepinv/bin/python -m pytest tests/test_deepinv.py

@@ -134,6 +134,7 @@ def measure_real(name: str) -> None:
         f"{result['nmse_db'][-1]:.1f} dB"
     )
     print("| A | linear | VAMP | gap to SE: any layer, last | own gap | covered | noise found |")
+    print("| --- " * 7 + "|")
     for label, (A, noise) in problems.items():
         print(f"| {label} | {judge(prior, A, seen, unseen, noise)} |", flush=True)
 
@@ -142,6 +143,7 @@ if __name__ == "__main__":
     names = sys.argv[1:] or [*CASES, *REAL]
     if generated := [name for name in names if name not in REAL]:
         print("| signals | A | examples | SNR | chosen | linear | trained | CPU seconds |")
+        print("| --- " * 8 + "|")
     for name in generated:
         print(f"| {name} | {measure(CASES[name])} |", flush=True)
     for name in filter(REAL.__contains__, names):

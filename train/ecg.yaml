@@ -6,6 +6,8 @@ model:
   operator: {type: IIDGaussian, rows: 64, columns: 256, seed: 0}
   denoiser: {fit: neural}
   noise_variance: 4e-5
+  depth: 12
+  damping: 0.7
   learn: true
 data:
   kind: rescaled-signals

@@ -24,11 +24,9 @@ def recover(
     depth = None if hasattr(prior, "depth") else 40
     net = VAMP(A, prior, noise_variance, depth, likelihood=likelihood, self_tuning=True)
     run = net.run(net.to(getattr(y, "device", "cpu")).measure(y))
-    result, noise = assess_run(net, run), run.state.noise_variance
-    assert noise is not None
+    result = assess_run(net, run)
     return Recovery(
         **vars(result),
-        noise_variance=noise.reshape(result.verdict.shape),
         iterations=torch.full_like(result.verdict, net.depth),
         inclusion=torch.ones_like(result.variance),
         unbiased=result.estimate,
