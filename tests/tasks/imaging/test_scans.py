@@ -36,8 +36,8 @@ def test_coils_and_slices_may_lie_along_any_axes(order):
 
 
 def test_slices_that_are_alike_or_from_one_coil_are_not_taken_for_coils():
-    for stack in (np.stack([KSPACE[0]] * 2, 1), np.stack([KSPACE[0]] * 2)):
-        assert "2 slices of 32×24 from 4 coils" in mri_scan(stack).description
+    for stack in (np.stack([KSPACE[0]] * 20, 1), np.stack([KSPACE[0]] * 20)):
+        assert "20 slices of 32×24 from 4 coils" in mri_scan(stack).description
     assert "3 slices of 32×24 from 1 coil" in mri_scan(KSPACE[:, :1]).description
     assert "1 slice of 32×24 from 1 coil" in mri_scan(KSPACE[0, 0]).description
     with pytest.warns(UserWarning, match="slices from one coil"):

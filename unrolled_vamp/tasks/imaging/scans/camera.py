@@ -31,13 +31,15 @@ _HALO = 16  # Pixels by which tiles overlap, beside the kernel's length.
 def blurred_scan(photo: np.ndarray, kernel: np.ndarray) -> Scan:
     """A picture (H, W), (3, H, W) or (H, W, 3), or a stack. Colours come first in the result."""
     kernel = np.atleast_2d(kernel)
-    if photo.ndim < 2:
-        raise InputError(
-            f"The photograph has shape {describe_shape(photo.shape)}: it is no picture."
-        )
-    check_values(photo, "The photograph")
+    given = describe_shape(photo.shape)
     if photo.ndim > 2 and photo.shape[-1] in (1, 3):
         photo = np.moveaxis(photo, -1, -3) if photo.shape[-1] == 3 else photo[..., 0]
+    if photo.ndim < 2 or min(photo.shape[-2:]) <= 4:
+        raise InputError(
+            f"The photograph has shape {given}, but it must be H×W, 3×H×W or H×W×3, with sides "
+            "over 4 pixels. Leave out any channel for opacity."
+        )
+    check_values(photo, "The photograph")
     axes = 3 if photo.shape[-3:-2] == (3,) else 2
     stack, size = photo.shape[:-axes], photo.shape[-2:]
     if kernel.size > math.prod(size):

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.tensors import abs2
+from unrolled_vamp.core.tensors import abs2, to_double
 from unrolled_vamp.io.arrays.variables import describe_shape
 from unrolled_vamp.tasks.imaging.operators.calibration import low_resolution, sampled_centre
 from unrolled_vamp.tasks.imaging.scans.pieces import single
@@ -86,6 +86,8 @@ def _unlike_coils(kspace: np.ndarray) -> float:
     products = (pictures[:, None] * pictures.conj()).flatten(0, 1)
     parts = (functional.adaptive_avg_pool2d(part, 16) for part in (products.real, products.imag))
     regions = torch.complex(*parts).reshape(len(y), len(y), -1).movedim(-1, 0)
+    # Equal slices leave a matrix so singular that its eigenvalues would underflow to NaN.
+    regions = to_double(regions) + 1e-9 * regions.abs().mean() * torch.eye(len(y))
     local, whole = (torch.linalg.eigvalsh(each) for each in (regions, regions.sum(0)))
     misfits = [float(powers[..., :-1].sum() / powers.sum()) + 1e-3 for powers in (local, whole)]
     return misfits[0] / misfits[1]
