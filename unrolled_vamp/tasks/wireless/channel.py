@@ -28,11 +28,11 @@ class NormalEquations(NamedTuple):
 
 
 class Factorization(NamedTuple):
-    """(AᴴA + diag(``ratio``))⁻¹ = Wᴴ W for ``ratio`` = σ²/t and W = ``whitener``, with each α."""
+    """(AᴴA + diag(σ²/t))⁻¹ = Wᴴ W for W = ``whitener``, with each α and 1 − α."""
 
     whitener: Tensor
-    ratio: Tensor
     divergence: Tensor
+    complement: Tensor
 
 
 @register
@@ -68,9 +68,12 @@ class Channel(Matrix):
         return gains * ((16 + 2 * self.columns) * torch.finfo(gains.dtype).eps)
 
     def factorize(
-        self, variance: Tensor, prepared: NormalEquations, noise_variance: Tensor
+        self, variance: Tensor, prepared: NormalEquations, noise_variance: Tensor, sure: bool = True
     ) -> Factorization:
-        """The part of :meth:`solve` that depends on the variances alone."""
+        """The part of :meth:`solve` that depends on the variances alone.
+
+        If an entry may be so ``sure`` that 1 − α is near rounding, that takes a product of its own.
+        """
         ratio = torch.maximum(noise_variance / variance, self.rounding(prepared))
         system = prepared.gram + torch.zeros_like(ratio, dtype=prepared.gram.dtype)[..., None]
         system.diagonal(dim1=-2, dim2=-1).add_(ratio)
@@ -81,26 +84,22 @@ class Channel(Matrix):
         columns = whitener.mT
         parts = torch.view_as_real(columns).flatten(-2) if self.is_complex else columns
         divergence = ratio * torch.linalg.vector_norm(parts, dim=-1).square()
-        return Factorization(whitener, ratio, divergence)
-
-    def correct(
-        self, value: Tensor, prepared: NormalEquations, factorization: Factorization
-    ) -> Correction:
-        """The rest of :meth:`solve` in two products, where 1 − α is far above rounding."""
-        whitener, ratio, divergence = factorization
-        combined = torch.addcmul(prepared.matched, ratio, value)
-        estimate = adjoint_times(whitener, times(whitener, combined))
+        if sure:
+            complement = (whitener.conj() * matmul(whitener, prepared.gram)).real.sum(-2)
+            return Factorization(
+                whitener, divergence, complement.clamp_min(resolution(ratio.dtype))
+            )
         complement = (1 - divergence).clamp_min(16 * torch.finfo(ratio.dtype).eps)
-        return Correction(estimate - value, divergence, complement)
+        return Factorization(whitener, divergence, complement)
 
     def solve(
         self, message: Message, prepared: NormalEquations, noise_variance: Tensor
     ) -> Correction:
-        if prepared.factorization is not None:
-            return self.correct(message.value, prepared, prepared.factorization)
-        variance = message.variance.expand(message.value.shape)
-        whitener, _, divergence = self.factorize(variance, prepared, noise_variance)
-        inverse = matmul(whitener.mH, whitener)
-        step = times(inverse, prepared.matched - times(prepared.gram, message.value))
-        complement = (inverse * prepared.gram.conj()).real.sum(-1)
-        return Correction(step, divergence, complement.clamp_min(resolution(complement.dtype)))
+        whitener, divergence, complement = prepared.factorization or self.factorize(
+            message.variance.expand(message.value.shape), prepared, noise_variance
+        )
+        # From the residual, so that the rounding of a strong sender spares the weak ones.
+        residual = prepared.matched - times(prepared.gram, message.value)
+        return Correction(
+            adjoint_times(whitener, times(whitener, residual)), divergence, complement
+        )

@@ -1,48 +1,41 @@
 """Symbol alphabets whose points carry bits."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from unrolled_vamp.core.checks import check_count
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.messages import Message, Posterior
+from unrolled_vamp.core.messages import Estimate, Message, Posterior
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.tensors import TensorLike, abs2, as_tensor, to_complex
 from unrolled_vamp.core.values import FixedArray
 from unrolled_vamp.priors.base import Components
 from unrolled_vamp.priors.mixtures import MAX_COMPONENTS, Discrete
-
-# The log of a share that no sum can notice. Smaller ones turn subnormal, which is slow.
-_NEGLIGIBLE = -40.0
-
-
-def binary(indices: Tensor, bits: int) -> Tensor:
-    """The binary digits of each index along a new last axis, most significant first."""
-    return indices.unsqueeze(-1) >> torch.arange(bits - 1, -1, -1, device=indices.device) & 1
-
-
-def log_add(a: Tensor, b: Tensor) -> Tensor:
-    """log(exp a + exp b), several times faster than ``logaddexp`` where one term underflows."""
-    return torch.maximum(a, b) + (a - b).abs().neg().clamp_min(_NEGLIGIBLE).exp().log1p()
+from unrolled_vamp.tasks.wireless.bits import (
+    NEGLIGIBLE,
+    binary,
+    bit_llrs,
+    bit_scores,
+    pattern_scores,
+)
 
 
-def bit_llrs(scores: Tensor) -> Tensor:
-    """log P(bit = 0) / P(bit = 1), shaped (..., bits), from log-probabilities (2^bits, ...)."""
-    ratios = []
-    while len(scores) > 1:
-        halves = scores.unflatten(0, (2, -1))
-        sums = halves
-        while sums.shape[1] > 1:
-            sums = log_add(*sums.chunk(2, 1))
-        ratios.append(sums[0, 0] - sums[1, 0])
-        scores = log_add(*halves)
-    return torch.stack(ratios, -1)
+class Beliefs(NamedTuple):
+    """A-priori LLRs in the form that a :class:`Constellation` takes as side information.
+
+    A symbol has P independent parts (2 for QAM, or else 1), each with b bits and 2ᵇ levels.
+    """
+
+    bits: Tensor
+    """log P(0) and log P(1), shaped (b, 2, P, *batch, N), up to a constant."""
+    levels: Tensor
+    """The levels' log-probabilities, (2ᵇ, P, *batch, N), likewise."""
 
 
 def _leading(points: Tensor, like: Tensor) -> Tensor:
-    # A short axis is summed much faster in front than at the end.
     return points.reshape(-1, *(1,) * like.ndim)
 
 
@@ -54,6 +47,9 @@ class Constellation(Discrete):
     >>> pulses.modulate([[1, 0], [0, 1]]), pulses.demodulate([2.6, -0.8]).tolist()
     (tensor([ 3., -1.]), [[1, 0], [0, 1]])
     """
+
+    parts = 1
+    """How many parts of a symbol are independent of each other. Their bits alternate."""
 
     def __init__(self, values: TensorLike) -> None:
         super().__init__(values)
@@ -105,11 +101,39 @@ class Constellation(Discrete):
         distances = abs2(r.unsqueeze(-1) - self.values.like(r).to(r.device))
         return binary(distances.argmin(-1), self.bits_per_symbol)
 
-    def llr(self, message: Message) -> Tensor:
-        """Each bit's log P(0 | r) / P(1 | r) for r = x + N(0, t): (*r.shape, bits_per_symbol)."""
-        r = message.value
+    def beliefs(self, llr: Tensor) -> Beliefs:
+        """The side information that a-priori LLRs, (*batch, N, bits_per_symbol), give."""
+        bits = bit_scores(llr.movedim(-1, 0).unflatten(0, (-1, self.parts)).contiguous())
+        return Beliefs(bits, pattern_scores(bits))
+
+    def scores(self, message: Message) -> tuple[Tensor, Tensor]:
+        """Each part's levels and their log-likelihoods, (2ᵇ, P, *r.shape), for r = x + N(0, t)."""
+        r = message.value.unsqueeze(0)
         half = 1.0 if r.is_complex() or self.is_complex else 0.5
-        return bit_llrs(abs2(r - _leading(self.values.like(r), r)) * (-half / message.variance))
+        levels = _leading(self.values.like(r), r)
+        return levels, abs2(r - levels) * (-half / message.variance)
+
+    def _join(self, parts: Tensor) -> Tensor:
+        return parts[0]
+
+    def posterior(self, message: Message, side: Beliefs | None = None) -> Posterior:
+        levels, scores = self.scores(message)
+        scores = scores if side is None else scores + side.levels
+        shares = (scores - scores.detach().amax(0)).clamp_min(NEGLIGIBLE).exp()
+        total = shares.sum(0)
+        mean = (shares * levels).sum(0) / total
+        variance = (shares * abs2(levels - mean)).sum(0) / total
+        mean = self._join(mean)
+        return Posterior(to_complex(mean) if message.value.is_complex() else mean, variance.sum(0))
+
+    def forward(self, message: Message, side: Beliefs | None = None) -> Estimate:
+        mean, variance = self.posterior(message, side)
+        return Estimate(mean, message.groups.mean(variance / message.variance))
+
+    def llr(self, message: Message, side: Beliefs | None = None) -> Tensor:
+        """Each bit's log p(r | 0) / p(r | 1) for r = x + N(0, t): (*r.shape, bits_per_symbol)."""
+        ratios = bit_llrs(self.scores(message)[1], None if side is None else side.bits)
+        return ratios.flatten(0, 1).movedim(0, -1).contiguous()
 
 
 @register
@@ -122,6 +146,8 @@ class QAM(Constellation):
     >>> QAM(16).modulate([0, 1, 1, 0]) * math.sqrt(10)
     tensor(3.-1.j)
     """
+
+    parts = 2
 
     def __init__(self, order: int = 16) -> None:
         bits = _bits("order", order)
@@ -137,23 +163,14 @@ class QAM(Constellation):
         axis_labels = binary(torch.arange(math.isqrt(order)), bits // 2)
         self.levels = FixedArray(scale * _amplitudes(axis_labels))
 
-    def _axis_scores(self, message: Message) -> tuple[Tensor, Tensor]:
-        """The levels and their log-likelihoods, (√order, 2, *r.shape): the two parts decouple."""
+    def scores(self, message: Message) -> tuple[Tensor, Tensor]:
         r = to_complex(message.value)
         parts = torch.stack([r.real, r.imag])
         levels = _leading(self.levels.like(r), parts)
         return levels, (parts - levels).square() * (-1 / message.variance)
 
-    def posterior(self, message: Message) -> Posterior:
-        levels, scores = self._axis_scores(message)
-        shares = (scores - scores.detach().amax(0)).clamp_min(_NEGLIGIBLE).exp()
-        total = shares.sum(0)
-        mean = (shares * levels).sum(0) / total
-        variance = (shares * (levels - mean).square()).sum(0) / total
-        return Posterior(torch.complex(*mean), variance.sum(0))
-
-    def llr(self, message: Message) -> Tensor:
-        return bit_llrs(self._axis_scores(message)[1]).movedim(0, -1).flatten(-2)
+    def _join(self, parts: Tensor) -> Tensor:
+        return torch.complex(*parts)
 
 
 @register

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from unrolled_vamp.core.messages import Correction, Estimate, Message, extrinsic
-from unrolled_vamp.core.tensors import abs2
+from unrolled_vamp.core.tensors import abs2, matmul
 from unrolled_vamp.core.values import Tunable
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.layers.onsager import Rule
@@ -47,6 +47,12 @@ def misfit(estimate: Tensor, problem: Problem) -> Tensor:
     return residual.mean(-1, keepdim=True) / problem.noise_variance
 
 
+def dense(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    """The layer along the first axis, in the inputs' precision whatever torch's settings are."""
+    weight, bias = layer.weight.to(inputs.dtype), layer.bias.to(inputs.dtype)
+    return (matmul(weight, inputs.flatten(1)) + bias[:, None]).unflatten(1, inputs.shape[1:])
+
+
 class Adviser(nn.Module):
     """A small perceptron that adjusts each symbol's damping and variance.
 
@@ -81,9 +87,8 @@ class Adviser(nn.Module):
             torch.log1p(misfit(state.estimate, problem)).clamp(max=5),
             *(t.new_full((), min(number, 1.5)) for number in size),
         )
-        inputs = torch.stack(features, -1).to(self.hidden.weight.dtype)
-        advice = self.output(nn.functional.silu(self.hidden(inputs))).to(t.dtype)
-        return 3 * torch.tanh(advice.movedim(-1, 0) / 3)
+        advice = dense(self.output, nn.functional.silu(dense(self.hidden, torch.stack(features))))
+        return 3 * torch.tanh(advice / 3)
 
 
 class Cooled(Rule):
@@ -115,7 +120,11 @@ class Cooled(Rule):
         channel, prepared = problem.operator, problem.prepared
         assert isinstance(channel, Channel) and state.message is not None
         factorization = state.memory.factorization or channel.factorize(
-            state.message.variance, prepared, problem.noise_variance
+            # A decoder may be sure of a symbol at the start. Later, t₂ is bounded.
+            state.message.variance,
+            prepared,
+            problem.noise_variance,
+            state.memory.linear is None,
         )
         return state, problem._replace(prepared=prepared._replace(factorization=factorization))
 

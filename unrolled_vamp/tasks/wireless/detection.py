@@ -1,9 +1,8 @@
 """From received vectors to symbols, bits and log-likelihood ratios."""
 
 import copy
-import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -11,15 +10,17 @@ from torch import Tensor
 
 from unrolled_vamp.core.checks import check_finite, check_names
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.tensors import TensorLike, to_complex, to_precision
+from unrolled_vamp.core.messages import resolution
+from unrolled_vamp.core.tensors import TensorLike, abs2, to_complex, to_double, to_precision
 from unrolled_vamp.io.checkpoint import load
 from unrolled_vamp.tasks.wireless.channel import Channel
 from unrolled_vamp.tasks.wireless.constellations import Constellation
-from unrolled_vamp.tasks.wireless.detector import Detector, check_constellation
+from unrolled_vamp.tasks.wireless.detector import Detector, check_constellation, check_prior
 from unrolled_vamp.tasks.wireless.exact import check_enumerable, exact_llr
 
 METHODS = ("auto", "vamp", "lmmse", "exact")
 _EXACT_UP_TO_BITS = 8  # so few vectors are tried about as fast as the layers run
+_SINGLE_SNR = 1e5  # summed over the senders: beyond it, the rounding of HᴴH nears the noise
 _CHUNK_ENTRIES = {"cpu": 2**21, "other": 2**25}
 
 Model = Detector | str | os.PathLike[str]
@@ -31,11 +32,13 @@ class Detection(NamedTuple):
     symbols: Tensor
     """The points that carry ``bits``, shaped (*batch, N)."""
     llr: Tensor
-    """log P(bit = 0 | y) / P(bit = 1 | y), shaped (*batch, N, bits_per_symbol). Always finite."""
+    """log P(bit = 0 | y) / P(bit = 1 | y), shaped (*batch, N, bits_per_symbol)."""
     bits: Tensor
     """0 or 1, shaped as ``llr``."""
     indices: Tensor
     """The symbols' places in ``constellation.points``."""
+    extrinsic: Tensor
+    """``llr`` less each bit's own a-priori LLR: what a decoder takes. Always finite."""
 
 
 def detect(
@@ -44,6 +47,7 @@ def detect(
     constellation: Constellation,
     noise_variance: TensorLike,
     *,
+    prior_llr: TensorLike | None = None,
     method: str = "auto",
     depth: int | None = None,
     model: Model | None = None,
@@ -55,6 +59,8 @@ def detect(
         y: the received vectors, (*batch, M).
         constellation: the symbols' alphabet, such as ``QAM(16)``.
         noise_variance: E|w|² for one receiver: a number, or one for each vector. 0 is allowed.
+        prior_llr: what a decoder knows of each bit, with the shape and sign of the result's
+            ``llr``. 0 says nothing, and ±inf is a known bit.
         method: "vamp" runs a :class:`Detector`, "lmmse" its first layer alone, and "exact" tries
             every vector of symbols. "auto" is exact up to 8 bits a vector, and otherwise "vamp".
         depth: the number of layers, 10 by default.
@@ -84,31 +90,53 @@ def detect(
     width = check_enumerable(constellation, channel.columns) if method == "exact" else 0
     size = channel.columns * max(channel.rows, channel.columns, constellation.order, width)
 
-    def soft(matrices: Tensor, received: Tensor, noise: Tensor) -> Tensor:
-        if method == "exact":
-            return exact_llr(net.measure(received, matrices, noise), net.constellation)
-        return net.llr(received, matrices, noise)
+    def soft(matrices: Tensor, received: Tensor, noise: Tensor, prior: Tensor | None) -> Tensor:
+        problem = net.measure(received, matrices, noise, prior)
+        return (
+            exact_llr(problem, net.constellation) if method == "exact" else net.extrinsic(problem)
+        )
 
-    batch = y.shape[:-1]
-    noises = net.noise_per_signal(noise_variance, to_precision(y, y).real[..., :1])
+    prior = None if prior_llr is None else check_prior(prior_llr, y, channel, constellation)
+    noise = net.noise_per_signal(noise_variance, to_precision(y, y).real[..., :1])
     # Chunks bound the memory, and on a CPU they stay in the cache from layer to layer.
     chunk = max(1, _CHUNK_ENTRIES["cpu" if y.is_cpu else "other"] // size)
-    flat = y.reshape(-1, channel.rows).split(chunk), noises.reshape(-1).split(chunk)
-    chunks = zip(_channels(channel, batch, chunk), *flat, strict=True)
-    llr = torch.cat([soft(*part) for part in chunks]).reshape(*batch, channel.columns, bits)
+    extrinsic = _in_chunks(soft, channel, y, noise, prior, chunk, constellation)
+    llr = extrinsic if prior is None else extrinsic + prior
     decided = (llr < 0).long()
     indices = constellation.indices(decided)
     symbols = net.constellation.values.like(y)[indices]
-    return Detection(to_complex(symbols) if y.is_complex() else symbols, llr, decided, indices)
+    symbols = to_complex(symbols) if y.is_complex() else symbols
+    return Detection(symbols, llr, decided, indices, extrinsic)
 
 
-def _channels(channel: Channel, batch: torch.Size, chunk: int) -> Iterator[Tensor]:
-    """The matrices of each chunk of the flat batch. Shared ones are copied a chunk at a time."""
+def _in_chunks(
+    soft: Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor],
+    channel: Channel,
+    y: Tensor,
+    noise: Tensor,
+    prior: Tensor | None,
+    chunk: int,
+    points: Constellation,
+) -> Tensor:
+    """``soft`` on the flat batch, each vector in the precision that its own channel needs."""
+    batch, shape = y.shape[:-1], (channel.columns, points.bits_per_symbol)
     matrices = channel.entries.reshape(-1, channel.rows, channel.columns)
-    if len(matrices) == math.prod(batch):
-        return iter(matrices.split(chunk))
-    owners = torch.arange(len(matrices), device=matrices.device).reshape(channel.batch_shape)
-    return (matrices[part] for part in owners.expand(batch).flatten().split(chunk))
+    owners = torch.arange(len(matrices), device=y.device).reshape(channel.batch_shape)
+    owners = owners.expand(batch).flatten()
+    snr = (channel.energy(noise) * points.energy / noise).flatten()
+    y, noise = y.reshape(-1, channel.rows), noise.flatten()
+    prior = None if prior is None else prior.reshape(-1, *shape)
+    # In double precision too, y is no more exact than it came.
+    rounding = max(torch.finfo(y.dtype).eps ** 2 / 12, resolution(noise.dtype))
+    noise = noise.maximum(rounding * abs2(to_precision(y, y)).mean(-1))
+    llr = noise.new_empty(len(y), *shape)
+    is_single = snr < _SINGLE_SNR
+    for chosen, received in ((is_single, y), (~is_single, to_double(y))):
+        for part in filter(len, chosen.nonzero().flatten().split(chunk)):
+            told = None if prior is None else prior[part]
+            found = soft(matrices.index_select(0, owners[part]), received[part], noise[part], told)
+            llr[part] = found.to(llr.dtype)
+    return llr.reshape(*batch, *shape)
 
 
 def _detector(

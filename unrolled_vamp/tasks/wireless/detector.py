@@ -10,16 +10,17 @@ from torch.nn.functional import logsigmoid
 
 from unrolled_vamp.core.checks import check_count, check_flag
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.messages import Message
+from unrolled_vamp.core.messages import Message, resolution
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import TensorLike, to_complex, to_precision
+from unrolled_vamp.core.tensors import TensorLike, as_tensor, is_concrete, to_complex, to_precision
 from unrolled_vamp.core.values import twin
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.layers.vamp import VAMPLayer
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.operators.base import Problem
+from unrolled_vamp.tasks.wireless.bits import log_add
 from unrolled_vamp.tasks.wireless.channel import Channel
-from unrolled_vamp.tasks.wireless.constellations import Constellation, log_add
+from unrolled_vamp.tasks.wireless.constellations import Constellation
 from unrolled_vamp.tasks.wireless.cooled import Alphabet, Cooled, Memory, Role, misfit
 
 MAX_DEPTH = 1000
@@ -143,7 +144,11 @@ class Detector(Network):
         return given if isinstance(given, Channel) else Channel(getattr(given, "entries", given))
 
     def measure(
-        self, y: TensorLike, operator: Any = None, noise_variance: TensorLike | None = None
+        self,
+        y: TensorLike,
+        operator: Any = None,
+        noise_variance: TensorLike | None = None,
+        prior_llr: TensorLike | None = None,
     ) -> Problem:
         channel, y, prepared, noise, power, *_ = super().measure(y, operator, noise_variance)
         assert isinstance(channel, Channel)
@@ -151,26 +156,49 @@ class Detector(Network):
             # Real symbols are seen twice, in the real and in the imaginary part of y.
             matrix = to_complex(channel.entries)
             stacked = torch.cat([matrix.real, matrix.imag], -2)
-            return self.measure(torch.cat([y.real, y.imag], -1), stacked, noise / 2)
+            return self.measure(torch.cat([y.real, y.imag], -1), stacked, noise / 2, prior_llr)
         rounding = channel.rounding(prepared).amin(-1, keepdim=True) * self.constellation.energy
-        return Problem(channel, y, prepared, torch.maximum(noise, rounding), power)
+        side = None
+        if prior_llr is not None:
+            side = self.constellation.beliefs(
+                check_prior(prior_llr, y, channel, self.constellation)
+            )
+        return Problem(channel, y, prepared, torch.maximum(noise, rounding), power, side)
 
     def first_state(self, problem: Problem) -> State:
-        zeros = problem.zeros()
-        mean, variance = (to_precision(moment, zeros) for moment in self.constellation.moments())
+        zeros, points = problem.zeros(), self.constellation
+        mean, variance = (to_precision(moment, zeros) for moment in points.moments())
+        if (side := problem.side) is not None:
+            told = points.posterior(Message(zeros, variance * math.inf), side)
+            # Zeros change nothing, not even the rounding.
+            is_told = side.levels.flatten(0, 1).any(0)
+            mean = told.mean.where(is_told, mean)
+            variance = told.variance.clamp_min(resolution(variance.dtype) * variance).where(
+                is_told, variance
+            )
         first = Message(zeros + mean, variance.expand(zeros.shape), problem.operator.groups)
         return State(first.value, first, first.value, None, first, memory=Memory())
 
-    def llr(self, y: TensorLike, operator: Any, noise_variance: TensorLike) -> Tensor:
+    def llr(
+        self,
+        y: TensorLike,
+        operator: Any,
+        noise_variance: TensorLike,
+        prior_llr: TensorLike | None = None,
+    ) -> Tensor:
         """log P(bit = 0 | y) / P(bit = 1 | y), shaped (*batch, N, bits_per_symbol)."""
-        problem = self.measure(y, operator, noise_variance)
+        llr = self.extrinsic(self.measure(y, operator, noise_variance, prior_llr))
+        return llr if prior_llr is None else llr + as_tensor(prior_llr).to(llr)
+
+    def extrinsic(self, problem: Problem) -> Tensor:
+        """The LLRs without each bit's own a-priori one, for a problem from :meth:`measure`."""
         points = self.constellation
         for number, last in enumerate(self.states(problem), start=1):
             if number == 1:
                 first = last.memory.linear
             if number <= max(self.depth // 3, 1):
                 early = last.memory.linear
-        llr = points.llr(last.noisy)
+        llr = points.llr(last.noisy, problem.side)
         if self.depth == 1:
             return llr
         # On a tall system an early layer still allows for pairs of errors. On a square one it is
@@ -179,9 +207,9 @@ class Detector(Network):
         load = min(problem.operator.columns / problem.operator.rows, 1)
         llr = llr / (1 + _PAIR_HEAT * max(2 * load - 1, 0) * coherence).unsqueeze(-1)
         pair_odds = (_PAIR_ODDS * (1 - load) * coherence).clamp_min(1e-30)
-        llr = hedge(llr, points.llr(early), logsigmoid(pair_odds.log()))
+        llr = hedge(llr, points.llr(early, problem.side), logsigmoid(pair_odds.log()))
         failure = logsigmoid(failure_log_odds(last.estimate, problem, points.spacing))
-        return hedge(llr, points.llr(first), failure + math.log(_FALLBACK_SHARE))
+        return hedge(llr, points.llr(first, problem.side), failure + math.log(_FALLBACK_SHARE))
 
 
 def check_constellation(constellation: Any) -> Constellation:
@@ -192,3 +220,24 @@ def check_constellation(constellation: Any) -> Constellation:
             f"{type(constellation).__name__}."
         )
     return constellation
+
+
+def check_prior(
+    prior_llr: TensorLike, y: Tensor, channel: Channel, points: Constellation
+) -> Tensor:
+    """A-priori LLRs, on y's device and in its precision, if there is one for each bit."""
+    prior = as_tensor(prior_llr, "prior_llr")
+    shape = (*y.shape[:-1], channel.columns, points.bits_per_symbol)
+    if prior.shape != shape:
+        mend = f" Pass prior_llr.reshape{shape}." if prior.numel() == math.prod(shape) else ""
+        raise InputError(
+            f"prior_llr has shape {tuple(prior.shape)}, but it must have that of the LLRs, "
+            f"(*batch, senders, bits per symbol) = {shape}.{mend}"
+        )
+    if prior.is_complex():
+        raise InputError("prior_llr must be real: log P(bit = 0) / P(bit = 1).")
+    if is_concrete(prior) and prior.isnan().any():
+        raise InputError(
+            "prior_llr holds NaN. Give 0 for an unknown bit, and ±inf for a known one."
+        )
+    return to_precision(prior, y).to(y.device)
