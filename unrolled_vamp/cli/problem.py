@@ -14,7 +14,6 @@ from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.operators.random.ensembles import Haar, IIDGaussian
 from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.priors.bernoulli_gaussian import BernoulliGaussian
-from unrolled_vamp.tasks.wireless.detector import Detector
 from unrolled_vamp.theory.evolution.recursion import resolve_problem
 
 
@@ -29,7 +28,7 @@ def load_network(model: str, device: Any = "cpu", finds_noise: bool = False) -> 
 def load_model(model: str, device: str) -> Network:
     """A checkpoint whose error is an NMSE."""
     net = load_network(model, usable_device(device))
-    if isinstance(net, Detector):
+    if hasattr(net, "llr"):
         raise InputError(f"{model} is a detector. Run: unrolled-vamp error-rate --model {model}")
     return net
 

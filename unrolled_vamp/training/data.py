@@ -18,12 +18,14 @@ TRAINING, VALIDATION, LOSS, MODEL = range(4)  # independent random streams under
 
 
 class Batch(NamedTuple):
-    """Signals and their measurements. The last two fields, when set, go to the network's call."""
+    """Signals and their measurements. The next two fields, when set, go to the network's call."""
 
     x: Tensor
     y: Tensor
     operator: Operator | Tensor | None = None
     noise_variance: Tensor | float | None = None
+    side: Tensor | None = None
+    """What else is known of each signal, for a loss that passes it on."""
 
 
 class Data(Choice):
