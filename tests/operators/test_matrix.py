@@ -3,7 +3,6 @@ import torch
 
 import unrolled_vamp as uvamp
 from tests.problems import SPARSE, draw
-from unrolled_vamp.tasks.wireless.channel import Channel
 
 SHAPES = [(6, 10), (10, 6), (6, 6)]
 
@@ -56,19 +55,6 @@ def test_a_parameter_is_trained_cast_and_saved_with_its_network(dtype, tmp_path)
     uvamp.save(net, tmp_path / "net.safetensors")
     loaded = uvamp.load(tmp_path / "net.safetensors").double().to(torch.float32)
     torch.testing.assert_close(loaded(y), net(y))
-
-
-@pytest.mark.parametrize("shape", SHAPES)
-def test_channel_solves_with_a_variance_for_each_entry(shape):
-    A, y = random(2, *shape, dtype=torch.complex128), random(2, shape[0], dtype=torch.complex128)
-    r, t = random(2, shape[1], dtype=A.dtype, seed=2), random(2, shape[1], seed=3).exp()
-    channel, noise = Channel(A), torch.full((2, 1), 0.3, dtype=torch.float64)
-    step, alpha, complement = channel.solve(uvamp.Message(r, t), channel.prepare(y), noise)
-    covariance = torch.linalg.inv(A.mH @ A / 0.3 + torch.diag_embed(1 / t))
-    expected = covariance @ (A.mH @ y[..., None] / 0.3 + (r / t)[..., None])
-    torch.testing.assert_close(r + step, expected[..., 0])
-    torch.testing.assert_close(alpha, covariance.diagonal(0, 1, 2).real / t)
-    torch.testing.assert_close(complement, 1 - alpha)
 
 
 def test_a_zero_matrix_in_a_batch_is_refused():

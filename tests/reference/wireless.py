@@ -3,31 +3,54 @@
 import itertools
 
 import numpy as np
-from scipy.special import logsumexp
+from scipy.special import log_expit, logsumexp
 from scipy.stats import truncnorm
 
 
-def llrs(scores, labels):
-    """log P(0) / P(1) of each column of ``labels``, from the log-probability of each row."""
-    return np.array([logsumexp(scores[b == 0]) - logsumexp(scores[b == 1]) for b in labels.T])
+def log_prior(labels, prior):
+    """The log-probability of each row of ``labels``, under its columns' a-priori LLRs."""
+    return log_expit((1 - 2 * labels) * prior).sum(-1)
 
 
-def exhaustive(H, y, points, labels, noise_variance):
+def llrs(scores, labels, prior):
+    """The extrinsic LLR of each column of ``labels``, from the log-likelihood of each row."""
+    ratios = []
+    for k, bit in enumerate(labels.T):
+        total = scores + log_prior(np.delete(labels, k, 1), np.delete(prior, k))
+        ratios.append(logsumexp(total[bit == 0]) - logsumexp(total[bit == 1]))
+    return np.array(ratios)
+
+
+def moments(points, labels, prior):
+    shares = np.exp(log_prior(labels, prior[:, None]))
+    mean = shares @ points
+    return mean, (shares * abs(points - mean[:, None]) ** 2).sum(1)
+
+
+def exhaustive(H, y, prior, points, labels, noise_variance):
     choices = np.array(list(itertools.product(range(len(points)), repeat=H.shape[1])))
     scores = -(abs(y - points[choices] @ H.T) ** 2).sum(1) / noise_variance
-    return llrs(scores, labels[choices].reshape(len(choices), -1)).reshape(H.shape[1], -1)
+    bits = labels[choices].reshape(len(choices), -1)
+    return llrs(scores, bits, prior.ravel()).reshape(prior.shape)
 
 
-def lmmse(H, y, points, labels, noise_variance):
-    equalizer = H.conj().T @ np.linalg.inv(H @ H.conj().T + noise_variance * np.eye(len(H)))
-    gains = np.diag(equalizer @ H).real
-    scores = -(abs((equalizer @ y / gains)[:, None] - points) ** 2) / (1 / gains - 1)[:, None]
-    return np.array([llrs(row, labels) for row in scores])
+def lmmse(H, y, prior, points, labels, noise_variance):
+    """For each sender: cancel the others' means, and take the rest of them as Gaussian noise."""
+    mean, variance = moments(points, labels, prior)
+    ratios = []
+    for n, column in enumerate(H.T):
+        others = np.delete(H, n, 1)
+        noise = others * np.delete(variance, n) @ others.conj().T + noise_variance * np.eye(len(H))
+        residuals = y - others @ np.delete(mean, n) - points[:, None] * column
+        scores = -(residuals.conj() * np.linalg.solve(noise, residuals.T).T).real.sum(1)
+        ratios.append(llrs(scores, labels, prior[n]))
+    return np.array(ratios)
 
 
-def expectation_propagation(H, y, points, noise_variance, depth):
+def expectation_propagation(H, y, prior, points, labels, noise_variance, depth):
     """Each layer's posterior mean, with sites in natural parameters."""
-    precision, shift = np.ones(H.shape[1]), np.zeros(H.shape[1], complex)
+    mean, variance = moments(points, labels, prior)
+    precision, shift = 1 / variance, mean / variance
     for heat in np.linspace(min(H.shape[1] / len(H), 1), 0, depth):
         covariance = np.linalg.inv(H.conj().T @ H / noise_variance + np.diag(precision))
         mean = covariance @ (H.conj().T @ y / noise_variance + shift)
@@ -35,6 +58,7 @@ def expectation_propagation(H, y, points, noise_variance, depth):
         t = 1 / (1 / variance - precision)
         r = t * (mean / variance - shift)
         scores = -(abs(r[:, None] - points) ** 2) / ((1 + heat) * t[:, None])
+        scores += log_prior(labels, prior[:, None])
         shares = np.exp(scores - logsumexp(scores, 1, keepdims=True))
         estimate = shares @ points
         scatter = (shares * abs(points - estimate[:, None]) ** 2).sum(1)

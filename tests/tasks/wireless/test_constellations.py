@@ -33,7 +33,8 @@ def test_posterior_and_llrs_equal_the_sum_over_all_points(points):
     ):
         torch.testing.assert_close(mine, plain)
     scores = -(r[:, None] - values).abs().square() / message.variance[:, None]
-    expected = [llrs(row, points.labels.numpy()) for row in scores.numpy()]
+    unknown = [0] * points.bits_per_symbol
+    expected = [llrs(row, points.labels.numpy(), unknown) for row in scores.numpy()]
     np.testing.assert_allclose(points.llr(message), expected, atol=1e-9)
 
 

@@ -33,6 +33,13 @@ class Factorization(NamedTuple):
     whitener: Tensor
     divergence: Tensor
     complement: Tensor
+    ratio: Tensor
+    """σ²/t."""
+
+    def overlap(self) -> Tensor:
+        """Terms that sum to the log determinant of the posterior's correlation matrix."""
+        pivots = self.whitener.diagonal(dim1=-2, dim2=-1).real
+        return (pivots.square() * self.ratio / self.divergence).log()
 
 
 @register
@@ -86,16 +93,15 @@ class Channel(Matrix):
         divergence = ratio * torch.linalg.vector_norm(parts, dim=-1).square()
         if sure:
             complement = (whitener.conj() * matmul(whitener, prepared.gram)).real.sum(-2)
-            return Factorization(
-                whitener, divergence, complement.clamp_min(resolution(ratio.dtype))
-            )
-        complement = (1 - divergence).clamp_min(16 * torch.finfo(ratio.dtype).eps)
-        return Factorization(whitener, divergence, complement)
+            complement = complement.clamp_min(resolution(ratio.dtype))
+        else:
+            complement = (1 - divergence).clamp_min(16 * torch.finfo(ratio.dtype).eps)
+        return Factorization(whitener, divergence, complement, ratio)
 
     def solve(
         self, message: Message, prepared: NormalEquations, noise_variance: Tensor
     ) -> Correction:
-        whitener, divergence, complement = prepared.factorization or self.factorize(
+        whitener, divergence, complement, _ = prepared.factorization or self.factorize(
             message.variance.expand(message.value.shape), prepared, noise_variance
         )
         # From the residual, so that the rounding of a strong sender spares the weak ones.

@@ -113,7 +113,8 @@ class Constellation(Discrete):
         levels = _leading(self.values.like(r), r)
         return levels, abs2(r - levels) * (-half / message.variance)
 
-    def _join(self, parts: Tensor) -> Tensor:
+    def join(self, parts: Tensor) -> Tensor:
+        """The symbols that have these P parts."""
         return parts[0]
 
     def posterior(self, message: Message, side: Beliefs | None = None) -> Posterior:
@@ -123,7 +124,7 @@ class Constellation(Discrete):
         total = shares.sum(0)
         mean = (shares * levels).sum(0) / total
         variance = (shares * abs2(levels - mean)).sum(0) / total
-        mean = self._join(mean)
+        mean = self.join(mean)
         return Posterior(to_complex(mean) if message.value.is_complex() else mean, variance.sum(0))
 
     def forward(self, message: Message, side: Beliefs | None = None) -> Estimate:
@@ -169,7 +170,7 @@ class QAM(Constellation):
         levels = _leading(self.levels.like(r), parts)
         return levels, (parts - levels).square() * (-1 / message.variance)
 
-    def _join(self, parts: Tensor) -> Tensor:
+    def join(self, parts: Tensor) -> Tensor:
         return torch.complex(*parts)
 
 

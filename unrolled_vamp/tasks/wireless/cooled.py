@@ -35,10 +35,11 @@ class Alphabet(NamedTuple):
 
 
 class Memory(NamedTuple):
-    """The untempered (r₁, t₁), and the factorization of t₂ where that was kept."""
+    """The untempered (r₁, t₁), the factorization behind it, and whether that still fits t₂."""
 
     linear: Message | None = None
     factorization: Factorization | None = None
+    is_kept: bool = False
 
 
 def misfit(estimate: Tensor, problem: Problem) -> Tensor:
@@ -47,8 +48,9 @@ def misfit(estimate: Tensor, problem: Problem) -> Tensor:
     return residual.mean(-1, keepdim=True) / problem.noise_variance
 
 
-def dense(layer: nn.Linear, inputs: Tensor) -> Tensor:
+def dense(layer: nn.Module, inputs: Tensor) -> Tensor:
     """The layer along the first axis, in the inputs' precision whatever torch's settings are."""
+    assert isinstance(layer, nn.Linear)
     weight, bias = layer.weight.to(inputs.dtype), layer.bias.to(inputs.dtype)
     return (matmul(weight, inputs.flatten(1)) + bias[:, None]).unflatten(1, inputs.shape[1:])
 
@@ -119,13 +121,12 @@ class Cooled(Rule):
     def plan(self, state: State, problem: Problem) -> tuple[State, Problem]:
         channel, prepared = problem.operator, problem.prepared
         assert isinstance(channel, Channel) and state.message is not None
-        factorization = state.memory.factorization or channel.factorize(
+        linear, factorization, is_kept = state.memory
+        if not is_kept:
             # A decoder may be sure of a symbol at the start. Later, t₂ is bounded.
-            state.message.variance,
-            prepared,
-            problem.noise_variance,
-            state.memory.linear is None,
-        )
+            factorization = channel.factorize(
+                state.message.variance, prepared, problem.noise_variance, sure=linear is None
+            )
         return state, problem._replace(prepared=prepared._replace(factorization=factorization))
 
     def _temperature(self, problem: Problem) -> float:
@@ -155,17 +156,17 @@ class Cooled(Rule):
             odds = odds * bolder
         weight = odds / (1 + odds)
         damped = torch.lerp(before.value + linear.step, new.denoised, weight.to(new.denoised.dtype))
+        memory = Memory(noisy, problem.prepared.factorization, role == "keep")
         if role == "keep":
             # The Onsager step at the α for which t₂ stays what it is.
             value = damped + before.variance / noisy.variance * (damped - noisy.value)
-            memory = Memory(noisy, problem.prepared.factorization)
             return new._replace(message=before._replace(value=value), memory=memory)
         alpha = torch.lerp(linear.complement, new.divergence * (doubt * temperature), weight)
         message = extrinsic(Estimate(damped, alpha.clamp(max=_MAX_DIVERGENCE)), noisy)
         energy = self.alphabet.energy
         bounded = message.variance.clamp(min=_MIN_VARIANCE * noisy.variance.clamp(max=energy))
         message = message._replace(variance=bounded.clamp(max=energy / _MIN_VARIANCE))
-        return new._replace(message=message, memory=Memory(noisy))
+        return new._replace(message=message, memory=memory)
 
     def outside_theory(self) -> str:
         return "a detector is cooled for few antennas; predicted_error_rate gives the limit of many"

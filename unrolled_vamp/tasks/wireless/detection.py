@@ -20,7 +20,7 @@ from unrolled_vamp.tasks.wireless.exact import check_enumerable, exact_llr
 
 METHODS = ("auto", "vamp", "lmmse", "exact")
 _EXACT_UP_TO_BITS = 8  # so few vectors are tried about as fast as the layers run
-_SINGLE_SNR = 1e5  # summed over the senders: beyond it, the rounding of HᴴH nears the noise
+SINGLE_SNR = 1e5  # summed over the senders: beyond it, the rounding of HᴴH nears the noise
 _CHUNK_ENTRIES = {"cpu": 2**21, "other": 2**25}
 
 Model = Detector | str | os.PathLike[str]
@@ -130,7 +130,7 @@ def _in_chunks(
     rounding = max(torch.finfo(y.dtype).eps ** 2 / 12, resolution(noise.dtype))
     noise = noise.maximum(rounding * abs2(to_precision(y, y)).mean(-1))
     llr = noise.new_empty(len(y), *shape)
-    is_single = snr < _SINGLE_SNR
+    is_single = snr < SINGLE_SNR
     for chosen, received in ((is_single, y), (~is_single, to_double(y))):
         for part in filter(len, chosen.nonzero().flatten().split(chunk)):
             told = None if prior is None else prior[part]

@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import logsigmoid
 
 from unrolled_vamp.core.checks import check_count, check_flag
 from unrolled_vamp.core.errors import InputError
@@ -18,55 +17,12 @@ from unrolled_vamp.layers.base import State
 from unrolled_vamp.layers.vamp import VAMPLayer
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.operators.base import Problem
-from unrolled_vamp.tasks.wireless.bits import log_add
 from unrolled_vamp.tasks.wireless.channel import Channel
 from unrolled_vamp.tasks.wireless.constellations import Constellation
-from unrolled_vamp.tasks.wireless.cooled import Alphabet, Cooled, Memory, Role, misfit
+from unrolled_vamp.tasks.wireless.cooled import Alphabet, Cooled, Memory, Role
+from unrolled_vamp.tasks.wireless.readout import Readout, View
 
 MAX_DEPTH = 1000
-
-# Fitted for calibrated LLRs on systems from 4×4 to 128×64, at error rates from 1e-2 to 1e-4.
-_FAILURE_ODDS = 0.4
-_FAILURE_EXCESS = 1 / 32
-_FALLBACK_SHARE = 1 / 3
-_PAIR_ODDS = 0.03
-_PAIR_HEAT = 1.5
-
-
-def hedge(llr: Tensor, fallback: Tensor, log_share: Tensor) -> Tensor:
-    """Mix a share, (*batch, 1), of the ``fallback``'s bit probabilities into those of ``llr``."""
-    weight = log_share.unsqueeze(-1)
-    rest = torch.log1p(-weight.exp())
-    # log P(1) = log P(0) − LLR, which is exact where P(1) rounds to 1.
-    own, other = (-log_add(-ratio, ratio.new_zeros(())) for ratio in (llr, fallback))
-    zero = log_add(rest + own, weight + other)
-    return zero - log_add(rest + (own - llr), weight + (other - fallback))
-
-
-def failure_log_odds(estimate: Tensor, problem: Problem, spacing: float) -> Tensor:
-    """How far the residual speaks for wrong symbols rather than for noise alone: (*batch, 1).
-
-    When message passing fails on a small system, it is sure of wrong symbols. They add to the
-    residual's variance in proportion to the squared distance between received neighbours.
-    """
-    half = 1.0 if problem.y.is_complex() else 0.5
-    gain = problem.prepared.gram.diagonal(dim1=-2, dim2=-1).real.mean(-1, keepdim=True)
-    excess = _FAILURE_EXCESS * half * spacing**2 * gain / problem.noise_variance
-    evidence = misfit(estimate, problem) * (excess / (1 + excess)) - excess.log1p()
-    return math.log(_FAILURE_ODDS) + half * problem.operator.rows * evidence
-
-
-def excess_coherence(problem: Problem) -> Tensor:
-    """A column's squared cosines with the others, summed, beyond those of independent columns.
-
-    It is the mean over the columns, shaped (*batch, 1). Along such columns two wrong symbols can
-    cancel in y, which a variance for each symbol alone does not foresee.
-    """
-    gram, operator = problem.prepared.gram, problem.operator
-    gains = gram.diagonal(dim1=-2, dim2=-1).real.clamp_min(1e-18)
-    scaled = gram * gains.reciprocal().unsqueeze(-1)
-    coherence = (scaled * scaled.mT).real.sum(-1).mean(-1, keepdim=True) - 1
-    return (coherence - (operator.columns - 1) / operator.rows).clamp_min(0)
 
 
 @register
@@ -75,15 +31,15 @@ class Detector(Network):
 
     ``net(y, H, noise_variance)`` is the symbols' posterior mean and ``net.llr`` gives the bits'
     log-likelihood ratios; both are differentiable. The layers (see :class:`Cooled`) cool from
-    a high temperature to 1. One layer alone is the LMMSE detector, whose vague but true
-    probabilities are mixed into the LLRs as far as the last layer fits y badly. The LLRs also
-    soften as far as the channel's columns are correlated.
+    a high temperature to 1. One layer alone is the LMMSE detector. A :class:`Readout`
+    forms the LLRs from three of the layers.
 
     Args:
         constellation: the symbols' alphabet.
         depth: the number of layers.
-        learn: whether the layers' dampings and advisers are trained.
+        learn: whether the dampings and the perceptrons are trained.
         hidden: the width of a learned :class:`Adviser` in all but the last three layers, or 0.
+        readout_hidden: the width of the readout's perceptron, or 0 for none.
         reuse: let a tall system run the classical layers and factorize in three of them
             only. By default it does unless the network learns.
 
@@ -99,11 +55,13 @@ class Detector(Network):
         *,
         learn: bool = False,
         hidden: int = 0,
+        readout_hidden: int = 0,
         reuse: bool | None = None,
     ) -> None:
         super().__init__(None)
         depth = check_count("depth", depth, high=MAX_DEPTH)
         self.hidden = check_count("hidden", hidden, low=0, high=1024)
+        self.readout_hidden = check_count("readout_hidden", readout_hidden, low=0, high=1024)
         self.learn = check_flag("learn", learn)
         own = copy.deepcopy(check_constellation(constellation))
         self.is_complex = own.is_complex
@@ -115,6 +73,7 @@ class Detector(Network):
             width = hidden if number <= depth - 3 else 0
             rule = Cooled(own, heat, role if reuse else "always", width)
             self.stack([VAMPLayer(own, rule=rule)])
+        self.readout = Readout(self.readout_hidden)
         self.requires_grad_(self.learn)
 
     @property
@@ -192,24 +151,17 @@ class Detector(Network):
 
     def extrinsic(self, problem: Problem) -> Tensor:
         """The LLRs without each bit's own a-priori one, for a problem from :meth:`measure`."""
-        points = self.constellation
-        for number, last in enumerate(self.states(problem), start=1):
-            if number == 1:
-                first = last.memory.linear
-            if number <= max(self.depth // 3, 1):
-                early = last.memory.linear
-        llr = points.llr(last.noisy, problem.side)
-        if self.depth == 1:
-            return llr
-        # On a tall system an early layer still allows for pairs of errors. On a square one it is
-        # too vague to help, and the LLRs shrink instead.
-        coherence = excess_coherence(problem)
-        load = min(problem.operator.columns / problem.operator.rows, 1)
-        llr = llr / (1 + _PAIR_HEAT * max(2 * load - 1, 0) * coherence).unsqueeze(-1)
-        pair_odds = (_PAIR_ODDS * (1 - load) * coherence).clamp_min(1e-30)
-        llr = hedge(llr, points.llr(early, problem.side), logsigmoid(pair_odds.log()))
-        failure = logsigmoid(failure_log_odds(last.estimate, problem, points.spacing))
-        return hedge(llr, points.llr(first, problem.side), failure + math.log(_FALLBACK_SHARE))
+        points, state = self.constellation, self.first_state(problem)
+        numbers, views = (1, max(self.depth // 3, 1), self.depth), {}
+        with torch.autocast(problem.y.device.type, enabled=False):
+            for number, new in enumerate(self.states_from(state, problem), start=1):
+                if self.depth == 1:
+                    return points.llr(new.noisy, problem.side)
+                if number in numbers:
+                    assert state.message is not None
+                    views[number] = View.of(state.message, new, problem, points)
+                state = new
+            return self.readout([views[number] for number in numbers], problem, points)
 
 
 def check_constellation(constellation: Any) -> Constellation:
