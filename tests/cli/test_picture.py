@@ -8,7 +8,8 @@ import unrolled_vamp as uvamp
 from unrolled_vamp.cli.app import main
 from unrolled_vamp.cli.commands import picture
 from unrolled_vamp.tasks.imaging.scans import pieces
-from unrolled_vamp.tasks.imaging.training.pictures import PictureData, PictureDenoising
+from unrolled_vamp.tasks.imaging.training.losses import PictureDenoising
+from unrolled_vamp.tasks.imaging.training.pictures import PictureData
 from unrolled_vamp.training import Stage, fit
 
 ROWS, COLUMNS = np.mgrid[:32, :32]
@@ -89,7 +90,7 @@ def test_every_family_is_drawn_and_collages_stay_in_range():
     data = PictureData(folder="album", size=24, collaged=1, validation_size=1)
     net = uvamp.ImageNetwork(None, uvamp.WaveletShrinkage())
     batches = data.validation(net, torch.Generator().manual_seed(0))
-    assert len({type(batch.operator) for batch in batches}) == 5
+    assert len({type(batch.operator) for batch in batches}) == 8
     first, second = (data.draw(net, 8, torch.Generator().manual_seed(1)) for _ in range(2))
     assert torch.equal(first.y, second.y)
     assert 0 <= first.x.min() < first.x.max() <= 1

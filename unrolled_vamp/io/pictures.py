@@ -156,7 +156,7 @@ def _energy(values: np.ndarray) -> float:
     return float(np.square(values, dtype=np.float64).sum())
 
 
-def list_pictures(folder: PathLike) -> list[Path]:
+def list_pictures(folder: PathLike, suffixes: tuple[str, ...] = SUFFIXES) -> list[Path]:
     """The picture files in and below a folder, by name, without hidden ones."""
     folder = expand_home(folder)
     if not folder.is_dir():
@@ -164,11 +164,11 @@ def list_pictures(folder: PathLike) -> list[Path]:
     paths = [
         path
         for path in sorted(folder.rglob("*"))
-        if path.suffix.lower() in SUFFIXES
+        if path.suffix.lower() in suffixes
         and not any(part.startswith(".") for part in path.relative_to(folder).parts)
     ]
     if not paths:
         raise InputError(
-            f"{folder} holds no pictures: no file there ends in {', '.join(SUFFIXES)}."
+            f"{folder} holds no pictures: no file there ends in {', '.join(suffixes)}."
         )
     return paths

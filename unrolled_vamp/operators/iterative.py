@@ -24,6 +24,8 @@ class Workspace(NamedTuple):
 
     y: Tensor
     solutions: dict[str, Tensor]
+    budget: int | None = None
+    """The most steps of a solve, for layers that lose nothing if the next one finishes it."""
 
 
 class IterativeOperator(Operator):
@@ -133,21 +135,22 @@ class IterativeOperator(Operator):
         halved = self.real_signals and target.is_complex()  # Each part bears half the noise.
         ridge = noise / typical / (2 if halved else 1)
         # A solve that starts at its answer takes no steps, and so would have no gradient.
-        cold = target.requires_grad or ridge.requires_grad
+        budget = None if self.tolerance else workspace.budget
+        cold = (target.requires_grad or ridge.requires_grad) and not budget
         previous = None if cold else workspace.solutions.get(name)
         solution, fell_short = ridge_regression(
             lambda z: self.product(scale * z),
             lambda misfit: scale * self.adjoint_product(misfit),
             target,
             ridge.expand(*target.shape[: -len(self.output_shape)], 1),
-            self.iterations,
+            min(self.iterations, budget or self.iterations),
             self.tolerance or _TOLERANCE,
             None if previous is None else scale * previous,
             0.0 if self.tolerance else accuracy,
             self.preconditioner(ridge),
         )
         workspace.solutions[name] = (solution / scale).detach()
-        if is_concrete(fell_short) and fell_short.any():
+        if not budget and is_concrete(fell_short) and fell_short.any():
             warnings.warn(
                 f"Conjugate gradients did not converge in {self.iterations} iterations. Give the "
                 "operator more iterations, or the network a larger noise variance.",

@@ -51,14 +51,18 @@ def wavelets(depth=3, **options):
 
 @pytest.mark.parametrize("name", OPERATORS)
 def test_the_probe_knows_which_operators_mix_whatever_their_class(name):
-    operator, mixes = OPERATORS[name], name in ("scrambled", "blocks")
+    operator, mixes = OPERATORS[name], name.startswith(("scrambled", "blocks"))
     assert Profile(operator).mixes == Profile(uvamp.MatrixFree.wrap(operator)).mixes == mixes
 
 
-def test_one_matrix_of_zeros_and_ones_does_not_mix_but_one_of_signs_does():
-    bits = (uvamp.IIDGaussian(256, 1024).sample() > 0).float()
-    mixes = [Profile(uvamp.Blockwise(each, 32, (32, 32))).mixes for each in (bits, bits - 0.5)]
-    assert mixes == [False, True]
+@pytest.mark.parametrize("deviation", [0, 0.3])
+def test_patterns_of_zeros_and_ones_do_as_well_as_centred_ones(deviation):
+    bits, x = (uvamp.IIDGaussian(256, 1024).sample() > 0).float(), picture()[:32, :32]
+    plain, centred = (
+        psnr(shipped()(measure(operator, x, deviation), operator, deviation**2), x)
+        for operator in (uvamp.Blockwise(each, 32, (32, 32)) for each in (bits, bits - 0.5))
+    )
+    assert plain > centred - 0.3
 
 
 def test_a_run_that_diverges_is_flagged_though_it_fits_y():

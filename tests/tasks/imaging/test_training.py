@@ -4,7 +4,7 @@ import torch
 
 import unrolled_vamp as uvamp
 from unrolled_vamp.tasks.imaging.training.collages import TILE, Collages
-from unrolled_vamp.tasks.imaging.training.pictures import PictureDenoising
+from unrolled_vamp.tasks.imaging.training.losses import PictureDenoising
 from unrolled_vamp.training.data import Batch
 
 

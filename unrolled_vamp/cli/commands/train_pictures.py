@@ -20,10 +20,15 @@ class Family(enum.StrEnum):
     fourier = "fourier"
     blur = "blur"
     pixels = "pixels"
+    mri = "mri"
+    ct = "ct"
 
 
 def train_pictures(
-    folder: Annotated[Path, typer.Argument(help="A folder of pictures. Every fifth validates.")],
+    folder: Annotated[
+        Path,
+        typer.Argument(help="Pictures, or real or complex arrays. Every fifth validates."),
+    ],
     operator: Annotated[
         list[Family] | None,
         typer.Option(case_sensitive=False, help="Train for this kind only. Repeat for several."),
@@ -48,7 +53,8 @@ def train_pictures(
 
     from unrolled_vamp.io.checkpoint import load
     from unrolled_vamp.tasks.imaging.network import ImageNetwork
-    from unrolled_vamp.tasks.imaging.training.pictures import PictureData, PictureReconstruction
+    from unrolled_vamp.tasks.imaging.training.losses import PictureReconstruction
+    from unrolled_vamp.tasks.imaging.training.pictures import PictureData
     from unrolled_vamp.training import Stage, fit
 
     folder = expand_home(folder)

@@ -89,14 +89,6 @@ class MaskedFourier(FourierDiagonal):
     def adjoint_product(self, y: Tensor) -> Tensor:
         return self.signal(self.mask.like(y) * y, not self.real)
 
-    def shows_real_signals(self, y: Tensor, noise_variance: Tensor) -> bool:
-        """Whether, in every signal, y(−k) is the conjugate of y(k) to within noise or 1%."""
-        axes, mask = len(self.input_shape), self.mask.like(y)
-        paired = mask * mirror(mask, axes)
-        imaginary = self.sum_measurements(paired * abs2(y - mirror(y, axes).conj())) / 4
-        allowed = paired.sum() * noise_variance + 1e-4 * self.sum_measurements(paired * abs2(y))
-        return bool(paired.sum() >= 16 and (imaginary <= allowed).all())
-
 
 @register
 class Convolution(FourierDiagonal):

@@ -15,16 +15,25 @@ from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.tensors import TensorLike, abs2, as_tensor, is_concrete
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.likelihoods.base import Likelihood
+from unrolled_vamp.networks.claims import Claim
+from unrolled_vamp.networks.health import Run
 from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.operators.base import Operator, Problem
+from unrolled_vamp.operators.iterative import Workspace
 from unrolled_vamp.operators.transforms.fast import dct, inverse_dct
 from unrolled_vamp.operators.transforms.fourier import MaskedFourier
+from unrolled_vamp.tasks.imaging.error_map import ErrorMap
 from unrolled_vamp.tasks.imaging.layer import ImageLayer
-from unrolled_vamp.tasks.imaging.profile import Profile
-from unrolled_vamp.tasks.imaging.scheduled import smooth_start
+from unrolled_vamp.tasks.imaging.mistakes import refuse_mistakes
+from unrolled_vamp.tasks.imaging.noise import NoiseFinder
+from unrolled_vamp.tasks.imaging.profile import Profile, profile_of
+from unrolled_vamp.tasks.imaging.realness import as_real, merged, shows_real_pictures
+from unrolled_vamp.tasks.imaging.rules import Levelled, schedule_adviser
+from unrolled_vamp.tasks.imaging.start import Scene, smooth_start
 from unrolled_vamp.tasks.imaging.unet import UNetDenoiser
 
 _MAX_DEPTH = 1000
+_LAST_STEPS = 12
 
 
 @register
@@ -36,8 +45,10 @@ class ImageNetwork(VAMP):
     plain VAMP collapses, get a :class:`Scheduled` rule. All share one denoiser. The network maps y,
     shaped (*batch, *operator.output_shape), to pictures (*batch, H, W).
 
-    ``noise_variance`` is 0 unless it is given here or to the call. A saved network loads frozen:
-    call ``requires_grad_()`` to train it further.
+    ``advised`` adds three small networks, which need training: they set the schedule, find the
+    noise level where none is given, and give :func:`assess` its error map. The denoiser then also
+    sees a complex picture without its smooth phase. Otherwise a noise variance that is not given is
+    0, or what a blur shows. A saved network loads frozen: call ``requires_grad_()`` to train it.
 
     >>> from unrolled_vamp import Mask, WaveletShrinkage
     >>> picture, operator = torch.linspace(0, 1, 32).expand(32, 32), Mask(torch.eye(32) == 0)
@@ -55,6 +66,7 @@ class ImageNetwork(VAMP):
         *,
         likelihood: Likelihood | None = None,
         learn: bool = False,
+        advised: bool = False,
     ) -> None:
         depth = check_count("depth", depth, high=_MAX_DEPTH)
         super().__init__(
@@ -62,12 +74,17 @@ class ImageNetwork(VAMP):
         )
         shared, likelihood = self.denoiser, self.likelihood
         del self.layers[0]
-        self.stack(ImageLayer(shared, index, depth, likelihood) for index in range(depth))
+        self.advised = check_flag("advised", advised)
+        advisers = (schedule_adviser(), NoiseFinder()) if advised else ()
+        layers = [ImageLayer(shared, index, depth, likelihood, *advisers) for index in range(depth)]
+        if advised:
+            layers[-1].error_map = ErrorMap()
+        self.stack(layers)
         self.layers.requires_grad_(check_flag("learn", learn))
         self.profile = None if self.operator is None else Profile(self.operator)
 
     def config(self) -> dict[str, Any]:
-        names = ("operator", "denoiser", "noise_variance", "depth", "likelihood")
+        names = ("operator", "denoiser", "noise_variance", "depth", "likelihood", "advised")
         return {name: getattr(self, name) for name in names}
 
     def for_operator(self, operator: Any, noise_variance: float | None = None) -> Self:
@@ -101,27 +118,35 @@ class ImageNetwork(VAMP):
     def measure(
         self, y: TensorLike, operator: Any = None, noise_variance: TensorLike | None = None
     ) -> Problem:
-        if noise_variance is None:
-            noise_variance = self.noise_variance or 0.0
-        problem = super().measure(y, operator, noise_variance)
-        given, y = problem.operator, problem.y
-        if (
-            not self._owns(given)
-            and isinstance(given, MaskedFourier)
-            and not given.real
-            and is_concrete(y)
-            and given.shows_real_signals(y, problem.noise_variance)
-        ):
-            return problem._replace(operator=MaskedFourier(given.mask.value, real=True))
-        return problem
+        given = self.noise_variance if noise_variance is None else noise_variance
+        problem = super().measure(y, operator, 0.0 if given is None else given)
+        problem = problem._replace(noise_is_known=given is not None)
+        if self.likelihood is None:
+            refuse_mistakes(problem.operator, problem.y)
+        is_real = self._real_pictures(problem)
+        return as_real(problem) if is_real is not None and is_real.all() else problem
+
+    def _real_pictures(self, problem: Problem) -> Tensor | None:
+        """Which pictures are real though their operator does not say so, if y can show that."""
+        operator = problem.operator
+        may_be = isinstance(operator, MaskedFourier) and not operator.real
+        if self._owns(operator) or not (may_be and is_concrete(problem.y)):
+            return None
+        return shows_real_pictures(problem)
 
     def start(self, problem: Problem, message: Message | None = None) -> State:
         if problem.operator.is_stand_in or (self.likelihood and self.likelihood.needs_start):
             return super().start(problem, message)
         own = self.profile if self._owns(problem.operator) else None
-        profile = Profile(problem.operator) if own is None else own
-        if profile.mixes:
-            return super().start(problem, message)
+        profile = profile_of(problem.operator) if own is None else own
+        if profile.mixes and not (profile.levels and self.likelihood):
+            scene = Scene(profile, True, problem.noise_variance)
+            state = super().start(problem, message)._replace(memory=scene)
+            # From zero, blocks would spend two layers on finding their means.
+            has_blocks = self.advised and not (problem.operator.groups.is_whole or self.likelihood)
+            if state.message is None or not (profile.levels or has_blocks):
+                return state
+            return Levelled().remeasure(state, problem, level=True)
         if message is not None:
             raise InputError("Under this operator the network finds its own start. Leave it out.")
         if not profile.sees_mean and is_concrete(problem.y):
@@ -130,12 +155,22 @@ class ImageNetwork(VAMP):
                 "If this is a Fourier mask with DC in its centre, pass torch.fft.ifftshift(mask).",
                 stacklevel=2,
             )
-        return smooth_start(problem, profile, problem.zeros())
+        return smooth_start(problem, profile, self.advised)
 
     def states(self, problem: Problem, start: Message | None = None) -> Iterator[State]:
         """Each layer's state. With a U-Net, the last estimate is the mean of the last third."""
+        is_real = self._real_pictures(problem)
+        if is_real is None or not is_real.any():
+            return self._states(problem, start)
+        # So that no picture depends on the rest of its batch, this runs as both kinds.
+        both = zip(self._states(as_real(problem), start), self._states(problem, start), strict=True)
+        return (merged(is_real, real, other, problem) for real, other in both)
+
+    def _states(self, problem: Problem, start: Message | None) -> Iterator[State]:
         averaged = self.depth // 3 if isinstance(self.denoiser, UNetDenoiser) else 0
-        last: list[Tensor] = []
+        operator, last = problem.operator, []
+        # y = 0 sets no scale, so whatever a CNN made of it would be in arbitrary units.
+        is_blank = operator.per_signal(operator.sum_measurements(abs2(problem.y)) == 0)
         for index, state in enumerate(super().states(problem, start)):
             if index >= self.depth - averaged:
                 last.append(state.estimate)
@@ -144,7 +179,18 @@ class ImageNetwork(VAMP):
                 if self.likelihood is None:
                     mean = _refitted(mean, state, problem)
                 state = state._replace(estimate=mean)
+            if self.likelihood is None and not operator.is_stand_in:
+                state = state._replace(estimate=state.estimate.masked_fill(is_blank, 0))
             yield state
+
+    def claim(self, run: Run) -> Claim | None:
+        state = run.state
+        if not self.advised or state.memory is None or self.likelihood is not None:
+            return super().claim(run)
+        last = self.layers[-1]
+        assert isinstance(last, ImageLayer) and last.error_map is not None
+        variance = last.error_map(run, last.denoiser.posterior(state.noisy).variance)
+        return Claim(variance, assumes_mixing=False, is_calibrated=True)
 
 
 def _refitted(mean: Tensor, state: State, problem: Problem) -> Tensor:
@@ -152,6 +198,7 @@ def _refitted(mean: Tensor, state: State, problem: Problem) -> Tensor:
     operator = problem.operator
     noise = problem.noise_variance if state.noise_variance is None else state.noise_variance
     spread = operator.groups.mean(abs2(state.estimate - mean)) + 1e-8 * problem.power
-    return mean + operator.step(
-        Message(mean, spread.detach(), operator.groups), problem.prepared, noise
-    )
+    message, prepared = Message(mean, spread.detach(), operator.groups), problem.prepared
+    if isinstance(prepared, Workspace) and not (state.memory is None or state.memory.mixes):
+        prepared = prepared._replace(budget=_LAST_STEPS)
+    return mean + operator.step(message, prepared, noise)

@@ -1,6 +1,7 @@
 """How an operator treats pictures, found by probing it, whatever its class."""
 
 import math
+import weakref
 from typing import Any
 
 import torch
@@ -8,14 +9,18 @@ from torch import Tensor, nn
 
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Message
-from unrolled_vamp.core.tensors import abs2, seeded, to_complex
+from unrolled_vamp.core.tensors import abs2, is_concrete, seeded, to_complex
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.groups import Blocks
 from unrolled_vamp.operators.transforms.patterns import frequency_radius
+from unrolled_vamp.tasks.imaging.fields import curvature, laplacian, window_means
 
-TRAITS = 4
+TRAITS, MORE_TRAITS = 4, 5
+WEAK = 0.02  # A mode is weak if its s² is below this share of the mean.
 _LEAST_PER_BLOCK = 20  # Fewer measurements cannot tell a block's variance.
-_WEAK = 0.02  # A mode is weak if its s² is below this share of the mean.
+_AMPLE = 0.15  # With this share of y in weak modes, they alone tell the noise level.
+_WINDOW, _DRAWS = 11, 4
+_PROFILES: weakref.WeakKeyDictionary[Operator, "Profile"] = weakref.WeakKeyDictionary()
 
 
 def picture_spectrum(like: Tensor) -> Tensor:
@@ -25,39 +30,74 @@ def picture_spectrum(like: Tensor) -> Tensor:
     return (power / power.mean()).sqrt()
 
 
-def weak_energy(operator: Operator, y: Tensor, zeros: Tensor) -> Tensor:
-    """The energy of y in the directions that A hardly reaches, where little but noise can be."""
-    step = operator.step(*_ridge_problem(operator, y, zeros, _WEAK))
-    return operator.sum_measurements(abs2(y - operator.product(step)))
+def draw_probes(operator: Operator, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
+    """A random picture with a typical spectrum, and white noise on y. Both have unit variance."""
+    white = torch.randn(operator.input_shape, generator=generator, dtype=torch.float32)
+    white = white.to(operator.device).expand(*operator.batch_shape, *white.shape)
+    phases = torch.fft.fft2(white).sgn()
+    picture = torch.fft.ifft2(phases * picture_spectrum(white), norm="ortho").real
+    if operator.is_complex and not operator.real_signals:
+        picture = to_complex(picture)
+    dtype = torch.complex64 if operator.is_complex else torch.float32
+    noise = torch.randn(operator.output_shape, generator=generator, dtype=dtype)
+    noise = noise.to(operator.device).expand(*operator.batch_shape, *noise.shape)
+    return picture, operator.check_measurements(noise)
 
 
-def _ridge_problem(
-    operator: Operator, y: Tensor, zeros: Tensor, ridge: float
+def confine(operator: Operator, x: Tensor) -> Tensor:
+    """x, with 0 where the operator says that it must be."""
+    support = getattr(operator, "support", None)
+    return x if support is None else torch.where(support, x, 0)
+
+
+def ridge_problem(
+    operator: Operator, y: Tensor, zeros: Tensor, ridge: Tensor | float
 ) -> tuple[Message, Any, Tensor]:
+    """The arguments of a solve that gives (AᴴA + ridge ⟨s²⟩)⁻¹ Aᴴ y."""
     ones = torch.ones_like(operator.signal_mean(zeros.real))
     message = Message(zeros, operator.per_signal(ones), operator.groups)
     noise = ones * operator.energy(y) * (ridge / operator.columns)
     return message, operator.prepare(y), noise
 
 
+def band_energies(picture: Tensor) -> Tensor:
+    """The energy of the picture, its detail and its finest detail, in windows: (3, ..., h, w)."""
+    bands = picture, laplacian(picture), curvature(curvature(picture, -1), -2)
+    return torch.stack([window_means(abs2(band), _WINDOW) for band in bands])
+
+
 class Profile(nn.Module):
-    """What one smooth, patchy probe e shows of an operator.
+    """What a few probes show of an operator. Tensors are shaped (*operator.batch_shape, ...).
 
     VAMP needs its linear stage to turn any error e into noise that is unrelated to e, white, and
-    even over each variance group. ``mixes`` says whether it does. Masks, blurs and Fourier samples
-    do not, and for them the rest is measured too, each shaped (*operator.batch_shape, ...):
-    ``traits``, four numbers of order one that tell such operators apart; ``picture_energy``, the
-    ‖A x‖² of a picture of unit variance; and ``weak_modes``, the `weak_energy` of unit noise.
+    even over each variance group. Masks, blurs and Fourier samples do not.
+
+    Attributes:
+        mixes: Whether the operator does.
+        levels: Whether it does so only for an e that went through :meth:`level`. Patterns of 0 and
+            1 see the mean too well, and that one mode would make VAMP diverge.
+        live: The entries of y that depend on x, of which there are ``rows``.
+        traits: Numbers of order one that tell operators apart.
+        picture_energy: The ‖A x‖² of a picture of unit variance.
+        weak_modes: What :meth:`split_weak` leaves of unit noise.
+        is_ample: Whether that is enough to tell the noise level.
+        response: If it is not, the :func:`band_energies` of the picture that explains unit noise.
 
     >>> from unrolled_vamp import Mask, ScrambledDCT
     >>> Profile(ScrambledDCT((64, 64), 0.1)).mixes, Profile(Mask(torch.eye(64))).mixes
     (True, False)
     """
 
+    live: Tensor
+    rows: Tensor
     traits: Tensor
     picture_energy: Tensor
     weak_modes: Tensor
+    response: Tensor
+    flat_share: Tensor
+    level_factor: Tensor
 
+    @torch.inference_mode(False)  # It may be kept for a later call that trains.
     @torch.no_grad()
     def __init__(self, operator: Operator) -> None:
         super().__init__()
@@ -67,44 +107,103 @@ class Profile(nn.Module):
                 "For a matrix on flattened pictures, use Blockwise(matrix, shape, shape)."
             )
         generator = seeded(0, "profile")
-        white = torch.randn(operator.input_shape, generator=generator, dtype=torch.float32)
-        white = white.to(operator.device).expand(*operator.batch_shape, *white.shape)
-        phases = torch.fft.fft2(white).sgn()
-        picture = torch.fft.ifft2(phases * picture_spectrum(white), norm="ortho").real
-        if operator.is_complex and not operator.real_signals:
-            picture = to_complex(picture)
-        self.mixes, traits = _probe(operator, picture)
-        self.sees_mean = True
-        if self.mixes:
-            return
-        y = operator.product(picture)
-        noise = torch.randn(operator.output_shape, generator=generator, dtype=y.dtype)
-        noise = operator.check_measurements(noise.to(y.device).expand(y.shape))
-        energy = operator.sum_measurements(abs2(y))
-        weak_modes = weak_energy(operator, noise, torch.zeros_like(picture))
-        flat = operator.sum_measurements(abs2(operator.product(torch.ones_like(picture))))
-        self.sees_mean = bool((flat > 1e-6 * energy).all())
-        self.register_buffer("traits", traits, persistent=False)
-        self.register_buffer("picture_energy", energy, persistent=False)
-        self.register_buffer("weak_modes", weak_modes, persistent=False)
+        picture, noise = draw_probes(operator, generator)
+        total, ones = operator.sum_measurements, torch.ones_like(picture)
+        flat, seen = operator.product(ones), operator.product(picture)
+        # A user's function may give 0 off its mask, and there y shows no noise.
+        energy, rows = total(abs2(seen)), total(seen != 0).clamp_min(1).float()
+        self._keep(live=seen != 0, rows=rows)
+        self.sees_mean = bool((total(abs2(flat)) > 1e-6 * energy).all())
+        traits = self._try_mixing(operator, picture, flat)
+
+        passed, weak_modes = self.split_weak(operator, noise, 0 * ones)
+        self.is_ample = bool((weak_modes > _AMPLE * rows).all())
+        draws = 1 if self.is_ample else _DRAWS
+        noises = (draw_probes(operator, generator)[1] for _ in range(1, draws))
+        others = (band_energies(self.split_weak(operator, each, 0 * ones)[0]) for each in noises)
+        gain = energy / operator.columns
+        more = [
+            (weak_modes / rows + 1e-3).log() / 3 + 1,
+            (operator.signal_mean(abs2(passed)) * gain).clamp(1e-2, 1e3).log() / 3,
+            (energy / operator.energy(energy)).clamp(0.1, 1e3).log() / 2 - 0.5,
+            operator.signal_mean(confine(operator, ones.real)) - 1,
+            (rows * (operator.equations / operator.rows / operator.columns)).clamp_max(8).log() / 2,
+        ]
+        self._keep(
+            traits=torch.cat([traits, *more], -1),
+            picture_energy=energy,
+            weak_modes=weak_modes,
+            response=sum(others, band_energies(passed)) / draws,
+        )
+
+    def _keep(self, **tensors: Tensor) -> None:
+        for name, tensor in tensors.items():
+            self.register_buffer(name, tensor, persistent=False)
+
+    def _try_mixing(self, operator: Operator, picture: Tensor, flat: Tensor) -> Tensor:
+        """Set ``mixes`` and ``levels``, and return the traits that the probe shows."""
+        error = (picture + 1) * torch.where(torch.logical_or(*_patches(picture)), 0.1, 1.0)
+        is_noise, traits = _probe(operator, confine(operator, error))
+        self.mixes = self.levels = False
+        if (confine(operator, error) != error).any():
+            return traits
+        self.mixes = is_noise and bool((_pass_on(operator, torch.ones_like(error))[1] < 1.6).all())
+        gain = operator.groups.mean(operator.adjoint_product(flat).real)
+        usual = operator.per_signal(operator.energy(gain)) / operator.columns
+        self._keep(flat_share=torch.where(gain > 0.1 * usual, 1 / gain, 0))
+        excess = operator.sum_measurements(abs2(flat)) / operator.energy(flat)
+        if (excess > (8 if self.mixes else 1.6)).all():
+            white = torch.randn(operator.input_shape, generator=seeded(0, "level")).to(error)
+            error, white = (
+                self.level(operator, each, 0 * flat) for each in (error, white + 0 * error)
+            )
+            seen = operator.sum_measurements(abs2(operator.product(white)))
+            self._keep(level_factor=operator.per_signal(operator.energy(seen) / seen))
+            self.mixes = self.levels = _probe(operator, error)[0]
+        return traits
+
+    def split_weak(self, operator: Operator, y: Tensor, zeros: Tensor) -> tuple[Tensor, Tensor]:
+        """The least picture that explains y, and the energy left where A hardly reaches."""
+        step = operator.step(*ridge_problem(operator, y, zeros, WEAK))
+        return step, operator.sum_measurements(self.live * abs2(y - operator.product(step)))
+
+    def level(self, operator: Operator, x: Tensor, y: Tensor) -> Tensor:
+        """x plus the constant on each variance group that fits y best, where y shows it."""
+        misfit = operator.adjoint_product(y - operator.product(x))
+        return x + operator.groups.mean(misfit) * self.flat_share
+
+
+def profile_of(operator: Operator) -> Profile:
+    """The operator's profile. It is kept as long as the operator is, unless that can be trained."""
+    if torch.compiler.is_compiling() or operator.has_gradient or list(operator.parameters()):
+        return Profile(operator)
+    profile = _PROFILES.get(operator)
+    if profile is None or profile.traits.device != operator.device:
+        profile = Profile(operator)
+        if is_concrete(profile.traits):
+            _PROFILES[operator] = profile
+    return profile
 
 
 def _pass_on(operator: Operator, error: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """What VAMP's linear half leaves of an error, its gain on it (ideally 1), and its 1 − α."""
-    problem = _ridge_problem(operator, operator.product(error), torch.zeros_like(error), 0.1)
+    problem = ridge_problem(operator, operator.product(error), torch.zeros_like(error), 0.1)
     step, _, complement = operator.solve(*problem)
     step = step / complement
     along = operator.signal_mean((error.conj() * step).real)
     return step - error, along / operator.signal_mean(abs2(error)), complement
 
 
-def _probe(operator: Operator, picture: Tensor) -> tuple[bool, Tensor]:
+def _patches(picture: Tensor) -> tuple[Tensor, Tensor]:
+    """The lower half, and stripes. The probe is faint on both."""
+    rows, columns = (torch.arange(length, device=picture.device) for length in picture.shape[-2:])
+    return (2 * rows >= len(rows))[:, None], columns % 10 >= 5
+
+
+def _probe(operator: Operator, error: Tensor) -> tuple[bool, Tensor]:
     def mean(field: Tensor) -> Tensor:
         return operator.signal_mean(field)
 
-    rows, columns = (torch.arange(length, device=picture.device) for length in picture.shape[-2:])
-    half, stripes = (2 * rows >= len(rows))[:, None], columns % 10 >= 5
-    error = (picture + 1) * torch.where(half | stripes, 0.1, 1.0)
     noise, gain, complement = _pass_on(operator, error)
     noise = noise / (operator.groups.mean(abs2(noise)) + 1e-12).sqrt()
     power = mean(abs2(noise)) + 1e-12
@@ -113,18 +212,16 @@ def _probe(operator: Operator, picture: Tensor) -> tuple[bool, Tensor]:
     evenness = torch.minimum(
         *(
             mean(abs2(noise) * part) / (power * part.float().mean() + 1e-12)
-            for part in (half, stripes)
+            for part in _patches(error)
         )
     )
     is_noise = ((gain - 1).abs() < 0.5) & (correlation < 0.2) & (evenness > 0.6)
     if isinstance(operator.groups, Blocks):
         is_noise &= operator.rows >= _LEAST_PER_BLOCK * math.prod(operator.groups.grid)
-    # One mode that is seen too well, as the mean is by patterns of 0 and 1, makes VAMP diverge.
-    mixes = bool(is_noise.all() and (_pass_on(operator, torch.ones_like(error))[1] < 1.6).all())
     traits = [
         mean(complement).clamp_min(0.02).log() - math.log(0.25),
         gain.clamp(0.5, 30).log() - 0.5,
         2 * correlation,
         evenness.clamp_max(1.2) - 0.5,
     ]
-    return mixes, torch.cat(traits, -1)
+    return bool(is_noise.all()), torch.cat(traits, -1)

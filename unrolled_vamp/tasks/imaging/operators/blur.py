@@ -99,6 +99,11 @@ def _check_kernel(kernel: TensorLike) -> Tensor:
         )
     if not taps.any():
         raise InputError("The kernel is all zero, so y says nothing about x.")
+    return check_centred(taps)
+
+
+def check_centred(taps: Tensor) -> Tensor:
+    """The kernel, or an error if it is in FFT order."""
     if _spread(torch.fft.fftshift(taps)) < 0.35 * _spread(taps):
         raise InputError(
             f"The kernel's weight lies in its corners, but its centre must be in the middle, at "

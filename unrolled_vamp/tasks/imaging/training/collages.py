@@ -17,6 +17,11 @@ _TILES_PER_SCALE = 12
 
 def cut_tiles(picture: Tensor, generator: torch.Generator) -> Tensor:
     """Grey tiles (count, TILE, TILE) of a picture (channels, H, W), at several scales."""
+    if picture.is_complex():
+        state = generator.get_state()  # Both parts are cut alike.
+        parts = picture.real, picture.imag
+        real, imaginary = (cut_tiles((1 + p) / 2, generator.set_state(state)) for p in parts)
+        return torch.complex(2 * real - 1, 2 * imaginary - 1)
     tiles = []
     for scale in (1.0, 0.7, 0.5, 0.35):
         size = [max(round(scale * length), min(length, TILE // 2)) for length in picture.shape[-2:]]
@@ -46,8 +51,11 @@ class Collages:
     def draw(self, count: int, collaged: float, phased: float = 0.0) -> Tensor:
         """(count, size, size) patches in [0, 1]. The share ``collaged`` of them gets leaves.
 
-        The share ``phased`` becomes the real part of a complex scan, in [−1, 1].
+        The share ``phased`` becomes the real part of a complex scan, in [−1, 1]. Complex
+        tiles are scans already: they are only cropped and turned, in the picture and in phase.
         """
+        if self.tiles.is_complex():
+            return self._crops(count) * torch.exp(1j * self._uniform(count, 0, 2 * math.pi))
         patches = self._crops(count) ** self._log_uniform(count, 0.6, 1.5)
         patches = torch.where(self._chance(count, 0.3), 1 - patches, patches)
         busy = round(collaged * count)
@@ -91,10 +99,10 @@ class Collages:
             len(self.tiles), (count,), generator=self.generator, device=self.tiles.device
         )
         grid = torch.stack(coordinates, -1) * (2 / TILE)
-        crops = functional.grid_sample(
-            self.tiles[chosen, None], grid, "bicubic", "reflection", False
-        )
-        return crops[:, 0].clamp(0, 1)
+        tiles = self.tiles[chosen]
+        parts = torch.view_as_real(tiles).movedim(-1, 1) if tiles.is_complex() else tiles[:, None]
+        crops = functional.grid_sample(parts, grid, "bicubic", "reflection", False).unbind(1)
+        return torch.complex(*crops) if tiles.is_complex() else crops[0].clamp(0, 1)
 
     def _fills(self, count: int) -> Tensor:
         crops = self._crops(count)

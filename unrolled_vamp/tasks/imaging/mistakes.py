@@ -1,0 +1,59 @@
+"""Measurements that do not suit their operator, in ways that would ruin a picture unnoticed."""
+
+import torch
+from torch import Tensor
+
+from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.tensors import abs2, is_at_hand
+from unrolled_vamp.operators.base import Operator
+from unrolled_vamp.operators.transforms.fourier import Convolution, MaskedFourier
+from unrolled_vamp.tasks.imaging.fields import curvature
+from unrolled_vamp.tasks.imaging.operators.blur import check_centred
+
+
+def refuse_mistakes(operator: Operator, y: Tensor) -> None:
+    """Raise an ``InputError`` that names the mistake. y is read only if no GPU must wait."""
+    shape = operator.input_shape
+    if len(shape) == 3 and shape[-1] in (3, 4) and min(shape[:2]) > 4:
+        raise InputError(
+            f"The operator's pictures are shaped {shape}, with the colour channels last. Give it "
+            f"the shape {shape[:2]}, and move the channels before the rows, as a batch."
+        )
+    if len(shape) != 2 or not is_at_hand(y):
+        return
+    if isinstance(operator, MaskedFourier):
+        _refuse_centred_spectra(operator, y)
+    elif isinstance(operator, Convolution):
+        kernel = operator.kernel.like(y)
+        check_centred(kernel)
+        for axis in (-2, -1):
+            _refuse_seams(kernel.movedim(axis, 0).sum(1), y.movedim(axis, -1))
+
+
+def _refuse_centred_spectra(operator: MaskedFourier, y: Tensor) -> None:
+    middle = [slice(n // 2 - 2, n // 2 + 3) for n in operator.input_shape]
+    power, samples = abs2(y), operator.mask.like(y)[*middle].sum()
+    share = power[..., *middle].sum((-2, -1)) / power.sum((-2, -1))
+    if min(operator.input_shape) >= 8 and (share > max(0.3, 10 * samples / operator.rows)).any():
+        raise InputError(
+            "y has its energy in the centre, but MaskedFourier has DC at [0, 0]. Pass "
+            "torch.fft.ifftshift of y and of the mask, over their last two axes, or use MultiCoil, "
+            "whose k-space is centred."
+        )
+
+
+def _refuse_seams(taps: Tensor, y: Tensor) -> None:
+    """A circular blur smooths the step from the last column to the first like any other."""
+    if y.shape[-1] < 16:
+        return
+    # How much more a blurred step bends where it bends most than it does everywhere else.
+    bends = abs2(torch.nn.functional.pad(taps, (1, 1)).diff()).sort(descending=True).values
+    peak, rest = bends[:2].sum(), bends[2:].sum()
+    shown = abs2(curvature(y, -1)).mean(-2)
+    seam, inner = shown[..., 0] + shown[..., -1], shown[..., 1:-1]
+    near = inner[..., : len(taps)].sum(-1) + inner[..., -len(taps) :].sum(-1)
+    if ((seam * rest > 4 * peak * near) & (seam > 40 * inner.mean(-1))).any():
+        raise InputError(
+            "Convolution is circular, but y was not blurred around its borders: it jumps from one "
+            "edge to the opposite one. For a real camera's blur, use Blur(kernel, y.shape[-2:])."
+        )

@@ -1,0 +1,53 @@
+"""Fourier samples that show a real picture, each of which then also gives its mirror image."""
+
+import weakref
+
+import torch
+from torch import Tensor
+
+from unrolled_vamp.core.tensors import abs2
+from unrolled_vamp.layers.base import State
+from unrolled_vamp.operators.base import Operator, Problem
+from unrolled_vamp.operators.transforms.fourier import MaskedFourier
+from unrolled_vamp.operators.transforms.patterns import mirror
+
+_LEAST_PAIRS = 16
+_TWINS: weakref.WeakKeyDictionary[Operator, Operator] = weakref.WeakKeyDictionary()
+
+
+def shows_real_pictures(problem: Problem) -> Tensor:
+    """Whether y(−k) is the conjugate of y(k), to within the noise or 1%. Shaped (*batch, 1)."""
+    operator, y = problem.operator, problem.y.detach()
+    axes, mask = len(operator.input_shape), operator.measured(y)
+    assert mask is not None
+    paired, noise = mask * mirror(mask, axes) > 0, problem.noise_variance
+    if paired.sum() < _LEAST_PAIRS:
+        return torch.zeros_like(noise, dtype=torch.bool)
+    real, imaginary = (abs2(y + sign * mirror(y, axes).conj())[..., paired] / 4 for sign in (1, -1))
+    power = (real + imaginary).mean(-1, keepdim=True)
+    if not problem.noise_is_known:  # Noise is as strong where the picture is faint; a phase is not.
+        faint = real.topk(real.shape[-1] // 2, largest=False).indices
+        noise = (2 * imaginary.gather(-1, faint).mean(-1, keepdim=True)).minimum(0.05 * power)
+    return imaginary.mean(-1, keepdim=True) <= noise + 1e-4 * power
+
+
+def as_real(problem: Problem) -> Problem:
+    """The problem under a ``MaskedFourier`` with ``real=True``."""
+    given = problem.operator
+    assert isinstance(given, MaskedFourier)
+    if given not in _TWINS or _TWINS[given].device != given.device:
+        with torch.inference_mode(False):
+            _TWINS[given] = MaskedFourier(given.mask.value, real=True)
+    return problem._replace(operator=_TWINS[given])
+
+
+def merged(is_real: Tensor, real: State, other: State, problem: Problem) -> State:
+    """The state ``other``, with the results in ``real`` for the pictures that are."""
+    chosen, noise = problem.operator.per_signal(is_real), other.noise_variance
+    if noise is not None and real.noise_variance is not None:
+        noise = torch.where(is_real, real.noise_variance, noise)
+    return other._replace(
+        estimate=torch.where(chosen, real.estimate, other.estimate),
+        denoised=torch.where(chosen, real.denoised, other.denoised),
+        noise_variance=noise,
+    )

@@ -1,0 +1,153 @@
+"""Losses for pictures, which count in PSNR."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat
+from torch import Tensor
+
+from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.messages import Groups, Message
+from unrolled_vamp.core.tensors import abs2
+from unrolled_vamp.networks.base import Network
+from unrolled_vamp.operators.base import Operator
+from unrolled_vamp.tasks.imaging.error_map import Signs, read_signs
+from unrolled_vamp.tasks.imaging.layer import ImageLayer
+from unrolled_vamp.tasks.imaging.noise import Evidence
+from unrolled_vamp.tasks.imaging.profile import confine
+from unrolled_vamp.tasks.imaging.unet import UNetDenoiser
+from unrolled_vamp.training.data import Batch, Data
+from unrolled_vamp.training.losses import Loss
+
+_FLOOR = 1e-5  # An error of 50 dB, beyond which flat patches would dominate a loss in dB.
+_LEAST_RATIO = 1e-4  # Of v to t. Otherwise one missed edge in a flat patch would swamp a batch.
+
+
+def _log_error(estimate: Tensor, x: Tensor, floor: Tensor | float = _FLOOR) -> Tensor:
+    return (abs2(estimate - x).mean((-2, -1)) + floor).log().mean()
+
+
+class PictureLoss(Loss):
+    """With ``bfloat16``, a U-Net convolves in 16 bits while the loss is computed."""
+
+    bfloat16: bool = False
+
+    @contextlib.contextmanager
+    def _precision(self, network: Network) -> Iterator[None]:
+        denoiser = network.denoiser
+        if not isinstance(denoiser, UNetDenoiser):
+            yield
+            return
+        before, denoiser.low_precision = denoiser.low_precision, self.bfloat16
+        try:
+            yield
+        finally:
+            denoiser.low_precision = before
+
+
+class PictureReconstruction(PictureLoss):
+    """The mean over patches of the log of their squared error: minus their mean PSNR.
+
+    Attributes:
+        intermediate: The weight of the earlier layers' mean loss, beside 1 for the last layer.
+    """
+
+    kind = "picture-reconstruction"
+    intermediate: NonNegativeFloat = 0.1
+
+    def _losses(self, network: Network, batch: Batch) -> Tensor:
+        estimates = network.estimates(batch.y, batch.operator, batch.noise_variance)
+        with self._precision(network):
+            return torch.stack([_log_error(estimate, batch.x) for estimate in estimates])
+
+    def __call__(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
+        losses = self._losses(network, batch)
+        return losses[-1] + self.intermediate * losses[:-1].sum() / max(len(losses) - 1, 1)
+
+    def errors(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
+        return self._losses(network, batch).exp() / abs2(batch.x).mean()
+
+
+class PictureAdvice(PictureLoss):
+    """Trains the noise finder and the error map, on runs that are not told the noise level.
+
+    It validates by the exponential of the loss, which is no NMSE.
+    """
+
+    kind = "picture-advice"
+
+    @torch.no_grad()
+    def observe(self, network: Network, batch: Batch) -> tuple[list[Evidence], Signs, Tensor]:
+        """What the two parts see of one run, and that run's squared errors."""
+        layers = [layer for layer in network.layers if isinstance(layer, ImageLayer)]
+        if not layers or (finder := layers[0].noise_finder) is None:
+            raise InputError("This loss needs an ImageNetwork with advised=True.")
+        problem = network.measure(batch.y, batch.operator)
+        with self._precision(network):
+            runs = list(network.runs(problem))
+            last = runs[-1]
+            signs = read_signs(last, layers[-1].denoiser.posterior(last.state.noisy).variance)
+        evidence = [
+            finder.evidence(run.state, problem)
+            for run, layer in zip(runs, layers[1:], strict=False)
+            if layer.finds_noise(run.state, problem) and not run.state.memory.profile.is_ample
+        ]
+        return evidence, signs, abs2(last.state.estimate - batch.x)
+
+    def __call__(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
+        evidence, signs, errors = self.observe(network, batch)
+        last, operator, noise = network.layers[-1], batch.operator, batch.noise_variance
+        assert isinstance(last, ImageLayer) and last.error_map and last.noise_finder
+        assert isinstance(operator, Operator) and isinstance(noise, Tensor)
+        misses = [last.noise_finder.loss(each, noise[:, None]) for each in evidence]
+        inside = confine(operator, torch.ones_like(errors))
+        return last.error_map.loss(signs, errors, inside) + sum(misses) / max(len(misses), 1)
+
+    def errors(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
+        return self(network, batch, data).exp().reshape(1)
+
+
+class PictureDenoising(PictureLoss):
+    """Trains the denoiser alone, on noise whose level may differ from block to block.
+
+    Attributes:
+        deviations: The range of the noise's standard deviation, for pictures in [0, 1].
+        variance_weight: The weight of ⟨e/v + log v⟩, which trains a denoiser's variance output v on
+            its squared error e.
+    """
+
+    kind = "picture-denoising"
+    deviations: tuple[PositiveFloat, PositiveFloat] = (0.005, 1.0)
+    variance_weight: NonNegativeFloat = 0.0
+
+    def __call__(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
+        noisy, floor = self._add_noise(batch.x)
+        with self._precision(network):
+            if not self.variance_weight:
+                return _log_error(network.denoiser.denoise(noisy), batch.x, floor)
+            estimate, variance = network.denoiser.posterior(noisy)
+        error = abs2(estimate - batch.x).detach() / noisy.variance
+        ratio = variance / noisy.variance + _LEAST_RATIO
+        misfit = (error / ratio + ratio.log()).mean()
+        return _log_error(estimate, batch.x, floor) + self.variance_weight * misfit
+
+    def errors(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
+        noisy, floor = self._add_noise(batch.x)
+        error = _log_error(network.denoiser.denoise(noisy), batch.x, floor).exp()
+        return (error / abs2(batch.x).mean()).reshape(1)
+
+    def _add_noise(self, x: Tensor) -> tuple[Message, Tensor]:
+        """Noisy patches, and the error below which a patch stops counting in dB."""
+        low, high = map(math.log, self.deviations)
+        # A mean of two draws, since a reconstruction spends most of its layers in the middle.
+        level = (low + (high - low) * torch.rand(2, len(x), 1, 1, device=x.device).mean(0)).exp()
+        side = int(torch.randint(12, 48, ()))
+        blocks = torch.randn(len(x), *(n // side + 1 for n in x.shape[1:]), device=x.device)
+        blocks = (0.7 * blocks).exp() * torch.where(blocks < -2, 1e-3, 1.0)
+        blocks = blocks.repeat_interleave(side, 1).repeat_interleave(side, 2)
+        uneven = torch.rand_like(level) < 0.35
+        deviation = level * torch.where(uneven, blocks[:, : x.shape[1], : x.shape[2]], 1.0)
+        noisy = Message(x + deviation * torch.randn_like(x), deviation.square(), Groups(2))
+        return noisy, 2e-3 * level.flatten()
