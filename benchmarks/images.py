@@ -2,6 +2,10 @@
 
 UNROLLED_VAMP_DATA=DIR python benchmarks/images.py [--device cuda] [--tables published others hqs]
 
+Beside the PSNR with the noise level told and untold, it scores the untold run's error map: the
+median gap of the predicted PSNR, the pixels within 1.96 predicted deviations, and the share of the
+error in the tenth of the pixels that is predicted worst.
+
 DIR holds set11/ and ISTA-Net's block-matrix-10.mat and block-matrix-25.mat.
 """
 
@@ -40,45 +44,33 @@ def hole(shape):
     return Mask(mask)
 
 
-# Name, operator and noise deviation. Rows with noise use the 256×256 pictures only.
+def tomograph(shape):
+    return uvamp.Radon(shape, torch.arange(45) * 4.0)
+
+
+# Name, operator and noise deviation. Only the published rows use the pictures of 512×512 too.
 PUBLISHED = [
     ("blocks, 10%", functools.partial(blocks, 10), 0),
     ("blocks, 25%", functools.partial(blocks, 25), 0),
-    ("scrambled DCT, 10%", lambda s: ScrambledDCT(s, 0.1), 0),
+]
+ONE_OF_EACH = [
     ("scrambled DCT, 25%", lambda s: ScrambledDCT(s, 0.25), 0),
+    ("blocks, 25%", functools.partial(blocks, 25), 0.03),
     ("variable-density Fourier, 24%", fourier, 0.01),
-    (
-        "the same with a symmetric mask",
-        lambda s: MaskedFourier(
-            patterns.symmetric(patterns.variable_density_mask(s, 0.24)), real=True
-        ),
-        0.01,
-    ),
     ("Gaussian blur, width 1.6", lambda s: Convolution(patterns.gaussian_kernel(1.6), s), 0.01),
     ("30% of the pixels", lambda s: Mask(patterns.random_mask(s, 0.3)), 0.01),
 ]
-ONE_OF_EACH = [PUBLISHED[index] for index in (1, 3, 5, 6, 7)]
 OTHERS = [
-    ("scrambled DCT, 1%", lambda s: ScrambledDCT(s, 0.01), 0.001),
+    *ONE_OF_EACH,
+    ("scrambled DCT, 10%", lambda s: ScrambledDCT(s, 0.1), 0.02),
     ("scrambled DCT, 90%", lambda s: ScrambledDCT(s, 0.9), 0.1),
+    ("variable-density Fourier, 24%", fourier, 0),
     ("Cartesian lines, 25%", lambda s: MaskedFourier(patterns.cartesian_mask(s, 0.25), True), 0.01),
-    (
-        "uniform Fourier and DC, 25%",
-        lambda s: MaskedFourier(patterns.variable_density_mask(s, 0.25, 0, 0, 0), True),
-        0.01,
-    ),
-    (
-        "low frequencies, 5%",
-        lambda s: MaskedFourier(patterns.variable_density_mask(s, 0.05, centre=1), True),
-        0.01,
-    ),
     ("motion blur, 15 pixels", lambda s: Convolution(patterns.motion_kernel(15, 30), s), 0.01),
-    ("box blur, 9×9", lambda s: Convolution(torch.ones(9, 9) / 81, s), 0.002),
-    ("Gaussian blur, width 5", lambda s: Convolution(patterns.gaussian_kernel(5), s), 0.1),
-    ("3% of the pixels", lambda s: Mask(patterns.random_mask(s, 0.03)), 0.01),
     ("a 40×40 hole", hole, 0.01),
     ("all pixels", lambda s: Mask(torch.ones(s)), 0.1),
     ("2×2 averages", lambda s: Blockwise(torch.ones(1, 4) / 2, 2, s), 0.01),
+    ("CT, 45 views", tomograph, 0.5),
 ]
 
 
@@ -88,22 +80,37 @@ def psnr(estimate, x):
 
 def problems(stacks, make, deviation):
     torch.manual_seed(0)
-    for x in stacks[:1] if deviation else stacks:
+    for x in stacks:
         operator = make(x.shape[-2:]).to(x.device)
         y = operator(x)
         yield x, y + deviation * torch.randn(y.shape, dtype=y.dtype).to(y.device), operator
 
 
-def quality(net, stacks, rows):
-    print("| operator | noise | adjoint | network | least gain |\n| --- | --- | --- | --- | --- |")
-    for name, make, deviation in rows:
-        scores = [
-            torch.stack([psnr(operator.adjoint(y), x), psnr(net(y, operator, deviation**2), x)])
-            for x, y, operator in problems(stacks, make, deviation)
+def scores(net, x, y, operator, deviation):
+    """For each picture: three PSNRs, and three figures of the error map."""
+    checked = uvamp.assess(net, y, operator)
+    errors, variance = (checked.estimate - x).square().flatten(1), checked.variance.flatten(1)
+    worst = variance.topk(variance.shape[1] // 10).indices
+    estimates = operator.adjoint(y), net(y, operator, deviation**2), checked.estimate
+    return torch.stack(
+        [
+            *(psnr(estimate, x) for estimate in estimates),
+            10 * (variance.sum(1) / errors.sum(1)).log10().abs(),
+            100 * (errors <= 1.96**2 * variance).float().mean(1),
+            100 * errors.gather(1, worst).sum(1) / errors.sum(1),
         ]
-        before, after = torch.cat(scores, 1)
-        gain = (after - before).min()
-        print(f"| {name} | {deviation} | {before.mean():.2f} | {after.mean():.2f} | {gain:.1f} |")
+    )
+
+
+def quality(net, stacks, rows):
+    print("| operator | noise | adjoint | told | untold | gap, dB | inside, % | worst tenth, % |")
+    print("| --- " * 8 + "|")
+    for name, make, deviation in rows:
+        each = [scores(net, *case, deviation) for case in problems(stacks, make, deviation)]
+        *psnrs, gap, inside, worst = torch.cat(each, 1)
+        cells = [f"{row.mean():.2f}" for row in psnrs]
+        cells += [f"{gap.median():.1f}", f"{inside.mean():.1f}", f"{worst.mean():.0f}"]
+        print(f"| {name} | {deviation} | {' | '.join(cells)} |", flush=True)
 
 
 def hqs(net, problem, noise, calls, schedule):
@@ -181,5 +188,5 @@ if __name__ == "__main__":
     options = arguments.parse_args()
     net, stacks = uvamp.load(options.model, options.device), read_stacks(options)
     for run, rows in map(tables.get, options.tables):
-        run(net, stacks, rows)
+        run(net, stacks if rows is PUBLISHED else stacks[:1], rows)
         print()

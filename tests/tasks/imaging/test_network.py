@@ -149,6 +149,34 @@ def test_fourier_samples_give_a_real_picture_only_if_they_show_one():
     assert wavelets()(y, operator, 1e-4).is_complex()
 
 
+def test_a_noisy_real_picture_is_seen_as_real_untold_and_beside_a_complex_one():
+    operator, x = uvamp.MaskedFourier(patterns.variable_density_mask(SHAPE, 0.4)), picture()
+    y = measure(operator, torch.stack([x, torch.polar(x, torch.linspace(0, 1, SHAPE[1]))]), 0.05)
+    real, turned, both = (wavelets()(each, operator) for each in (*y, y))
+    assert not real.is_complex() and turned.is_complex()
+    torch.testing.assert_close(both, torch.stack([real, turned]), atol=1e-5, rtol=0)
+
+
+def test_an_operator_is_probed_once():
+    calls, mask = [], patterns.random_mask((16, 16), 0.5)
+    operator = uvamp.MatrixFree(lambda x: calls.append(1) or mask * x, lambda y: mask * y, (16, 16))
+    counts = []
+    for _ in range(3):
+        calls.clear()
+        with torch.inference_mode(not counts):
+            wavelets(1)(mask * picture()[:16, :16], operator)
+        counts.append(len(calls))
+    assert counts[0] > counts[1] == counts[2]
+    wavelets(1, learn=True)(mask * picture()[:16, :16], operator).sum().backward()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["scrambled", "blocks", "blur"])
+def test_no_light_gives_a_black_picture_and_no_warning(name):
+    operator = OPERATORS[name]
+    assert not shipped()(torch.zeros(operator.output_shape), operator).any()
+
+
 def test_colour_gains_on_channels_one_by_one():
     operator, x = OPERATORS["scrambled"], picture() + torch.tensor([0.1, 0, -0.1])[:, None, None]
     y = measure(operator, x)

@@ -1,10 +1,13 @@
-"""Training the denoiser on pictures."""
+"""Training on pictures and scans."""
 
+import numpy as np
+import pytest
 import torch
 
 import unrolled_vamp as uvamp
 from unrolled_vamp.tasks.imaging.training.collages import TILE, Collages
-from unrolled_vamp.tasks.imaging.training.losses import PictureDenoising
+from unrolled_vamp.tasks.imaging.training.losses import PictureAdvice, PictureDenoising
+from unrolled_vamp.tasks.imaging.training.pictures import PictureData
 from unrolled_vamp.training.data import Batch
 
 
@@ -27,3 +30,49 @@ def test_the_variance_output_learns_the_error():
     # The untrained U-Net changes nothing, so its error is t and its divergence 1.
     message = uvamp.Message(torch.randn(16, 16), torch.ones(1, 1), uvamp.Groups(2))
     assert 0.8 < net.denoiser(message).divergence < 1.2
+
+
+@pytest.fixture
+def scans(tmp_path):
+    """Complex discs in arbitrary units: a stack of two, and a single slice."""
+    rows, columns = np.mgrid[-16:16, -16:16]
+    disc = 3e-4 * (np.hypot(rows, columns) < 12) * np.exp(0.1j * rows)
+    np.save(tmp_path / "a.npy", disc)
+    np.save(tmp_path / "b.npy", np.stack([disc, 2 * disc.T]))
+    return tmp_path
+
+
+@pytest.mark.parametrize("family", ["mri", "ct", "fourier", "blur"])
+def test_complex_scans_keep_their_phase_under_each_instrument(family, scans):
+    data = PictureData(folder=scans, size=32, operators={family: 1})
+    net = uvamp.ImageNetwork(None, uvamp.WaveletShrinkage(), depth=1)
+    x, y, operator, variances = data.draw(net, 8, torch.Generator().manual_seed(0))[:4]
+    assert 0.9 < x.abs().max() < 1.3 and x.imag.abs().max() > 0.5
+    misfit = operator.check_measurements(y - operator(x)).abs().square().flatten(1).sum(1)
+    torch.testing.assert_close(misfit / operator.rows, variances, atol=1e-9, rtol=0.9)
+
+
+@pytest.mark.parametrize(
+    ("array", "cause"),
+    [(np.ones((32, 32, 3)), "must end in"), (np.fft.fft2(np.ones((32, 32))), "k-space")],
+)
+def test_arrays_that_are_no_pictures_are_named(array, cause, scans):
+    np.save(scans / "c.npy", array)
+    net = uvamp.ImageNetwork(None, uvamp.WaveletShrinkage(), depth=1)
+    with pytest.raises(uvamp.InputError, match=rf"c\.npy.*{cause}"):
+        PictureData(folder=scans, size=16).draw(net, 1, torch.Generator())
+
+
+def test_the_advisers_learn_the_noise_and_the_error():
+    torch.manual_seed(0)
+    net = uvamp.ImageNetwork(None, uvamp.WaveletShrinkage(), depth=2, learn=True, advised=True)
+    operator, x = uvamp.Mask(torch.ones(22, 22)), torch.linspace(0, 1, 22).expand(2, 22, 22)
+    batch = Batch(x, x + 0.1 * torch.randn(x.shape), operator, torch.full((2,), 0.01))
+    optimizer = torch.optim.Adam(net.parameters(), 0.003)
+    for _ in range(40):
+        optimizer.zero_grad()
+        PictureAdvice()(net, batch, None).backward()
+        optimizer.step()
+    checked = uvamp.assess(net, batch.y, operator)
+    assert 0.007 < checked.noise_variance.mean() < 0.013
+    assert 0.7 < checked.variance.mean() / (checked.estimate - x).square().mean() < 1.4

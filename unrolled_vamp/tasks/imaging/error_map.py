@@ -97,7 +97,7 @@ def read_signs(run: Run, variance: Tensor) -> Signs:
     operator, x, scene = problem.operator, state.estimate, state.memory
     mean, per_signal = operator.signal_mean, operator.per_signal
     noise = problem.noise_variance if state.noise_variance is None else state.noise_variance
-    spread = sum(abs2(x - other) for other in (state.denoised, *earlier)) / (1 + len(earlier))
+    spread = abs2(x - torch.stack([state.denoised, *earlier])).mean(0)
     scale = mean(confine(operator, variance) + spread) + 1e-10 * mean(problem.power)
     gain = operator.energy(noise) / operator.columns
     ridge = (noise / (gain * 4 * scale)).clamp(WEAK / 2, 1e3)
@@ -123,8 +123,8 @@ def read_signs(run: Run, variance: Tensor) -> Signs:
         abs2(explain(hiss + 0 * problem.y)) * per_signal(noise),
     ]
     facts = scene.mixes, x.is_complex()
-    traits = [scene.profile.traits.expand(*scale.shape[:-1], -1), ridge.log() / 3]
-    traits = torch.cat([*traits, *(float(fact) + 0 * scale for fact in facts)], -1)
+    own = scene.profile.traits.expand(*scale.shape[:-1], -1)
+    traits = torch.cat([own, ridge.log() / 3, *(float(fact) + 0 * scale for fact in facts)], -1)
     planes = x.shape[:-2]  # Channels are read one at a time.
     traits = traits.reshape(*per_signal(scale).shape[:-2], -1).expand(*planes, -1)
     scale = per_signal(scale).expand(*planes, 1, 1).reshape(-1, 1, 1)

@@ -14,7 +14,7 @@ from unrolled_vamp.operators.base import Problem
 from unrolled_vamp.tasks.imaging.error_map import ErrorMap
 from unrolled_vamp.tasks.imaging.noise import NoiseFinder
 from unrolled_vamp.tasks.imaging.perceptron import Perceptron
-from unrolled_vamp.tasks.imaging.rules import Levelled, Scheduled
+from unrolled_vamp.tasks.imaging.rules import Levelled, Relaxed, Scheduled
 from unrolled_vamp.tasks.imaging.turned import Turned
 from unrolled_vamp.tasks.imaging.unet import UNetDenoiser
 
@@ -46,15 +46,10 @@ class ImageLayer(Layer):
         self.index, self.noise_finder = index, noise_finder
         self.error_map: ErrorMap | None = None
         final = LMMSEStage(Tunable(1.0)) if is_last else None
+        for_blocks = Levelled if adviser is None else Relaxed
         self.mixing, self.grouped = (
-            VAMPLayer(
-                denoiser,
-                LMMSEStage(Tunable(1.0)),
-                Levelled(damping, _BOUNDS, True),
-                likelihood=likelihood,
-                final=final,
-            )
-            for damping in (None, Tunable(0.8))
+            VAMPLayer(denoiser, LMMSEStage(Tunable(1.0)), rule, likelihood=likelihood, final=final)
+            for rule in (Levelled(None, _BOUNDS, True), for_blocks(Tunable(0.8), _BOUNDS, True))
         )
         rule = Scheduled(index / max(depth - 1, 1), is_last, adviser)
         self.scheduled = VAMPLayer(denoiser, rule=rule, likelihood=likelihood)

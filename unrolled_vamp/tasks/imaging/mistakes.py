@@ -31,9 +31,9 @@ def refuse_mistakes(operator: Operator, y: Tensor) -> None:
 
 
 def _refuse_centred_spectra(operator: MaskedFourier, y: Tensor) -> None:
-    middle = [slice(n // 2 - 2, n // 2 + 3) for n in operator.input_shape]
-    power, samples = abs2(y), operator.mask.like(y)[*middle].sum()
-    share = power[..., *middle].sum((-2, -1)) / power.sum((-2, -1))
+    rows, columns = [slice(n // 2 - 2, n // 2 + 3) for n in operator.input_shape]
+    power, samples = abs2(y), float(operator.mask.like(y)[rows, columns].sum())
+    share = power[..., rows, columns].sum((-2, -1)) / power.sum((-2, -1))
     if min(operator.input_shape) >= 8 and (share > max(0.3, 10 * samples / operator.rows)).any():
         raise InputError(
             "y has its energy in the centre, but MaskedFourier has DC at [0, 0]. Pass "
@@ -47,8 +47,9 @@ def _refuse_seams(taps: Tensor, y: Tensor) -> None:
     if y.shape[-1] < 16:
         return
     # How much more a blurred step bends where it bends most than it does everywhere else.
-    bends = abs2(torch.nn.functional.pad(taps, (1, 1)).diff()).sort(descending=True).values
-    peak, rest = bends[:2].sum(), bends[2:].sum()
+    bends = abs2(torch.nn.functional.pad(taps, (1, 1)).diff())
+    peak = (bends[1:] + bends[:-1]).max()
+    rest = bends.sum() - peak
     shown = abs2(curvature(y, -1)).mean(-2)
     seam, inner = shown[..., 0] + shown[..., -1], shown[..., 1:-1]
     near = inner[..., : len(taps)].sum(-1) + inner[..., -len(taps) :].sum(-1)

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from unrolled_vamp.core.messages import Correction, Message
+from unrolled_vamp.core.messages import Bounds, Correction, Message
 from unrolled_vamp.core.tensors import abs2
+from unrolled_vamp.core.values import Tunable
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.layers.onsager import Measured, Rule
 from unrolled_vamp.operators.base import Problem
@@ -41,6 +42,25 @@ class Levelled(Measured):
         variance = operator.error_variance(message, problem)
         variance = variance * profile.level_factor if profile.levels else variance
         return state._replace(message=self._bounded(message._replace(variance=variance), problem))
+
+
+class Relaxed(Levelled):
+    """The same with learned factors on t₁ and α₁. Small blocks gain from a weaker Onsager term."""
+
+    def __init__(self, damping: Tunable, bounds: Bounds, measure_variance: bool) -> None:
+        super().__init__(damping, bounds, measure_variance)
+        self.caution, self.share = Tunable(1.0), Tunable(0.75)
+
+    def to_denoiser(self, linear: Correction, state: State, problem: Problem) -> Message:
+        noisy = super().to_denoiser(linear, state, problem)
+        return noisy._replace(variance=noisy.variance * self.caution.like(noisy.variance))
+
+    def to_lmmse(
+        self, new: State, old: State, linear: Correction | None, problem: Problem
+    ) -> State:
+        assert new.divergence is not None
+        weaker = new._replace(divergence=new.divergence * self.share.like(new.divergence))
+        return super().to_lmmse(weaker, old, linear, problem)._replace(divergence=new.divergence)
 
 
 class _Settings(NamedTuple):

@@ -156,7 +156,8 @@ class Collages:
         return angle.cos() * self.columns + angle.sin() * self.rows
 
     def _uniform(self, count: int, low: float, high: float) -> Tensor:
-        return self.tiles.new_empty(count, 1, 1).uniform_(low, high, generator=self.generator)
+        draws = self.tiles.real.new_empty(count, 1, 1)
+        return draws.uniform_(low, high, generator=self.generator)
 
     def _log_uniform(self, count: int, low: float, high: float) -> Tensor:
         return self._uniform(count, math.log(low), math.log(high)).exp()
