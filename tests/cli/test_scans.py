@@ -76,6 +76,15 @@ def test_a_colour_photograph_with_a_kernel_of_counts(run):
     assert np.load("v.npy").shape == photo.shape
 
 
+def test_patterns_of_zeros_and_ones(run):
+    patterns = np.random.default_rng(0).random((300, 32, 24)) < 0.5
+    x = phantom((32, 24))
+    np.save("patterns.npy", patterns.reshape(300, -1))
+    np.savetxt("y.txt", (patterns * x).sum((1, 2)))
+    run("y.txt --matrix patterns.npy --shape 32x24 --out x.mat")
+    assert psnr(read_array("x.mat"), x) > 33
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
