@@ -44,6 +44,11 @@ def test_slices_that_are_alike_or_from_one_coil_are_not_taken_for_coils():
         mri_scan(KSPACE[:, 0])
 
 
+def test_the_first_of_barts_two_sets_of_maps_is_used():
+    scan, sets = KSPACE[0].transpose(1, 2, 0)[None], np.stack([MAPS, 0 * MAPS], -1)
+    same_problems(mri_scan(scan, sets.transpose(1, 2, 0, 3)[None]), mri_scan(KSPACE[0], MAPS))
+
+
 def test_real_pairs_are_complex_and_empty_slices_are_left_out():
     same_problems(mri_scan(np.stack([KSPACE.real, KSPACE.imag], -1)), mri_scan(KSPACE))
     scan = mri_scan(KSPACE * np.array([1, 0, 1])[:, None, None, None])

@@ -1,6 +1,7 @@
 """Which axis of an array of k-space is which, and whether it is laid out as scanners do it."""
 
 import itertools
+import logging
 import math
 import warnings
 
@@ -100,6 +101,9 @@ def _has_centre(y: Tensor) -> bool:
 def arrange_maps(maps: np.ndarray, shape: tuple[int, ...], order: list[int]) -> np.ndarray:
     """The maps, to broadcast against k-space that had this shape before it was put in order."""
     arranged = tuple(shape[axis] for axis in order)
+    if maps.shape[:4] == shape[:4] and maps.shape[4:5] == (2,) != shape[4:5]:
+        logging.getLogger(__name__).info("Of BART's two sets of maps, the first is used.")
+        maps = maps[:, :, :, :, :1] if len(shape) > 4 else maps[:, :, :, :, 0]
     padded = maps.shape + (1,) * (len(shape) - maps.ndim)  # BART leaves out its last axes.
     if len(padded) == len(shape) and all(
         padded[axis] == shape[axis] or (padded[axis] == 1 and axis in order[:-3]) for axis in order
@@ -115,7 +119,7 @@ def arrange_maps(maps: np.ndarray, shape: tuple[int, ...], order: list[int]) -> 
     raise InputError(
         f"The maps have shape {describe_shape(maps.shape)}, but the k-space needs "
         f"{describe_shape(arranged[-3:])}, or one such for each slice. Leave them out to have them "
-        "found, or make one set, as `bart ecalib -m1` does."
+        "found."
     )
 
 
