@@ -1,6 +1,6 @@
 """How accurate, how honest and how fast ``reconstruct`` is.
 
-python benchmarks/robustness.py [problems networks real calibration speed scaling] [--seed S]
+python benchmarks/robustness.py [problems networks real calibration speed hopeless scaling]
 """
 
 import argparse
@@ -95,6 +95,23 @@ def speed(count, seed):
         print(f"{name}: {min(times):.2f} s, {decibels(nmse(estimate, x).mean()):.1f} dB")
 
 
+def hopeless(count, seed):
+    """The cost of signals that cannot be recovered, over that of standard ones."""
+    names = "standard", "density 0.45", "0 dB", "10 dB"
+    drawn = [PROBLEMS[name].draw(count, seed) for name in names]
+    recover = uvamp.Reconstructor(drawn[0][0])
+    for size in count, 1:
+        costs = np.full((len(names), 2), np.inf)
+        for _ in range(3):
+            for cost, (_, _, y) in zip(costs, drawn, strict=True):
+                start = time.process_time()
+                results = [recover(y[i : i + size]) for i in range(0, 5 if size == 1 else 1)]
+                iterations = np.mean([result.iterations.numpy() for result in results])
+                cost[:] = np.minimum(cost, [time.process_time() - start, iterations])
+        for name, (seconds, iterations) in zip(names[1:], costs[1:] / costs[0], strict=True):
+            print(f"{name}, {size} at a time: {seconds:.1f}× the time, {iterations:.1f}× the steps")
+
+
 def run_command(folder, name):
     """Seconds, and the peak memory in MB, of the command in this process."""
     for stem in ("warm-up", name):
@@ -121,9 +138,8 @@ def scaling(count, seed):
 
 
 if __name__ == "__main__":
-    parts = {
-        part.__name__: part for part in (problems, networks, real, calibration, speed, scaling)
-    }
+    every = problems, networks, real, calibration, speed, hopeless, scaling
+    parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--count", type=int, default=200, help="signals per problem")

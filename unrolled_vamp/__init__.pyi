@@ -94,6 +94,7 @@ from .tasks.imaging.operators.calibration import whiten_coils as whiten_coils
 from .tasks.imaging.operators.coils import MultiCoil as MultiCoil
 from .tasks.imaging.operators.radon import Radon as Radon
 from .tasks.imaging.unet import UNetDenoiser as UNetDenoiser
+from .tasks.regression.classifier import VAMPClassifier as VAMPClassifier
 from .tasks.regression.regressor import VAMPRegressor as VAMPRegressor
 from .tasks.signals.convolutional import ConvDenoiser as ConvDenoiser
 from .tasks.signals.learned import LearnedPrior as LearnedPrior

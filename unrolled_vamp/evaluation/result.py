@@ -1,6 +1,7 @@
 """What a recovery returns: the estimate, and how good it is."""
 
 import dataclasses
+from collections.abc import Callable
 from statistics import NormalDist
 from typing import Any
 
@@ -51,20 +52,38 @@ class Assessment:
         return summarize(self.verdict)
 
 
+class _OnDemand:
+    """A field that may be given as a function of its name, to be called when it is first read."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, instance: Any, owner: type) -> Tensor:
+        if instance is None:  # This tells dataclasses that it has no default.
+            raise AttributeError(self.name)
+        fields = vars(instance)
+        if callable(fields[self.name]):
+            fields[self.name] = fields[self.name](self.name)
+        return fields[self.name]
+
+    def __set__(self, instance: Any, value: Tensor | Callable[[str], Tensor]) -> None:
+        vars(instance)[self.name] = value
+
+
 @dataclasses.dataclass(repr=False, eq=False)
 class Recovery(Assessment):
     """The result of :func:`reconstruct`."""
 
     iterations: Tensor
     """How many iterations each signal took over all attempts, shaped (*batch,)."""
-    inclusion: Tensor
-    """The probability that each entry (each coefficient, in a basis) is not zero."""
-    unbiased: Tensor
-    """x plus roughly Gaussian error: the centre of the confidence intervals."""
-    standard_error: Tensor
-    """That error's deviation, shaped as the estimate."""
     undetermined: Tensor
     """Which unknowns (coefficients, in a basis) have a zero or a duplicate column, shaped (N,)."""
+    inclusion: _OnDemand = _OnDemand()
+    """The probability that each entry (each coefficient, in a basis) is not zero."""
+    unbiased: _OnDemand = _OnDemand()
+    """x plus roughly Gaussian error: the centre of the confidence intervals."""
+    standard_error: _OnDemand = _OnDemand()
+    """That error's deviation, shaped as the estimate."""
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         """The lower and upper ends of a confidence interval for each entry of x.

@@ -72,13 +72,14 @@ def belief_after(linear: Correction, r: Tensor, observed: Problem) -> Message:
 
 def size_doubt(
     likelihood: Likelihood | None, problem: Problem, estimate: Tensor, variance: Tensor
-) -> Tensor | float:
-    """The NMSE that an estimate's size alone may cause, shaped (*batch,)."""
+) -> tuple[Tensor, Tensor]:
+    """The NMSE that an estimate's size alone is expected to cause, and may cause: (*batch,)."""
     if likelihood is None or likelihood.fits_noise:
-        return 0.0
+        none = torch.zeros_like(problem.noise_variance).squeeze(-1)
+        return none, none
     belief = belief_from(Message(estimate, variance.to(problem.power.dtype)), problem)
     size = size_test(likelihood, problem, _guarded(belief, problem))
-    return (size.spread + size.offset).squeeze(-1)
+    return size.spread.squeeze(-1), (size.spread + size.offset).squeeze(-1)
 
 
 def _guarded(message: Message, problem: Problem) -> Message:

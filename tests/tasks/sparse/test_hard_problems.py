@@ -134,3 +134,8 @@ def test_intervals_cover_and_probabilities_are_calibrated():
 def test_predicted_error_is_within_a_decibel():
     result, error = solve("standard", 300)
     assert np.median(abs(decibels(result.predicted_nmse.numpy() / error))) < 1
+
+
+@pytest.mark.parametrize("name", ["density 0.45", "0 dB"])
+def test_a_hopeless_signal_is_given_up_early(name):
+    assert solve(name, 4)[0].iterations.sum() < 12 * solve("standard", 4)[0].iterations.sum()

@@ -173,3 +173,16 @@ def test_a_recording_that_is_only_sampled_is_not_vouched_for(shared_data):
     result = uvamp.reconstruct(A, x @ A.T, basis="dct")
     failed = np.square(result.estimate.numpy() - x).sum(1) > 0.1 * np.square(x).sum(1)
     assert failed.any() and not result.reliable[failed].any()
+
+
+def test_outcomes_near_separation_count_the_error_in_the_size_of_x():
+    rng = np.random.default_rng(0)
+    A, x = rng.standard_normal((800, 10)), rng.standard_normal((16, 10))
+    x *= 8 / np.linalg.norm(x, axis=1, keepdims=True)
+    result = uvamp.reconstruct(
+        A, rng.logistic(size=(16, 800)) < x @ A.T, likelihood=uvamp.Logistic()
+    )
+    assert (
+        abs(decibels(result.predicted_nmse.nanmean().item() / nmse(result.estimate, x).mean()))
+        < 2.5
+    )

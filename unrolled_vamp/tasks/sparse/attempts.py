@@ -9,7 +9,7 @@ from torch import Tensor
 from unrolled_vamp.core.messages import Message, resolution
 from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.core.values import Tunable
-from unrolled_vamp.evaluation.verdict import RELIABLE_NMSE
+from unrolled_vamp.evaluation.verdict import NOISY_SHARE, RELIABLE_NMSE
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.layers.onsager import Measured
 from unrolled_vamp.layers.tuning import BOUNDS, Tuning
@@ -28,11 +28,15 @@ from unrolled_vamp.tasks.sparse.audit import (
 )
 from unrolled_vamp.tasks.sparse.design import Design
 
+PRIORS = ("auto", "sparse", "mixture")
 TOLERANCE = 1e-5
 _CLEAR_NMSE = 1e-3
 _UNEVEN_WEIGHTS = 9.0
+_SLOW = 0.25
 # On a well-mixed matrix, a run that never settles is at the edge of recovery, and too sure.
 _UNSETTLED = 2.5
+# A run has stalled if, this far from the signal, t₁ keeps within a tenth for so many full steps.
+_FAR_NMSE, _PATIENCE = 0.2, 8
 
 Rows = TypeVar("Rows")
 Step = Callable[[Any, Problem], State]
@@ -72,7 +76,7 @@ def plan(design: Design, prior: str, likelihood: Likelihood | None) -> dict[Atte
     """The attempts in order, with their layers. A signal goes on only while it is unreliable."""
     family = "mixture" if prior == "mixture" else "sparse"
     attempts = [] if design.is_coherent else [Attempt(family, 0.85, 60)]
-    attempts += [Attempt(family, 0.5, 150), Attempt(family, 0.25, 300, 0.4, 1e-4)]
+    attempts += [Attempt(family, 0.5, 150), Attempt(family, _SLOW, 300, 0.4, 1e-4)]
     if prior == "auto" and not design.is_coherent:
         attempts.append(Attempt("mixture", 0.6, 100))
     if design.operator.singular_values.shape[0] < design.operator.columns:
@@ -89,6 +93,9 @@ class Outcome(NamedTuple):
     centre: Tensor
     """r₁, the unbiased estimate on which confidence intervals are centred."""
     centre_variance: Tensor
+    modes: Tensor
+    """Uᴴy, where y is restated under Gaussian noise if it has a likelihood."""
+    unreachable: Tensor
     noise_variance: Tensor
     iterations: Tensor
     converged: Tensor
@@ -150,6 +157,13 @@ def solve(
         rows = (wanted & ~best.is_good).nonzero().squeeze(1)
         if not len(rows):
             break
+        if attempt.damping == _SLOW and not design.is_coherent:
+            # On a well-mixed matrix, damping cannot move a run that noise or density holds.
+            is_noisy = (best.noise_variance > NOISY_SHARE * problem.output_power).squeeze(1)
+            is_held = best.converged & (is_noisy | (best.error > 2 * _FAR_NMSE * best.energy))
+            rows = rows[~is_held[rows]]
+        if not len(rows):
+            continue
         outcome = run(attempt, steps[attempt], design, take(problem, rows), likelihood)
         iterations = best.iterations.index_add(0, rows, outcome.iterations)
         if attempt is LINEAR:  # blind to sparsity, so only for estimates far worse than zero
@@ -164,12 +178,13 @@ def solve(
     return best
 
 
-def iterate(layer: Step, problem: Problem, limit: int) -> "_Stop":
-    """Run each signal until it converges or blows up. Also: its iterations, and which it was."""
-    power = problem.power
+def iterate(layer: Step, problem: Problem, attempt: Attempt) -> "_Stop":
+    """Run each signal until it comes to rest or blows up, and count its iterations."""
+    power, limit = problem.power, attempt.iterations
     state: Any = State.before(Message(problem.zeros(), power), problem)
     rows = torch.arange(len(power), device=power.device)
     finished, before = [], state
+    anchor, since = power.squeeze(1), torch.zeros_like(rows)
     for iteration in range(1, limit + 1):
         earlier = before.estimate, state.estimate
         before, state = state, layer(state, problem)
@@ -181,6 +196,13 @@ def iterate(layer: Step, problem: Problem, limit: int) -> "_Stop":
         enough = (1e-3 * error).clamp(energy * (resolution(power.dtype) / 4), energy * TOLERANCE**2)
         settled = (state.noisy.variance > 0.95 * before.noisy.variance).squeeze(1)
         converged = settled & (change <= enough)
+        if (is_poor := error > 2 * RELIABLE_NMSE * energy).any():
+            level = state.noisy.variance.squeeze(1)
+            is_near = is_poor & ((level - anchor).abs() < 0.1 * anchor)
+            anchor, since = anchor.where(is_near, level), since.where(is_near, iteration)
+            is_still = is_near & (change <= 1e-6 * error)
+            has_stalled = since <= iteration - _PATIENCE / attempt.damping
+            converged |= is_still | has_stalled & (error > _FAR_NMSE * energy)
         done = converged | ~energy.isfinite() | (iteration == limit)
         if done.any() or not len(rows):
             stopped, going = done.nonzero().squeeze(1), (~done).nonzero().squeeze(1)
@@ -190,6 +212,7 @@ def iterate(layer: Step, problem: Problem, limit: int) -> "_Stop":
                 break
             rows, state, problem = rows[going], take(state, going), take(problem, going)
             before = before._replace(estimate=before.estimate[going])
+            anchor, since = anchor[going], since[going]
     stops = join(finished)
     return take(stops, stops.rows.argsort())
 
@@ -206,7 +229,7 @@ def run(
     attempt: Attempt, layer: Step, design: Design, problem: Problem, likelihood: Likelihood | None
 ) -> Outcome:
     """Make one attempt, and check what it says of its own error."""
-    _, state, earlier, iterations, converged = iterate(layer, problem, attempt.iterations)
+    _, state, earlier, iterations, converged = iterate(layer, problem, attempt)
     assert state.tuned is not None and state.noise_variance is not None
     noise = state.noise_variance
     checked = health(Run(problem._replace(noise_variance=noise), state, earlier), likelihood)
@@ -248,6 +271,8 @@ def run(
         active,
         state.noisy.value,
         centre_variance,
+        problem.prepared,
+        design.operator.unreachable(problem),
         noise,
         iterations,
         converged,

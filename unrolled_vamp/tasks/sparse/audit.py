@@ -27,7 +27,8 @@ def support_error(state: State, problem: Problem, active: Tensor) -> Tensor:
     explain y as well as the support does, or the support itself is nearly singular.
     """
     assert state.noise_variance is not None
-    sizes = (active > 0.5).sum(1).clamp_min(1)
+    # Far more columns than the rank are as undetermined as twice the rank, and cost their cube.
+    sizes = (active > 0.5).sum(1).clamp(1, 2 * problem.operator.rank)
     error = torch.empty_like(active, dtype=torch.float64)
     count = max(1, _WORKING_ENTRIES // (int(sizes.max()) * active.shape[1]))
     for rows in sizes.argsort().split(count):

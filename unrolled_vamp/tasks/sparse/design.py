@@ -1,5 +1,7 @@
 """A matrix in the form that self-tuning needs: unit columns, none of them zero or repeated."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -24,7 +26,12 @@ class Design:
     (2, [True, True, True, False])
     """
 
-    def __init__(self, matrix: Tensor, rounding: float = 0.0) -> None:
+    def __init__(
+        self,
+        matrix: Tensor,
+        rounding: float = 0.0,
+        factorize: Callable[[Tensor], tuple[Tensor, Tensor, Tensor]] = factorize,
+    ) -> None:
         matrix = to_double(matrix.detach())
         largest = matrix.abs().amax(0)
         self.is_zero = largest == 0
@@ -64,6 +71,17 @@ class Design:
         variance = (variance + abs2(estimate) * (1 - share)) * (abs2(self.inverse) * share)
         typical = (abs2(mean) + variance).sum(1, keepdim=True) / (~self.is_zero).sum()
         return mean, torch.where(self.is_zero, typical, variance)
+
+    def expand_interval(self, centre: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        """The centre and variance of each unknown's confidence interval, in float64.
+
+        That of a parallel column reaches from none of their coefficient to all of it.
+        """
+        centre, variance = to_double(centre)[:, self.group], variance.double()[:, self.group]
+        is_shared = self.copies > 1
+        centre = centre.where(~is_shared, centre / 2)
+        variance = (variance + abs2(centre) * is_shared) * abs2(self.inverse)
+        return centre * self.inverse, variance.masked_fill(self.is_zero, torch.inf)
 
     def expand_inclusion(self, active: Tensor) -> Tensor:
         """P(x ≠ 0 | y) for each unknown: behind a zero column, the signal's density."""

@@ -29,11 +29,11 @@ from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.convert import as_matrix
 from unrolled_vamp.priors.mixtures import Gaussian
 from unrolled_vamp.tasks.signals.recovery import recover
-from unrolled_vamp.tasks.sparse.attempts import plan, solve
+from unrolled_vamp.tasks.sparse.attempts import PRIORS, plan, solve
 from unrolled_vamp.tasks.sparse.bases import basis_matrix
 from unrolled_vamp.tasks.sparse.design import Design
+from unrolled_vamp.tasks.sparse.inclusions import Evidence, Inclusions
 
-PRIORS = ("auto", "sparse", "mixture")
 _USUAL_ITERATIONS = 18
 _NOISE_SLACK = 2.0
 _SKIPPED = 30.0  # Where entries are skipped, only a fit to 30 dB shows that x is truly sparse.
@@ -156,8 +156,13 @@ class Reconstructor:
                     fields[name] = y.new_empty((len(rows), *values.shape[1:]), dtype=values.dtype)
                 fields[name][start : start + len(values)] = values
         fields["noise_variance"] *= parts
+        evidence = Evidence(*map(fields.pop, Evidence._fields))
+        inclusions = Inclusions(self.design, self.basis, evidence, batch, self.shapes.input_shape)
         shaped = {name: f.reshape((*batch, *f.shape[1:])) for name, f in fields.items()}
-        return Recovery(**shaped, undetermined=self.design.undetermined.to(y.device))
+        later: dict[str, Any] = dict.fromkeys(
+            ("inclusion", "unbiased", "standard_error"), inclusions
+        )
+        return Recovery(**shaped, **later, undetermined=self.design.undetermined.to(y.device))
 
     def _recover(self, y: Tensor, floor: float) -> dict[str, Tensor]:
         design, likelihood, eps = self.design, self._network.likelihood, torch.finfo(y.dtype).eps
@@ -177,21 +182,20 @@ class Reconstructor:
         problem = self._network.measure(y, noise_variance=noise)
         best = solve(design, self._steps, problem, solvable.squeeze(1), likelihood)
         estimate, variance = design.expand(best.estimate, best.variance)
-        unbiased, spread = design.expand(best.centre, best.centre_variance)
-        spread = spread.masked_fill(design.is_zero, torch.inf)
-        inclusion = design.expand_inclusion(best.active)
         if self.basis is not None:
-            estimate, unbiased = (matmul(c, self.basis.T) for c in (estimate, unbiased))
-            gains = abs2(self.basis).T
-            spread = spread.nan_to_num(posinf=0) @ gains
-            spread = spread.masked_fill(gains[design.is_zero].sum(0) > 1e-24, torch.inf)
-            variance = variance @ gains
+            estimate, variance = matmul(estimate, self.basis.T), variance @ abs2(self.basis).T
 
-        error, energy = variance.sum(1), abs2(estimate).sum(1)
+        # Near separation, most of the error is in the size of x, which VAMP's variances miss.
+        energy = abs2(estimate).sum(1)
+        doubt, worst = size_doubt(likelihood, problem, best.estimate, best.variance)
+        is_unscaled = (worst > RELIABLE_NMSE) & (variance.sum(1) <= RELIABLE_NMSE * energy)
+        doubt = doubt.nan_to_num(1.0).clamp_max(1) * ~is_unscaled
+        if likelihood is not None:
+            variance = variance + doubt.unsqueeze(1) * abs2(estimate)
+        error = variance.sum(1)
         finite, solvable = finite.squeeze(1), solvable.squeeze(1)
         error, is_zero = error * solvable, design.is_zero.any()
         noise_share = (best.noise_variance / problem.output_power).squeeze(1)
-        is_unscaled = size_doubt(likelihood, problem, best.estimate, best.variance) > RELIABLE_NMSE
         # What was taken for noise, beyond the noise that is known, may be a dense part of x.
         unseen = (
             noise_share - _NOISE_SLACK * (problem.noise_variance / problem.output_power)[:, 0]
@@ -210,7 +214,7 @@ class Reconstructor:
                 ),
                 (best.ambiguous, Verdict.AMBIGUOUS),
                 (best.weak, Verdict.WEAK_COLUMNS),
-                (noise_share > NOISY_SHARE, Verdict.NOISY),
+                ((noise_share > NOISY_SHARE) | (3 * doubt * energy > error), Verdict.NOISY),
                 (True, Verdict.TOO_DENSE),
             ],
             blind_spots=[
@@ -219,19 +223,15 @@ class Reconstructor:
                 (error + unseen > RELIABLE_NMSE * energy, Verdict.UNKNOWN),
             ],
         )
-        signals = {
-            "estimate": estimate * scale,
-            "variance": variance * scale * scale,
-            "unbiased": unbiased * scale,
-            "standard_error": torch.where(spread.isinf(), spread, spread.sqrt() * scale),
-        }
-        numbers = {name: s.unflatten(1, self.shapes.input_shape) for name, s in signals.items()} | {
-            "inclusion": inclusion * scale.sign().where(scale >= 0, torch.nan),
+        numbers = {
+            "estimate": (estimate * scale).unflatten(1, self.shapes.input_shape),
+            "variance": (variance * scale * scale).unflatten(1, self.shapes.input_shape),
             "predicted_nmse": predicted,
             "noise_variance": (best.noise_variance * scale * scale).squeeze(1),
         }
         counts = {"verdict": verdict, "iterations": best.iterations * solvable}
-        return {name: to_precision(values, y) for name, values in numbers.items()} | counts
+        evidence = Evidence.of(design, best, noise * (likelihood is None), scale)._asdict()
+        return {name: to_precision(n, y) for name, n in numbers.items()} | counts | evidence
 
 
 def chunk_size(length: int, device: torch.device) -> int:

@@ -1,0 +1,235 @@
+"""How well the estimators predict real tables, and whether what they say of themselves is true.
+
+python benchmarks/regression.py [prediction selection independent classes scaling]
+
+The tables are in UNROLLED_VAMP_DATA/regression. Most of the time is the peers': `--peers ridge`
+runs one of them, and `--peers` none.
+"""
+
+import argparse
+import multiprocessing
+import os
+import resource
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+from sklearn import datasets, linear_model, metrics
+from sklearn.base import clone
+from sklearn.model_selection import KFold, StratifiedKFold
+from sklearn.preprocessing import StandardScaler
+
+import unrolled_vamp as uvamp
+
+FOLDER = Path(os.environ.get("UNROLLED_VAMP_DATA", "none")) / "regression"
+TABLES = "eyedata", "gasoline", "riboflavin", "wheat", "n3finemapping", "mice"
+TRAITS = ("n3finemapping", 3, 0.3), ("n3finemapping", 3, 0.8), ("wheat", 10, 0.5)
+CLASSES = "golub", "colon", "prostate", "breast_cancer", "wine", "iris", "digits"
+_PATH = {"cv": 5, "alphas": 30, "eps": 1e-2, "max_iter": 2000, "tol": 1e-3}
+PEERS = {
+    "ridge": linear_model.RidgeCV(alphas=np.logspace(-3, 6, 46)),
+    "Lasso": linear_model.LassoCV(**_PATH),
+    "elastic net": linear_model.ElasticNetCV(**_PATH),
+}
+
+
+def load(name):
+    if hasattr(datasets, f"load_{name}"):
+        return getattr(datasets, f"load_{name}")(return_X_y=True)
+    table = np.load(FOLDER / f"{name}.npz")
+    return (np.log if name == "colon" else np.float64)(table["X"]), table["y"]
+
+
+def out_of_fold(model, X, y, folds, answer):
+    """``answer(model, X)`` for each row from the fit that did not see it, and the fits' seconds."""
+    answers, seconds = [], 0.0
+    splits = list(folds.split(X, y))
+    for train, test in splits:
+        scaler = StandardScaler().fit(X[train])
+        features, start = scaler.transform(X[train]), time.process_time()
+        fitted = clone(model).fit(features, y[train])
+        seconds += time.process_time() - start
+        answers.append(answer(fitted, scaler.transform(X[test])))
+    return np.concatenate(answers)[np.concatenate([test for _, test in splits]).argsort()], seconds
+
+
+def prediction(options):
+    def answer(model, X):
+        claims = model.loo_error_, model.noise_variance_, model.reliable_
+        return np.c_[*model.predict(X, return_std=True), np.tile(claims, (len(X), 1))]
+
+    folds, inside = KFold(5, shuffle=True, random_state=options.seed), []
+    for name in options.tables or TABLES:
+        X, y = load(name)
+        answers, seconds = out_of_fold(uvamp.VAMPRegressor(), X, y, folds, answer)
+        mean, deviation, loo, noise, reliable = answers.T
+        error = np.mean((y - mean) ** 2)
+        inside.append(abs(y - mean) <= 1.96 * deviation)
+        line = (
+            f"{name}: R² {metrics.r2_score(y, mean):.3f}, {seconds:.1f} s, {inside[-1].mean():.1%} "
+            f"covered, reliable {reliable.mean():.0%}. Over the held-out error: leave-one-out "
+            f"{loo.mean() / error:.2f}, noise {noise.min() / error:.2f} or more"
+        )
+        for peer in PEERS:
+            if peer in options.peers and (peer == "ridge" or name != "mice"):
+                mean, seconds = out_of_fold(PEERS[peer], X, y, folds, lambda m, X: m.predict(X))
+                line += f"; {peer} {metrics.r2_score(y, mean):.3f}, {seconds:.1f} s"
+        print(line, flush=True)
+    print(f"95% intervals, pooled: {np.concatenate(inside).mean():.1%}")
+
+
+def traits(X, effects, explained, count, rng):
+    """Gaussian effects of standardized columns, and the traits that they explain a share of."""
+    beta = np.zeros((count, X.shape[1]))
+    for row in beta:
+        row[rng.choice(len(row), effects, replace=False)] = rng.standard_normal(effects)
+    beta *= np.sqrt(explained / (X @ beta.T).var(0))[:, None]
+    return beta, X @ beta.T + np.sqrt(1 - explained) * rng.standard_normal((len(X), count))
+
+
+def susie(X, y, effects=10):
+    """The inclusions of SuSiE (Wang et al. 2020), with its variances fitted, for centred data."""
+    gram, match, n = X.T @ X, X.T @ y, len(y)
+    lengths, noise = gram.diagonal(), y.var()
+    grid = np.r_[0, np.geomspace(1e-4, 2, 20) * y.var()][:, None]
+    chances, means, squares, fits = np.zeros((4, effects, len(gram)))
+    for _ in range(100):
+        before = chances.copy()
+        for i in range(effects):
+            estimate, spread = (match - fits.sum(0) + fits[i]) / lengths, noise / lengths
+            gains = grid / (grid + spread)
+            logs = (np.log1p(-gains) + gains * estimate**2 / spread) / 2
+            odds = np.exp(logs - logs.max())
+            best = odds.sum(1).argmax()
+            chances[i] = odds[best] / odds[best].sum() * (best > 0)
+            means[i] = chances[i] * gains[best] * estimate
+            squares[i] = chances[i] * gains[best] * (gains[best] * estimate**2 + spread)
+            fits[i] = gram @ means[i]
+        misfit = np.sum((y - X @ means.sum(0)) ** 2) - (means * fits).sum()
+        noise = (misfit + (squares * lengths).sum()) / n
+        if abs(chances - before).max() < 1e-3:
+            break
+    return 1 - (1 - chances).prod(0)
+
+
+def confident(inclusion, beta):
+    sure = np.asarray(inclusion) > 0.95
+    return f"{(sure & (beta != 0)).sum()} of {sure.sum()} true"
+
+
+def covered(lower, upper, beta):
+    inside = (np.asarray(lower) <= beta) & (beta <= np.asarray(upper))
+    return f"intervals cover {inside[beta != 0].mean():.1%} of effects, {inside.mean():.1%} of all"
+
+
+def compare(X, beta, y):
+    """Print what both entry points claim for these traits. Returns the regressor."""
+    model = uvamp.VAMPRegressor().fit(X, y)
+    sets = [
+        (b[s].any(), len(s))
+        for b, each in zip(beta, model.credible_sets_, strict=True)
+        for s in each
+    ]
+    holds, sizes = np.reshape(sets, (-1, 2)).T
+    intervals = covered(*np.moveaxis(model.coef_interval(), -1, 0), beta)
+    print(f"  regressor: {confident(model.inclusion_, beta)}; {intervals}")
+    print(f"    {holds.sum()} of {len(holds)} sets hold an effect; median size {np.median(sizes)}")
+    result = uvamp.reconstruct(X, y.T)
+    intervals = covered(*result.interval(), beta)
+    print(f"  reconstruct: {confident(result.inclusion, beta)}; {intervals}", flush=True)
+    return model
+
+
+def selection(options):
+    rng = np.random.default_rng(options.seed)
+    for name, effects, explained in TRAITS:
+        X = StandardScaler().fit_transform(load(name)[0])
+        beta, y = traits(X, effects, explained, options.count, rng)
+        print(f"{name}, {effects} effects that explain {explained:.0%}")
+        compare(X, beta, y)
+        print(f"  SuSiE: {confident([susie(X, each - each.mean()) for each in y.T], beta)}")
+
+
+def independent(options):
+    rng, count = np.random.default_rng(options.seed), options.count
+    X = rng.standard_normal((200, 400))
+    beta, y = traits(X, 10, 0.8, count, rng)
+    print("independent columns, 200×400, 10 effects that explain 80%")
+    model = compare(X, beta, y)
+    ratio = np.median(model.standard_error_ / uvamp.reconstruct(X, y.T).standard_error.numpy())
+    print(f"  the regressor's intervals over VAMP's own: {ratio:.3f}")
+
+    X = rng.standard_normal((100, 50))
+    X[:, 1] = 0.995 * X[:, 0] + np.sqrt(1 - 0.995**2) * X[:, 1]
+    print("two columns correlated 0.995, of which the first has the effect")
+    compare(X, np.tile(np.eye(50)[0], (count, 1)), X[:, :1] + rng.standard_normal((100, count)))
+    for shape in (60, 10), (100, 200), (60, 1000):
+        X, y = rng.standard_normal(shape), rng.standard_normal((shape[0], count))
+        model = uvamp.VAMPRegressor().fit(X, y)
+        sure = [
+            (np.asarray(p) > 0.95).any(1).sum()
+            for p in (model.inclusion_, uvamp.reconstruct(X, y.T).inclusion)
+        ]
+        print(
+            f"noise, {shape}: of {count} targets, {sure[0]} get an inclusion above 0.95 "
+            f"({sure[1]} in reconstruct), and {model.reliable_.sum()} are called reliable"
+        )
+
+
+def classes(options):
+    folds = StratifiedKFold(5, shuffle=True, random_state=options.seed)
+    for name in options.tables or CLASSES:
+        X, y = load(name)
+        models = {"VAMP": uvamp.VAMPClassifier()}
+        binary = len(set(y)) == 2
+        for ratio in ((1, 0) if binary else (0,)) if "logistic" in options.peers else ():
+            models[f"ℓ{2 - ratio}"] = linear_model.LogisticRegressionCV(
+                Cs=np.logspace(-3, 3, 7),
+                cv=3,
+                l1_ratios=[ratio],
+                scoring="neg_log_loss",
+                solver="liblinear" if binary else "lbfgs",
+            )
+        figures = []
+        for label, model in models.items():
+            chances, seconds = out_of_fold(model, X, y, folds, lambda m, X: m.predict_proba(X))
+            figures.append(f"{label} {metrics.log_loss(y, chances):.3f}, {seconds:.1f} s")
+        print(f"{name}, log-loss: {'; '.join(figures)}", flush=True)
+
+
+def cost(model, X, y):
+    """A fit's seconds, and the megabytes by which it raises this process's peak."""
+    clone(model).fit(X[:50, :5], y[:50])
+    start, before = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    model.fit(X, y)
+    after = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return time.process_time() - start, (after - before) / 1e3
+
+
+def scaling(options):
+    """Ten times the columns of a wide table, and ten times the rows of a tall one."""
+    rng = np.random.default_rng(options.seed)
+    for model in uvamp.VAMPRegressor(), uvamp.VAMPClassifier():
+        for shape in (300, 2000), (300, 20000), (3000, 100), (30000, 100):
+            X = rng.standard_normal(shape)
+            X[:, 1:] += X[:, :-1]
+            y = traits(X, 10, 0.7, 1, rng)[1][:, 0]
+            y = y if isinstance(model, uvamp.VAMPRegressor) else y > 0
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                seconds, megabytes = pool.apply(cost, (model, X, y))
+            print(f"{model}, {shape}: {seconds:.1f} s, {megabytes:.0f} MB", flush=True)
+
+
+if __name__ == "__main__":
+    parts = {p.__name__: p for p in (prediction, selection, independent, classes, scaling)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--peers", nargs="*", default=[*PEERS, "logistic"])
+    parser.add_argument("--tables", nargs="*")
+    parser.add_argument("--count", type=int, default=40, help="simulated traits per setting")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")
+    for part in arguments.parts:
+        parts[part](arguments)
