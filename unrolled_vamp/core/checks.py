@@ -74,7 +74,8 @@ def check_names(name: str, value: Any, known: Collection[str]) -> tuple[str, ...
 def check_finite(name: str, array: Any) -> Tensor:
     """A tensor with no NaN and no infinity."""
     tensor = as_tensor(array, name)
-    if is_concrete(tensor) and not tensor.isfinite().all():
+    # A finite sum settles it in one pass, with no array of flags.
+    if is_concrete(tensor) and not (tensor.detach().sum().isfinite() or tensor.isfinite().all()):
         place = (~tensor.isfinite()).nonzero()[0].tolist()
         raise InputError(f"{name} holds {tensor[tuple(place)].item()} at index {place}.")
     return tensor
