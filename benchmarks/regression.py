@@ -1,6 +1,6 @@
 """How well the estimators predict real tables, and whether what they say of themselves is true.
 
-python benchmarks/regression.py [prediction selection independent classes scaling]
+python benchmarks/regression.py [prediction refits selection independent classes scaling]
 
 The tables are in UNROLLED_VAMP_DATA/regression. Most of the time is the peers': `--peers ridge`
 runs one of them, and `--peers` none.
@@ -56,20 +56,21 @@ def out_of_fold(model, X, y, folds, answer):
 
 def prediction(options):
     def answer(model, X):
-        claims = model.loo_error_, model.noise_variance_, model.reliable_
+        claims = model.noise_variance_, model.reliable_
         return np.c_[*model.predict(X, return_std=True), np.tile(claims, (len(X), 1))]
 
     folds, inside = KFold(5, shuffle=True, random_state=options.seed), []
     for name in options.tables or TABLES:
         X, y = load(name)
         answers, seconds = out_of_fold(uvamp.VAMPRegressor(), X, y, folds, answer)
-        mean, deviation, loo, noise, reliable = answers.T
+        mean, deviation, noise, reliable = answers.T
+        loo = uvamp.VAMPRegressor().fit(X, y).loo_error_
         error = np.mean((y - mean) ** 2)
         inside.append(abs(y - mean) <= 1.96 * deviation)
         line = (
             f"{name}: R² {metrics.r2_score(y, mean):.3f}, {seconds:.1f} s, {inside[-1].mean():.1%} "
             f"covered, reliable {reliable.mean():.0%}. Over the held-out error: leave-one-out "
-            f"{loo.mean() / error:.2f}, noise {noise.min() / error:.2f} or more"
+            f"{loo / error:.2f}, noise {noise.min() / error:.2f} or more"
         )
         for peer in PEERS:
             if peer in options.peers and (peer == "ridge" or name != "mice"):
@@ -77,6 +78,15 @@ def prediction(options):
                 line += f"; {peer} {metrics.r2_score(y, mean):.3f}, {seconds:.1f} s"
         print(line, flush=True)
     print(f"95% intervals, pooled: {np.concatenate(inside).mean():.1%}")
+
+
+def refits(options):
+    """The leave-one-out error that a fit reports, over the one from a fit without each row."""
+    for name in options.tables or TABLES[:3]:
+        X, y = load(name)
+        mean, _ = out_of_fold(uvamp.VAMPRegressor(), X, y, KFold(len(y)), lambda m, X: m.predict(X))
+        ratio = uvamp.VAMPRegressor().fit(X, y).loo_error_ / np.mean((y - mean) ** 2)
+        print(f"{name}: leave-one-out, reported over refitted: {ratio:.2f}", flush=True)
 
 
 def traits(X, effects, explained, count, rng):
@@ -222,7 +232,7 @@ def scaling(options):
 
 
 if __name__ == "__main__":
-    parts = {p.__name__: p for p in (prediction, selection, independent, classes, scaling)}
+    parts = {p.__name__: p for p in (prediction, refits, selection, independent, classes, scaling)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--peers", nargs="*", default=[*PEERS, "logistic"])

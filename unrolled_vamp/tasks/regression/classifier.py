@@ -33,8 +33,8 @@ class VAMPClassifier(ClassifierMixin, BaseEstimator):
     """P(class c | x) ∝ exp(x · β_c + b_c), for two classes or more.
 
     VAMP fits β under priors from sparse to dense and from weak to strong, all in one batch. Its
-    message to a row predicts that row as if it were left out, and those predictions weigh the
-    priors and calibrate the result. Features need no scaling, and there is no penalty to choose.
+    message to a row predicts that row as if it were left out, and those predictions calibrate
+    and weigh the priors. Features need no scaling, and there is no penalty to choose.
 
     Attributes:
         classes_: the labels, sorted.
@@ -65,8 +65,8 @@ class VAMPClassifier(ClassifierMixin, BaseEstimator):
         scored = np.arange(int(len(classes) == 2), len(classes))
         indicators = torch.from_numpy(labels == scored[:, None]).double()
         coefficients, intercepts, left_out = _candidates(design, indicators)
-        weights = _weights(left_out, indicators)
-        weights *= _sharpness(torch.tensordot(weights, left_out, 1), indicators)
+        factors = _sharpness(left_out, indicators)
+        weights = factors * _weights(factors[:, None, None] * left_out, indicators)
         mean = torch.tensordot(weights, coefficients, 1)
         self.classes_, self.coef_ = classes, design.expand(mean, mean)[0].numpy()
         self.intercept_ = (weights @ intercepts.squeeze(2)).numpy() - self.coef_ @ centre
@@ -148,7 +148,7 @@ def _weights(left_out: Tensor, y: Tensor) -> Tensor:
 
 
 def _sharpness(left_out: Tensor, y: Tensor) -> Tensor:
-    """The factor that calibrates these scores. Its prior keeps separable classes finite."""
+    """The factor that calibrates each prior's scores. It is finite for separable classes."""
     logs = torch.linspace(-2.5, 2.5, 101, dtype=y.dtype)
     losses = torch.stack([_loss(factor * left_out, y) for factor in logs.exp()])
-    return ((-losses - 0.7 * logs.square()).softmax(0) @ logs).exp()
+    return ((-losses.T - logs.square() / 2).softmax(1) @ logs).exp()  # The log is N(0, 1) a priori.

@@ -43,11 +43,17 @@ def predictor(
     weights = np.array([fit.weights for fit in fits])
     sparse = np.zeros((len(fits), len(model.columns)))
     residuals, free = np.empty_like(weights), leverage.under(weights)
+    bases = []
     for index, (fit, (mean, root)) in enumerate(zip(fits, solved, strict=True)):
         members = model.columns[fit.choice.support]
         sparse[index, fit.choice.support] = mean
         residuals[index] = fit.weights * (signal.modes - mean @ members)
-        free[index] -= np.square((root.T @ members * fit.weights) @ leverage.left.T).sum(0)
+        bases.append(root.T @ members * fit.weights)
+    for batch in np.array_split(np.arange(len(fits)), 1 + sum(map(len, bases)) * len(y) // 2**21):
+        if len(batch):  # Many supports' leverages at once take one pass over U.
+            owners = np.repeat(batch, [len(bases[index]) for index in batch])
+            rows = np.vstack([bases[index] for index in batch]) @ leverage.left.T
+            free[batch] -= (owners == batch[:, None]) @ np.square(rows)
     backgrounds = model.backgrounds[[choice.level for choice in choices]]
     mean = sparse.mean(0) + model.columns @ (backgrounds @ residuals / len(fits))
 
@@ -55,8 +61,9 @@ def predictor(
     errors, expected = _left_out(fits, outside + residuals @ leverage.left.T, free.clip(1e-14))
     ridge, ridge_errors = _ridge(model, signal, outside, leverage)
     gap = errors - ridge_errors
-    share = np.clip(errors @ gap / max(gap @ gap, 1e-300), 0, 1)
-    errors = errors - share * gap
+    share = _share(errors, gap)
+    # The share and the ridge were fitted to these errors, which flatters them (Akaike 1969).
+    errors = (errors - share * gap) * (1 + 4 / len(y)) ** 0.5
     return Predictor(
         mean + share * (ridge - mean),
         _draw(fits, solved) - mean,
@@ -69,16 +76,30 @@ def predictor(
 def _left_out(fits: list[Fit], residuals: np.ndarray, free: np.ndarray) -> tuple[np.ndarray, ...]:
     """Each row's error without that row, and its expected square.
 
-    Given a support that is exact. Over supports, a draw counts by how little it needs the row.
+    Given a support that is exact. The row also helped to choose the supports, which is undone in
+    two ways: a draw counts by how little it needs the row, and the draws' scatter adds to the row's
+    leverage. Both fall short with few draws, so the larger error stands.
     """
     errors, rows = residuals / free, fits[0].model.rows
     misfits = np.array([[fit.misfit] for fit in fits])
     kept = (1 - residuals * errors / misfits).clip(1e-12)
     logs = (np.log(misfits / free) - (rows - 1) * np.log(kept)) / 2
     counts = np.exp(logs - logs.max(0))
-    mean = np.average(errors, 0, counts)
-    spread = misfits * kept / max(rows - 3, 1) / free + (errors - mean) ** 2
-    return mean, np.average(spread, 0, counts)
+    spread = misfits * kept / max(rows - 3, 1) / free
+    weighed = np.average(errors, 0, counts)
+    inflated = errors.mean(0) / (1 - errors.var(0) / spread.mean(0)).clip(0.3)
+    expected = np.average(spread + (errors - weighed) ** 2, 0, counts)
+    return np.where(abs(weighed) > abs(inflated), weighed, inflated), expected
+
+
+def _share(errors: np.ndarray, gap: np.ndarray) -> float:
+    """The posterior mean of the a in [0, 1] that leaves errors − a · gap. The best a overfits."""
+    near_end = np.geomspace(1e-12, 0.5, 200)
+    shares = np.r_[0, near_end, 1 - near_end[::-1], 1]
+    squares = errors @ errors - 2 * shares * (errors @ gap) + shares**2 * (gap @ gap)
+    logs = -len(errors) / 2 * np.log(squares.clip(1e-300))
+    density = np.exp(logs - logs.max())
+    return float(np.trapezoid(shares * density, shares) / np.trapezoid(density, shares))
 
 
 def _ridge(

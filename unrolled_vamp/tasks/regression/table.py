@@ -26,7 +26,7 @@ def centred(samples: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.nd
     mean = weights @ samples / weights.sum()
     low, high = samples.min(0), samples.max(0)
     deviations = samples - mean
-    deviations *= high - low > _ROUNDING * np.maximum(-low, high)
+    deviations[:, high - low <= _ROUNDING * np.maximum(-low, high)] = 0
     return deviations, mean
 
 
@@ -46,8 +46,12 @@ def weighted_rows(X: np.ndarray, y: np.ndarray, given: Any) -> tuple[np.ndarray,
         raise InputError("sample_weight is zero for all rows, or all but one. A fit needs two.")
     weights /= weights.max()
     merged, firsts = np.zeros(len(X)), dict[bytes, int]()
+    stride = 1 + X.shape[1] // 256  # A row is read whole only if these entries match another's.
     for row in np.flatnonzero(weights).tolist():
-        merged[firsts.setdefault(X[row].tobytes() + y[row].tobytes(), row)] += weights[row]
+        first = firsts.setdefault(X[row, ::stride].tobytes() + y[row].tobytes(), row)
+        if first != row and (X[first] != X[row]).any():
+            first = firsts.setdefault(X[row].tobytes() + y[row].tobytes(), row)
+        merged[first] += weights[row]
         if len(firsts) >= X.shape[1]:
             break
     if 1 < len(firsts) < X.shape[1]:
@@ -74,8 +78,8 @@ class Rows:
         if not self.intercept:
             return samples * roots, np.zeros(samples.shape[1])
         deviations, mean = centred(samples, self.weights)
+        deviations[1:] -= deviations[0] * (unit[0] / (1 + unit[0]))  # A reflection
         deviations *= roots
-        deviations[1:] -= np.outer(unit[1:], deviations[0] / (1 + unit[0]))  # A reflection
         return deviations[1:], mean
 
     def restore(self, reduced: np.ndarray) -> np.ndarray:
@@ -105,6 +109,6 @@ def _factorize(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         kept = np.flatnonzero(squares > 1e-15 * squares[-1])[::-1]
         if squares[kept[-1]] > 1e-9 * squares[-1]:
             basis, lengths = vectors[:, kept], np.sqrt(squares[kept])
-            factors = basis, lengths, (basis / lengths).T @ entries
+            factors = basis, lengths, (entries.T @ (basis / lengths)).T
             return tuple(map(torch.from_numpy, factors))  # type: ignore[return-value]
     return factorize(matrix)

@@ -11,7 +11,7 @@ from unrolled_vamp.operators.matrices.dense import Dense, factorize
 # Columns more alike than this can stand in for each other, which VAMP's one variance cannot see.
 COHERENT = 0.45
 _PARALLEL = 1e-6
-_BLOCK = 1024
+_BLOCK = 128
 
 
 class Design:
@@ -36,12 +36,13 @@ class Design:
         largest = matrix.abs().amax(0)
         self.is_zero = largest == 0
         seen = (~self.is_zero).nonzero().squeeze(1)
-        columns = matrix[:, seen] / largest[seen]  # so that no square overflows
-        lengths = abs2(columns).sum(0).sqrt()
-        columns /= lengths
-        leaders, phases = _find_parallel(columns)
+        vectors = matrix.T[seen].contiguous()  # Rows are much faster to pick than columns.
+        vectors /= largest[seen, None]  # so that no square overflows
+        lengths = torch.linalg.vector_norm(vectors, dim=1)
+        vectors /= lengths.unsqueeze(1)
+        leaders, phases = _find_parallel(vectors)
         distinct, group = leaders.unique(return_inverse=True)
-        columns = columns[:, distinct]
+        columns = (vectors if len(distinct) == len(seen) else vectors[distinct]).T
 
         self.group = torch.zeros_like(largest, dtype=torch.long).index_copy(0, seen, group)
         factor = phases * lengths * largest[seen]
@@ -54,7 +55,7 @@ class Design:
         self.weights = shares.new_zeros(len(distinct)).index_add(0, self.group, shares)
         self.is_coherent = _is_coherent(columns)
         left, singular_values, right = factorize(columns)
-        kept = singular_values > singular_values[0] * rounding
+        kept = slice(int((singular_values > singular_values[0] * rounding).sum()))
         self.operator = Dense.from_config(left[:, kept], singular_values[kept], right[kept])
 
     def expand(self, estimate: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
@@ -89,17 +90,20 @@ class Design:
         return torch.where(self.is_zero, active.mean(1, keepdim=True), shared)
 
 
-def _find_parallel(columns: Tensor) -> tuple[Tensor, Tensor]:
-    """For each unit column, the first one parallel to it, and the phase between the two."""
-    probe = torch.randn(len(columns), generator=seeded(0), dtype=torch.float64).to(columns)
-    order = (probe @ columns).abs().argsort()  # parallel columns become neighbours
-    ordered = columns.T[order]
-    overlap = torch.linalg.vecdot(ordered[:-1], ordered[1:]).abs()
-    is_new = torch.cat([order.new_ones(1, dtype=torch.bool), 1 - overlap > _PARALLEL**2 / 2])
+def _find_parallel(vectors: Tensor) -> tuple[Tensor, Tensor]:
+    """For each unit row, the first one parallel to it, and the phase between the two."""
+    probe = torch.randn(vectors.shape[1], generator=seeded(0), dtype=torch.float64).to(vectors)
+    sizes, order = (vectors @ probe).abs().sort()  # parallel rows become neighbours
+    close = (sizes.diff() <= 8 * _PARALLEL).nonzero().squeeze(1)
+    overlap = torch.linalg.vecdot(vectors[order[close]], vectors[order[close + 1]]).abs()
+    is_new = torch.ones_like(order, dtype=torch.bool)
+    is_new[close + 1] = 1 - overlap > _PARALLEL**2 / 2
     run = is_new.cumsum(0) - 1
     firsts = order.new_zeros(len(order)).scatter_reduce(0, run, order, "amin", include_self=False)
     leaders = torch.empty_like(order).index_copy(0, order, firsts[run])
-    return leaders, torch.linalg.vecdot(columns[:, leaders], columns, dim=0).sgn()
+    phases, copies = vectors.new_ones(len(order)), order[run.bincount()[run] > 1]
+    phases[copies] = torch.linalg.vecdot(vectors[leaders[copies]], vectors[copies]).sgn()
+    return leaders, phases
 
 
 def _is_coherent(columns: Tensor) -> bool:

@@ -16,7 +16,10 @@ from unrolled_vamp.tasks.sparse.supports import Choice, Fit, Model, Neighbours, 
 _SWEEP = 16  # the fewest moves between two fits
 _BIRTHS = 1 / 3
 _MOVES_PER_COLUMN = 60
-_WORKING = 2048
+_WORKING, _WORKING_ENTRIES = (
+    (512, 2048),
+    3 * 2**18,
+)  # A move costs a product with this many columns.
 _STUCK = 10.0  # nats behind the best chain
 _LOG_GAINS = 0.0, 30.0
 
@@ -46,7 +49,7 @@ class _Chain:
 
     def scan(self) -> None:
         choice, signal = self.choice, self.fit.signal
-        size = _WORKING + len(choice.support)
+        size = len(choice.support) + int(np.clip(_WORKING_ENTRIES // len(signal.modes), *_WORKING))
         if len(self.whole.columns) > size:
             self.outside = _moments(Neighbours(Fit(self.whole, signal, choice)))
             chances = self.outside[0].real.copy()

@@ -53,7 +53,8 @@ class Model(NamedTuple):
         most = min(0.5 * len(columns), 0.9 * operator.rows, 0.99 * len(s))
         levels = np.r_[0.0, levels[freedom <= most]]
         weights = 1 / (1 + np.outer(levels, s**2))
-        lengths = weights @ squared(columns).T
+        blocks = np.array_split(columns, 1 + columns.size // 2**18)  # They stay in cache.
+        lengths = np.hstack([weights @ squared(block).T for block in blocks])
         copies = design.group[~design.is_zero].bincount().numpy(force=True)
         shared = levels, weights, lengths.mean(1), int(copies.sum()), operator.rows
         return cls(columns, np.log(copies), lengths, *shared)
