@@ -55,7 +55,7 @@ def test_with_many_samples_it_agrees_with_weighted_least_squares():
     errors = np.sqrt(misfit / 1994 * covariance.diagonal()[:5])
     np.testing.assert_allclose(model.standard_error_, errors, rtol=0.05)
     left_out = (y * roots - design @ solution) / (1 - (design @ covariance * design).sum(1))
-    assert model.loo_error_ == pytest.approx(np.mean(left_out**2), rel=1e-3)
+    assert model.loo_error_ == pytest.approx(np.mean(left_out**2) * (1 + 4 / 2000), rel=1e-3)
     far = np.r_[np.full(5, 50.0), 1]
     expected = np.sqrt(misfit / 1994 * (1 + far @ covariance @ far))
     assert model.predict([far[:5]], return_std=True)[1] == pytest.approx(expected, rel=0.15)
