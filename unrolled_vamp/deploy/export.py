@@ -92,7 +92,8 @@ def export(
         .requires_grad_(False)
     )
     y = _example_measurements(net)
-    expected = net(y)
+    with _quiet():  # These signals are made up, so a failure on them is no news.
+        expected = net(y)
     if kind == ".onnx" and (y.is_complex() or expected.is_complex()):
         culprit = net.denoiser if net.is_complex else net.operator
         raise InputError(
