@@ -103,5 +103,6 @@ def _shortest(examples: Examples, prior: LearnedPrior, depth: int | None) -> VAM
     ]
     least = min(trials)[0]
     _, layers, damping = next(trial for trial in trials if trial[0] <= least + _TIE_DB)
-    # Signals not yet seen may need more layers than the held-out ones did.
-    return network(depth or min(prior.depth, layers + layers // 2), damping)
+    # The slowest of many signals needs far more layers than the slowest of the held-out few.
+    # With no noise the error has no floor, so it gains from each of them for longer.
+    return network(depth or (2 if examples.noise_variance else 3) * layers, damping)
