@@ -3,6 +3,7 @@
 import re
 import runpy
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -24,11 +25,15 @@ def test_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "page"}
     for block in python_blocks(page):
+        if "from sionna" in block and find_spec("sionna") is None:
+            continue
         exec(compile(block, str(page), "exec"), namespace)
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda p: p.name)
 def test_example_runs(script, tmp_path, monkeypatch, capsys):
+    if "from sionna" in script.read_text():
+        pytest.importorskip("sionna")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", [str(script), "--quick"])
     monkeypatch.syspath_prepend(script.parent)
