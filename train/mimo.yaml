@@ -3,34 +3,53 @@ model:
   type: Detector
   constellation: {type: QAM, order: 16}
   depth: 10
-  hidden: 16
+  readout_hidden: 48
   learn: true
-  reuse: true  # Tall systems keep the fast classical layers: training gains nothing there.
+  reuse: true
 
-# The ranges of SNR reach well past the waterfall, so that rare failures count too.
+# The margins reach well past the waterfall, so that rare failures count too.
 data:
   kind: channels
-  validation_size: 32768
+  validation_size: 2048
   systems:
-    - {receivers: 4, senders: 4, qam: 4, snr_db: [6, 16]}
-    - {receivers: 4, senders: 4, qam: 16, snr_db: [16, 28]}
-    - {receivers: 8, senders: 4, qam: 64, snr_db: [16, 24]}
-    - {receivers: 8, senders: 8, qam: 4, snr_db: [6, 13]}
-    - {receivers: 8, senders: 8, qam: 16, snr_db: [16, 28]}
-    - {receivers: 8, senders: 8, qam: 64, snr_db: [24, 31]}
-    - {receivers: 15, senders: 8, qam: 16, snr_db: [13, 20], correlation: 0.5}
-    - {receivers: 12, senders: 16, qam: 4, snr_db: [9, 14]}
-    - {receivers: 16, senders: 16, qam: 16, snr_db: [16, 26]}
-    - {receivers: 16, senders: 16, qam: 16, snr_db: [20, 27], correlation: 0.5}
-    - {receivers: 32, senders: 32, qam: 16, snr_db: [16, 21]}
-    - {receivers: 32, senders: 32, qam: 16, snr_db: [20, 26]}
-    - {receivers: 24, senders: 24, qam: 16, snr_db: [21, 28]}
-    - {receivers: 32, senders: 32, qam: 16, snr_db: [21, 28], correlation: 0.5}
-    - {receivers: 32, senders: 32, qam: 64, snr_db: [25, 32]}
-    - {receivers: 48, senders: 32, qam: 64, snr_db: [20, 24]}
-    - {receivers: 31, senders: 16, qam: 16, snr_db: [10, 16]}
-    - {receivers: 48, senders: 32, qam: 16, snr_db: [15, 21], correlation: 0.5}
+    - &usual
+      receivers: 4
+      senders: 4
+      margin_db: [-2, 16]
+      correlation: [0, 0.95]
+      qam: [4, 16, 64]
+      prior_share: 0.25
+    - {<<: *usual, receivers: 4, senders: 4, margin_db: [2, 20], correlation: [0.6, 0.95]}
+    - {<<: *usual, receivers: 4, senders: 2, margin_db: [0, 14], qam: [16, 64, 256], spread_db: 30}
+    - {<<: *usual, receivers: 8, senders: 4, margin_db: [-2, 11], spread_db: 20}
+    - {<<: *usual, receivers: 8, senders: 4, margin_db: [2, 15], correlation: [0.6, 0.95]}
+    - {<<: *usual, receivers: 16, senders: 4, margin_db: [-1, 12], correlation: [0.5, 0.95]}
+    - {<<: *usual, receivers: 16, senders: 4, margin_db: [4, 13], correlation: [0.8, 0.95]}
+    - {<<: *usual, receivers: 5, senders: 6, margin_db: [0, 18], spread_db: 20, prior_share: 0.5}
+    - {<<: *usual, receivers: 8, senders: 8, margin_db: [-1, 12], correlation: 0}
+    - {<<: *usual, receivers: 8, senders: 8, margin_db: [0, 17], spread_db: 20}
+    - {<<: *usual, receivers: 12, senders: 8, margin_db: [0, 13], correlation: [0.4, 0.95]}
+    - {<<: *usual, receivers: 16, senders: 8, margin_db: [-2, 11]}
+    - {<<: *usual, receivers: 32, senders: 8, margin_db: [-1, 10], correlation: [0.5, 0.95]}
+    - {<<: *usual, receivers: 12, senders: 16, margin_db: [0, 13], qam: [4, 16], prior_share: 0.5}
+    - {<<: *usual, receivers: 16, senders: 16, margin_db: [-1, 11], correlation: 0}
+    - {<<: *usual, receivers: 16, senders: 16, margin_db: [0, 15], spread_db: 20}
+    - {<<: *usual, receivers: 16, senders: 16, margin_db: [3, 18], correlation: [0.6, 0.95]}
+    - {<<: *usual, receivers: 24, senders: 16, margin_db: [-1, 11]}
+    - {<<: *usual, receivers: 32, senders: 16, margin_db: [-2, 8], spread_db: 20}
+    - {<<: *usual, receivers: 32, senders: 16, margin_db: [0, 12], correlation: [0.6, 0.95]}
+    - {<<: *usual, receivers: 64, senders: 16, margin_db: [-2, 9]}
+    - {<<: *usual, receivers: 32, senders: 32, margin_db: [-1, 10], correlation: 0}
+    - {<<: *usual, receivers: 32, senders: 32, margin_db: [1, 15]}
+    - {<<: *usual, receivers: 48, senders: 32, margin_db: [-1, 10]}
+    - {<<: *usual, receivers: 64, senders: 32, margin_db: [-2, 7], correlation: [0, 0.6]}
+    - {<<: *usual, receivers: 64, senders: 32, margin_db: [-1, 10], correlation: [0.6, 0.95]}
 
+# The layers stay classical: with learned steps, their rare failures grow more frequent.
 stages:
-  - {steps: 1500, batch_size: 2048, learning_rate: 0.005, loss: symbol-error, validate_every: 500}
-seed: 1  # Rare failures vary twofold with the seed. This one was chosen on channels drawn for that.
+  - steps: 3000
+    batch_size: 6144
+    learning_rate: 0.007
+    only: readout
+    loss: {kind: bit-cross-entropy, caution: 0.25}
+    validate_every: 3000

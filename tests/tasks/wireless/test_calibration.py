@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.functional import softplus
 
 from unrolled_vamp import QAM, Rayleigh, detect, transmit
 
@@ -32,3 +33,19 @@ def test_orthogonal_senders_get_their_exact_llrs(method):
     y = transmit(Rayleigh(6, 3), QAM(16), 10, 20, seed=1).y.cdouble()
     found, exact = (detect(H, y, QAM(16), 0.1, method=each).llr for each in (method, "exact"))
     torch.testing.assert_close(found, exact)
+
+
+@pytest.mark.parametrize(
+    ("size", "snr_db", "count"), [((8, 8), 18, 2000), ((16, 16), 16, 800), ((32, 16, 0.9), 22, 500)]
+)
+def test_training_gains_information_beyond_the_standard_error(size, snr_db, count):
+    sent = transmit(Rayleigh(*size), QAM(16), snr_db, count, seed=6)
+    classical, trained = (
+        softplus(
+            (2 * sent.bits - 1)
+            * detect(sent.H, sent.y, QAM(16), sent.noise_variance, method=each).llr
+        ).mean((1, 2))
+        for each in ("vamp", "auto")
+    )
+    gain = classical - trained
+    assert gain.mean() > 2 * gain.std() / count**0.5

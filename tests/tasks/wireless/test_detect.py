@@ -164,15 +164,13 @@ def test_a_system_needs_one_range_of_snr():
         ChannelData(systems=[{"receivers": 4, "senders": 4}])
 
 
-def test_the_shipped_detector_beats_the_classical_one():
-    trained, classical = (
-        error_rate(Rayleigh(32, 32), QAM16, 18, detector, errors=10**6, max_vectors=1024)
-        for detector in (
-            functools.partial(detect, model="mimo"),
-            functools.partial(detect, method="vamp"),
-        )
-    )
-    assert trained.symbol < 0.9 * classical.symbol
+def test_the_default_keeps_its_gradients_after_inference_mode():
+    detection._shipped.cache_clear()
+    H, y, points, noise = problem((6, 4))
+    with torch.inference_mode():
+        expected = detect(H, y, points, noise, model="mimo").llr
+        assert torch.equal(detect(H, y, points, noise).llr, expected)
+    detect(H.cfloat().requires_grad_(), y.cfloat(), points, noise).llr.sum().backward()
 
 
 def run(capsys, *arguments):

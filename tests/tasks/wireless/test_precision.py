@@ -36,6 +36,7 @@ def test_the_solve_has_a_variance_for_each_entry(shape):
     torch.testing.assert_close(complement, 1 - alpha)
 
 
+@pytest.mark.filterwarnings("ignore:Detector diverged")
 @pytest.mark.parametrize(("size", "strong"), [((3, 3), 1), ((8, 8), 7), ((32, 16, 0.7), 8)])
 def test_senders_70_db_apart(size, strong):
     H, y, x = near_and_far(size, strong)

@@ -1,6 +1,7 @@
 """From received vectors to symbols, bits and log-likelihood ratios."""
 
 import copy
+import functools
 import os
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import resolution
 from unrolled_vamp.core.tensors import TensorLike, abs2, to_complex, to_double, to_precision
 from unrolled_vamp.io.checkpoint import load
+from unrolled_vamp.io.shipped import shipped_checkpoints
 from unrolled_vamp.tasks.wireless.channel import Channel
 from unrolled_vamp.tasks.wireless.constellations import Constellation
 from unrolled_vamp.tasks.wireless.detector import Detector, check_constellation, check_prior
@@ -62,7 +64,8 @@ def detect(
         prior_llr: what a decoder knows of each bit, with the shape and sign of the result's
             ``llr``. 0 says nothing, and ±inf is a known bit.
         method: "vamp" runs a :class:`Detector`, "lmmse" its first layer alone, and "exact" tries
-            every vector of symbols. "auto" is exact up to 8 bits a vector, and otherwise "vamp".
+            every vector of symbols. "auto" is exact up to 8 bits a vector, and otherwise runs the
+            trained "mimo". With a depth or a model, it is "vamp".
         depth: the number of layers, 10 by default.
         model: a trained :class:`Detector`, its file, or "mimo" for the shipped one.
 
@@ -83,10 +86,14 @@ def detect(
         raise InputError(f"H is on {channel.device}, but y is on {y.device}. Move one of them.")
     bits = check_constellation(constellation).bits_per_symbol
     (method,) = check_names("method", str(method).lower(), METHODS)
+    if method == "auto" and (model is not None or depth is not None):
+        method = "vamp"
+    elif method == "auto" and channel.columns * bits <= _EXACT_UP_TO_BITS:
+        method = "exact"
     if method == "auto":
-        few = channel.columns * bits <= _EXACT_UP_TO_BITS and model is None and depth is None
-        method = "exact" if few else "vamp"
-    net = _detector(constellation, method, depth, model).to(y.device)
+        net = _shipped(y.device).with_constellation(constellation)
+    else:
+        net = _detector(constellation, method, depth, model).to(y.device)
     width = check_enumerable(constellation, channel.columns) if method == "exact" else 0
     size = channel.columns * max(channel.rows, channel.columns, constellation.order, width)
 
@@ -137,6 +144,13 @@ def _in_chunks(
             found = soft(matrices.index_select(0, owners[part]), received[part], noise[part], told)
             llr[part] = found.to(llr.dtype)
     return llr.reshape(*batch, *shape)
+
+
+@functools.cache
+def _shipped(device: torch.device) -> Detector:
+    # It outlives this call, and a later one may need gradients.
+    with torch.inference_mode(False):
+        return load(shipped_checkpoints()["mimo"], device).requires_grad_(False)
 
 
 def _detector(
