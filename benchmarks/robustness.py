@@ -35,7 +35,7 @@ def report(rows, count, seed):
         unknown = np.isin(result.verdict, [uvamp.Verdict.UNKNOWN, uvamp.Verdict.UNDETERMINED])
         is_apart = 2 * (good & unknown).sum() > good.sum()
         totals["y cannot show it" if is_apart else "y shows the error"] += counts
-        levels = decibels([error.mean(), np.median(error), np.median(result.predicted_nmse)])
+        levels = decibels([error.mean(), np.median(error), np.nanmedian(result.predicted_nmse)])
         row = "| {} | {:.1f} | {:.1f} | {:.1f} | {} of {} | {} of {} |"
         print(row.format(name + "*" * int(is_apart), *levels, *counts), flush=True)
     for name, counts in totals.items():

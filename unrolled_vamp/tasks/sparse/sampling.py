@@ -15,7 +15,7 @@ from unrolled_vamp.tasks.sparse.supports import Choice, Fit, Model, Neighbours, 
 
 _SWEEP = 16  # the fewest moves between two fits
 _BIRTHS = 1 / 3
-_MOVES_PER_COLUMN = 60
+_MOVES_PER_COLUMN = 240
 _WORKING, _WORKING_ENTRIES = (
     (512, 2048),
     3 * 2**18,

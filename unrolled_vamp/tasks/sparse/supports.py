@@ -50,7 +50,8 @@ class Model(NamedTuple):
         levels = np.geomspace(0.5 / len(columns), 1e8, 64)
         freedom = (1 - 1 / (1 + np.outer(levels, s**2))).sum(1)
         # A background must not determine single effects, which is the support's job, or hide noise.
-        most = min(0.5 * len(columns), 0.9 * operator.rows, 0.99 * len(s))
+        share = 0.5 if len(columns) <= operator.rows else 0.9
+        most = min(share * min(len(columns), operator.rows), 0.99 * len(s))
         levels = np.r_[0.0, levels[freedom <= most]]
         weights = 1 / (1 + np.outer(levels, s**2))
         blocks = np.array_split(columns, 1 + columns.size // 2**18)  # They stay in cache.
