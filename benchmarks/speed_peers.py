@@ -60,14 +60,14 @@ def tuned(solvers, x, y):
 def contenders(matrix, lista_steps):
     """(method, its setting, how many signals to time, solver)."""
     x, y = draw(matrix, TUNING_SIGNALS, seed=2)
-    for depth in (4, 6, 7, 8, 10, 15, 25):
+    for depth in (4, 6, 8, 15, 25):
         net = uvamp.VAMP(matrix, PRIOR, NOISE, depth)
         yield "VAMP", f"{depth} layers", TIMED_SIGNALS, single(net)
-        if depth in (7, 8):
+        if depth == 8:
             frozen = uvamp.freeze(net, torch.zeros(TIMED_SIGNALS, len(matrix)))
             yield "VAMP, frozen", f"{depth} layers", TIMED_SIGNALS, single(frozen)
     penalties = (0.1, 0.03, 0.01, 0.005, 0.002, 0.001, 0.0003)
-    for depth in (100, 300, 1000):
+    for depth in (100, 1000):
         solvers = [single(uvamp.FISTA(matrix, penalty, depth)) for penalty in penalties]
         yield "FISTA", f"{depth} steps", TIMED_SIGNALS, tuned(solvers, x, y)
     with torch.enable_grad():
@@ -84,7 +84,7 @@ def measure(matrix, lista_steps):
     x, y = draw(matrix, TIMED_SIGNALS, seed=1)
     entries = list(contenders(matrix, lista_steps))
     runs = [functools.partial(solve, y[:count]) for *_, count, solve in entries]
-    times = median_seconds(*runs, repeats=5)
+    times = median_seconds(*runs, repeats=3)
     for (method, setting, count, _), run, seconds in zip(entries, runs, times, strict=True):
         yield method, setting, 1e6 * seconds / count, nmse_db(torch.as_tensor(run()), x[:count])
 
@@ -94,25 +94,23 @@ def report(plot, lista_steps):
     warnings.simplefilter("ignore")  # The peers warn of every early stop.
     matrices = {
         "i.i.d.": uvamp.IIDGaussian(250, 500),
-        "κ = 1": uvamp.Haar(250, 500, 1),
         "κ = 100": uvamp.Haar(250, 500, 100),
     }
     results = {name: list(measure(m.sample(), lista_steps)) for name, m in matrices.items()}
-    print("| method |", " | ".join(results), "|\n| --- | --- | --- | --- |")
+    print("| method |", " | ".join(results), "|\n| --- | --- | --- |")
     for rows in zip(*results.values(), strict=True):
         cells = " | ".join(f"{error:.1f} dB, {micros:,.0f} µs" for *_, micros, error in rows)
         print(f"| {rows[0][0]}, {rows[0][1]} | {cells} |")
-    for name in ("i.i.d.", "κ = 1"):
-        reached = [row for row in results[name] if row[3] <= TARGET_DB]
-        theirs = next(micros for method, _, micros, _ in results[name] if method == "OMP")
-        for ours in ("VAMP", "VAMP, frozen"):
-            share = theirs / min(micros for method, _, micros, _ in reached if method == ours)
-            print(f"\n{name}: {ours} reaches {TARGET_DB:.0f} dB in 1/{share:.0f} of OMP's time.")
+    reached = [row for row in results["i.i.d."] if row[3] <= TARGET_DB]
+    theirs = next(micros for method, _, micros, _ in results["i.i.d."] if method == "OMP")
+    for ours in ("VAMP", "VAMP, frozen"):
+        share = theirs / min(micros for method, _, micros, _ in reached if method == ours)
+        print(f"\n{ours} reaches {TARGET_DB:.0f} dB in 1/{share:.0f} of OMP's time.")
     draw_results(results).savefig(plot, dpi=110)
 
 
 def draw_results(results):
-    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
     panels = figure.subplots(1, len(results), sharex=True, sharey=True)
     for axes, (name, rows) in zip(panels, results.items(), strict=True):
         for method in dict.fromkeys(row[0] for row in rows):

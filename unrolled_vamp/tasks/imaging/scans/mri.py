@@ -32,7 +32,7 @@ def mri_scan(kspace: np.ndarray, maps: np.ndarray | None = None) -> Scan:
     spare = tuple(k for k, axis in enumerate(order[:-3]) if kspace.shape[axis] == 1)
     axes = tuple(axis for axis in order[:-3] if kspace.shape[axis] > 1) + tuple(order[-2:])
     kspace = kspace.transpose(order)
-    if maps is None and kspace.shape[-3] == 1:
+    if maps is None and kspace.shape[-3:-2] == (1,):
         maps = np.ones(1, np.complex64)
     maps = None if maps is None else np.broadcast_to(maps, kspace.shape).squeeze(spare)
     kspace = kspace.squeeze(spare)

@@ -101,9 +101,8 @@ class Examples:
         self.plain = RescaledSignals(signals=x, noise_variance=0.0, spread=spread, **split)
         # Once the model is chosen, fewer signals suffice to say when its training should stop.
         few = min(fraction, max(0.02, round(_STOPPING_ENTRIES / x.numel(), 3)))
-        self.final = RescaledSignals(
-            signals=x, noise_variance=0.0, spread=spread, **split | {"validation_fraction": few}
-        )
+        fewer: dict[str, Any] = split | {"validation_fraction": few}
+        self.final = RescaledSignals(signals=x, noise_variance=0.0, spread=spread, **fewer)
         self.data: SignalData | PairData
         if measurements is None:
             self.noise_variance = check_number("noise_variance", noise_variance, low=0)
