@@ -16,7 +16,8 @@ from sionna.phy.mimo import EPDetector, KBestDetector, LinearDetector
 from unrolled_vamp import QAM, GaussianNoise, Rayleigh, detect
 
 QAM16, TARGET = QAM(16), 0.01
-BATCH, ENOUGH_ERRORS, MOST_BLOCKS = 50, 20, 1000
+FEEDBACK = 0.7  # Belief propagation that has not converged is too sure.
+BATCH, ENOUGH_ERRORS, MOST_BLOCKS = 50, 30, 2000
 # Each system's size and correlation, and the SNR at which the sweeps start.
 SYSTEMS = {"16×16": ((16, 16), 14.5), "64×32, correlation 0.7": ((64, 32, 0.7), 13.5)}
 
@@ -33,7 +34,8 @@ def ours(H, y, noise, prior):
 def theirs(detector):
     def run(H, y, noise, prior):
         covariance = noise * torch.eye(H.shape[1], dtype=H.dtype)
-        return -detector(y, H, covariance.expand(len(H), -1, -1))
+        # Its decoder clips so by default.
+        return -detector(y, H, covariance.expand(len(H), -1, -1)).clamp(-20, 20)
 
     return run
 
@@ -67,7 +69,7 @@ def wrong_blocks(channels, snr_db, detector, rounds, seed):
         if not wrong.any():
             break
         H, y, message = H[wrong], y[wrong], message[wrong]
-        prior = (-logits - llr)[wrong].reshape(-1, channels.columns, 4)
+        prior = FEEDBACK * (-logits - llr)[wrong].reshape(-1, channels.columns, 4)
     return int(wrong.sum()), seconds
 
 

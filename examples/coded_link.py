@@ -29,7 +29,8 @@ prior = None
 for number in (1, 2, 3):
     extrinsic = uvamp.detect(H, y, qam, noise_variance, prior_llr=prior).extrinsic
     logits = -extrinsic.reshape(blocks, -1)  # Sionna's LLRs are positive for a 1, ours for a 0.
-    prior = (logits - soft(logits)).reshape(extrinsic.shape)
+    # Belief propagation that has not converged is too sure, so its LLRs are scaled down.
+    prior = 0.7 * (logits - soft(logits)).reshape(extrinsic.shape)
     print(
         f"round {number}: {(decoder(logits) != message).any(1).sum()} of {blocks} blocks are wrong"
     )
