@@ -1,4 +1,4 @@
-"""Training data and a loss for detectors."""
+"""Training data and losses for detectors."""
 
 import copy
 from typing import Annotated, Any, Self
