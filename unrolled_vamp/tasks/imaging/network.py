@@ -19,21 +19,21 @@ from unrolled_vamp.networks.claims import Claim
 from unrolled_vamp.networks.health import Run
 from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.operators.base import Operator, Problem
-from unrolled_vamp.operators.iterative import Workspace
 from unrolled_vamp.operators.transforms.fast import dct, inverse_dct
 from unrolled_vamp.operators.transforms.fourier import MaskedFourier
 from unrolled_vamp.tasks.imaging.error_map import ErrorMap
+from unrolled_vamp.tasks.imaging.grain import with_grain
 from unrolled_vamp.tasks.imaging.layer import ImageLayer
 from unrolled_vamp.tasks.imaging.mistakes import refuse_mistakes
 from unrolled_vamp.tasks.imaging.noise import NoiseFinder
+from unrolled_vamp.tasks.imaging.operators.coils import MultiCoil
 from unrolled_vamp.tasks.imaging.profile import Profile, profile_of
 from unrolled_vamp.tasks.imaging.realness import as_real, merged, shows_real_pictures
-from unrolled_vamp.tasks.imaging.rules import Levelled, schedule_adviser
+from unrolled_vamp.tasks.imaging.rules import Levelled, budgeted, schedule_adviser
 from unrolled_vamp.tasks.imaging.start import Scene, smooth_start
 from unrolled_vamp.tasks.imaging.unet import UNetDenoiser
 
 _MAX_DEPTH = 1000
-_LAST_STEPS = 12
 
 
 @register
@@ -177,7 +177,7 @@ class ImageNetwork(VAMP):
             if len(last) == averaged > 1:
                 mean = torch.stack(last).mean(0)
                 if self.likelihood is None:
-                    mean = _refitted(mean, state, problem)
+                    mean = _refitted(mean, state, problem, self.advised)
                 state = state._replace(estimate=mean)
             if self.likelihood is None and not operator.is_stand_in:
                 state = state._replace(estimate=state.estimate.masked_fill(is_blank, 0))
@@ -193,12 +193,14 @@ class ImageNetwork(VAMP):
         return Claim(variance, assumes_mixing=False, is_calibrated=True)
 
 
-def _refitted(mean: Tensor, state: State, problem: Problem) -> Tensor:
+def _refitted(mean: Tensor, state: State, problem: Problem, advised: bool) -> Tensor:
     """The mean after an LMMSE step as large as the disagreement: without noise, it fits y."""
-    operator = problem.operator
+    operator, prepared = problem.operator, problem.prepared
     noise = problem.noise_variance if state.noise_variance is None else state.noise_variance
-    spread = operator.groups.mean(abs2(state.estimate - mean)) + 1e-8 * problem.power
-    message, prepared = Message(mean, spread.detach(), operator.groups), problem.prepared
-    if isinstance(prepared, Workspace) and not (state.memory is None or state.memory.mixes):
-        prepared = prepared._replace(budget=_LAST_STEPS)
-    return mean + operator.step(message, prepared, noise)
+    variance = operator.groups.mean(abs2(state.estimate - mean)).detach() + 1e-8 * problem.power
+    if advised and state.memory is not None and not state.memory.mixes:
+        variance, prepared = variance + state.memory.settings.last_variance, budgeted(prepared)
+    x = mean + operator.step(Message(mean, variance, operator.groups), prepared, noise)
+    if advised and isinstance(operator, MultiCoil):
+        return with_grain(x, operator, problem.y - operator.product(x), noise)
+    return x

@@ -1,7 +1,7 @@
 """The Onsager rules for pictures: one for operators that mix, and one for the others."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -72,6 +72,11 @@ class _Settings(NamedTuple):
     damping: Tensor
 
 
+def budgeted(prepared: Any) -> Any:
+    """With this, an iterative solve takes only a few steps from the last layer's solution."""
+    return prepared._replace(budget=_STEPS) if isinstance(prepared, Workspace) else prepared
+
+
 def schedule_adviser() -> Perceptron:
     """The part of :class:`Scheduled` that all layers share."""
     return Perceptron(TRAITS + MORE_TRAITS + 6, 32, _SETTINGS)
@@ -123,13 +128,9 @@ class Scheduled(Rule):
         settings = self._settings(state.memory, state.noise_variance, problem)
         message = state.message._replace(variance=settings.linear_variance)
         scene = state.memory._replace(settings=settings)
-        return state._replace(message=message, memory=scene), self._budgeted(problem)
-
-    def _budgeted(self, problem: Problem) -> Problem:
-        """An iterative solve takes a few steps from the last layer's, as the adviser is used to."""
-        if self.adviser is None or not isinstance(problem.prepared, Workspace):
-            return problem
-        return problem._replace(prepared=problem.prepared._replace(budget=_STEPS))
+        if self.adviser is not None:
+            problem = problem._replace(prepared=budgeted(problem.prepared))
+        return state._replace(message=message, memory=scene), problem
 
     def to_denoiser(self, linear: Correction, state: State, problem: Problem) -> Message:
         assert state.message is not None

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.networks.base import Network
+from unrolled_vamp.tasks.imaging.grain import with_grain
+from unrolled_vamp.tasks.imaging.operators.coils import MultiCoil
 from unrolled_vamp.tasks.imaging.training.collages import Collages, cut_tiles
 from unrolled_vamp.tasks.imaging.training.folders import list_sources, read_planes
 from unrolled_vamp.tasks.imaging.training.problems import Problems
@@ -87,8 +89,11 @@ class PictureData(Data):
         x = problems.subject(x, family, operator)
         y = operator(x)
         noise = torch.randn(y.shape, generator=generator, dtype=y.dtype).to(y.device)
-        y = y + variances.sqrt().reshape(-1, *(1,) * (y.ndim - 1)) * noise
-        return Batch(x, y, operator, variances)
+        noise = variances.sqrt().reshape(-1, *(1,) * (y.ndim - 1)) * noise
+        if isinstance(operator, MultiCoil):
+            whole = MultiCoil(operator.maps.like(y), torch.ones(operator.input_shape))
+            x = with_grain(x, whole, noise, variances[:, None])
+        return Batch(x, y + noise, operator, variances)
 
 
 def _read_tiles(paths: list[Path]) -> Tensor:
