@@ -58,6 +58,8 @@ class ErrorMap(nn.Module):
 
     def forward(self, run: Run, variance: Tensor) -> Tensor:
         """The map, shaped as the estimate, given the last denoiser's own ``variance``."""
+        if variance.numel() == 0:
+            return variance
         signs = read_signs(run, variance)
         pictures = zip(signs.fields.split(1), signs.traits.split(1), strict=True)
         shares = torch.cat([self.log_shares(*picture) for picture in pictures]).exp()

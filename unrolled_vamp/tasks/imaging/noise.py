@@ -42,7 +42,8 @@ class NoiseFinder(nn.Module):
             return _split_residual(state, problem)[2].maximum(state.memory.least_noise)
         features, scale = self.evidence(state, problem)
         share = (self.weigh(features) + _FIRST_GUESS).exp() - _HARMLESS
-        return (scale * share.where(share > 0.3 * _HARMLESS, 0)).maximum(state.memory.least_noise)
+        share = share.minimum(2 * share - 0.6 * _HARMLESS)  # So that no noise is found as none.
+        return (scale * share).maximum(state.memory.least_noise)
 
     def loss(self, evidence: Evidence, noise_variance: Tensor) -> Tensor:
         """Nearly the absolute error of the log. Its minimum is a median, which can be no noise."""
