@@ -22,6 +22,6 @@ scanner = uvamp.MaskedFourier(uvamp.patterns.cartesian_mask(x.shape, ratio=0.25)
 noise = torch.randn(x.shape, dtype=x.dtype, generator=torch.Generator().manual_seed(0))
 y = scanner(x) + NOISE**0.5 * noise
 
-estimate = uvamp.load("image")(y, scanner, NOISE)
+estimate = uvamp.load("image")(y, scanner)
 side_by_side(x, {"zero-filled": scanner.adjoint(y), "image network": estimate}).savefig("mri.png")
 print("See mri.png")

@@ -18,6 +18,6 @@ camera = uvamp.ScrambledHadamard(x.shape, ratio=0.1)
 y = camera(x) + NOISE**0.5 * torch.randn(camera.rows, generator=torch.Generator().manual_seed(0))
 
 untrained = uvamp.VAMP(camera, uvamp.WaveletShrinkage(), NOISE, depth=20, measure_variance=True)
-estimates = {"wavelets": untrained(y), "image network": uvamp.load("image")(y, camera, NOISE)}
+estimates = {"wavelets": untrained(y), "image network": uvamp.load("image")(y, camera)}
 side_by_side(x, estimates).savefig("single-pixel-camera.png")
 print(f"{camera.columns} pixels from {camera.rows} readings: see single-pixel-camera.png")

@@ -1,4 +1,5 @@
-# One network for pictures under any operator: first its denoiser alone, then end to end.
+# One network for pictures under any operator: its denoiser alone, then all layers end to end,
+# then the noise finder and the error map.
 #   python train/prepare_pictures.py CID22_FOLDER && unrolled-vamp train image
 # That script says where to get CID22 (Sneyers, Ben Baruch and Vaxman; CC BY-SA 4.0).
 # bfloat16 suits a GPU, or a CPU with AMX or AVX-512 BF16. Turn it off on any other.
@@ -8,6 +9,7 @@ model:
   denoiser: {type: UNetDenoiser, widths: [48, 64, 96], blocks: [2, 1, 3], variance_output: true}
   depth: 12
   learn: true
+  advised: true
 data: &pictures
   kind: pictures
   folder: runs/pictures/training
@@ -32,9 +34,17 @@ stages:
     learning_rate: 3e-5
     validate_every: 250
   - loss: {kind: picture-reconstruction, bfloat16: true}
-    steps: 1400
-    batch_size: 4
+    optimizer: muon
+    steps: 3000
+    batch_size: 3
     learning_rate: 1e-2
-    learning_rates: {denoiser: 6e-5, slopes: 4e-3}
+    learning_rates: {denoiser: 1e-4, slopes: 2e-3, adviser: 2e-3}
     validate_every: 200
+  - loss: {kind: picture-advice, bfloat16: true}
+    data: {<<: *pictures, size: 99, collaged: 0.1, phased: 0}
+    only: [noise_finder, error_map]
+    steps: 6000
+    batch_size: 2
+    learning_rate: 5e-3
+    validate_every: 500
 seed: 0

@@ -75,7 +75,7 @@ def test_a_run_that_diverges_is_flagged_though_it_fits_y():
 
 def test_shipped_network_keeps_what_is_measured_without_noise_and_takes_no_pictures():
     operator, x = uvamp.Mask(torch.ones(SHAPE)), picture()
-    assert psnr(shipped()(x, operator), x) > 80
+    assert psnr(shipped()(x, operator, 0), x) > 80
     assert shipped()(x[None][:0], operator).shape == (0, *SHAPE)
 
 
@@ -91,8 +91,43 @@ def test_shipped_network_beats_wavelets_which_beat_the_adjoint(name):
     assert scores[0] > scores[1] > psnr(operator.adjoint(y), x)
 
 
+@pytest.mark.parametrize("name", ["scrambled", "blocks", "variable density", "blur", "pixels"])
+def test_shipped_network_finds_the_noise_and_its_own_error(name):
+    operator, x = OPERATORS[name], picture()
+    y = torch.stack([measure(operator, x, 0.05), operator(x)])
+    told, checked = shipped()(y, operator, [0.05**2, 0]), uvamp.assess(shipped(), y, operator)
+    if not Profile(operator).mixes:  # Under the others this noise is below the picture's error.
+        assert 0.5 < checked.noise_variance[0] / 0.05**2 < 2
+    for each, estimate, variance in zip(told, checked.estimate, checked.variance, strict=True):
+        assert psnr(estimate, x) > psnr(each, x) - 0.5
+        assert 0.85 < ((estimate - x).square() < 1.96**2 * variance).float().mean() < 0.995
+
+
+def test_zeros_off_a_mask_that_only_the_function_knows_do_not_hide_the_noise():
+    exact = OPERATORS["pixels"]
+    y = exact.check_measurements(measure(exact, picture(), 0.05))
+    found = uvamp.assess(shipped(), y, uvamp.MatrixFree.wrap(exact)).noise_variance
+    assert 0.5 < found / 0.05**2 < 2
+
+
+@pytest.mark.filterwarnings("error")
+def test_several_coils_show_the_noise_and_nothing_lies_outside_their_maps():
+    inside = torch.hypot(torch.linspace(-1, 1, 62)[:, None], torch.linspace(-1, 1, 67)) < 1
+    turns = torch.arange(4)[:, None, None] * torch.linspace(0, 2, 62)[:, None]
+    mask = torch.fft.fftshift(patterns.cartesian_mask(SHAPE, 0.4))
+    scanner, x = uvamp.MultiCoil(torch.polar(inside / 2, turns), mask), picture() * inside * 1j
+    y = measure(scanner, x, 0.02)
+    checked = uvamp.assess(shipped(), y, scanner)
+    assert 0.8 < checked.noise_variance / 0.02**2 < 1.3
+    assert not checked.estimate[~inside].any() and not checked.variance[~inside].any()
+    assert psnr(checked.estimate, x) > psnr(scanner.adjoint(y), x) + 5
+    by_hand = uvamp.MatrixFree(scanner, scanner.adjoint, SHAPE, support=inside, iterations=10)
+    estimate = shipped()(scanner.check_measurements(y), by_hand)
+    assert psnr(estimate, x) > psnr(checked.estimate, x) - 0.3 and not estimate[~inside].any()
+
+
 def test_shipped_network_is_small_and_frozen():
-    assert shipped_checkpoints()["image"].stat().st_size < 2_000_000
+    assert shipped_checkpoints()["image"].stat().st_size < 4_000_000
     assert not any(weight.requires_grad for weight in shipped().parameters())
 
 

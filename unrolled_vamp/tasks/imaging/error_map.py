@@ -1,6 +1,5 @@
 """Each pixel's squared error, predicted from what a run leaves."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor, nn
 
 from unrolled_vamp.core.tensors import abs2, seeded, to_precision
 from unrolled_vamp.networks.health import Run
-from unrolled_vamp.tasks.imaging.fields import laplacian, local_means, slopes
+from unrolled_vamp.tasks.imaging.fields import laplacian, local_means, slopes, window_means
 from unrolled_vamp.tasks.imaging.perceptron import Perceptron
 from unrolled_vamp.tasks.imaging.profile import (
     MORE_TRAITS,
@@ -20,6 +19,7 @@ from unrolled_vamp.tasks.imaging.profile import (
 )
 
 _SIGNS, _WIDTH = 9, 16
+_SUMMARY = 2 * _SIGNS + TRAITS + MORE_TRAITS + 3
 _FLOOR = 1e-3  # of the scale
 
 
@@ -35,17 +35,18 @@ class Signs(NamedTuple):
 
 
 class ErrorMap(nn.Module):
-    """A small CNN for the log of each pixel's expected squared error.
+    """Two small networks: one for a picture's mean squared error, and a CNN for where it lies.
 
-    The denoiser's own variance misses the error in what A does not measure. So this also reads how
+    The denoiser's own variance misses the error in what A does not measure. So they also read how
     much the last layers disagree, how much of the estimate's detail y does not bear out, and where
-    a typical picture and the noise would leave their errors. It is fitted to true errors.
+    a typical picture and the noise would leave their errors. Both are fitted to true errors.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self.overall = Perceptron(2 * _SIGNS + TRAITS + MORE_TRAITS + 3, 32, _WIDTH + 1)
-        self.select, last = nn.Conv2d(3 * _SIGNS, _WIDTH, 1), nn.Conv2d(_WIDTH, 1, 1)
+        self.trend, self.bend = nn.Linear(_SUMMARY, 1), Perceptron(_SUMMARY, 32, 1)
+        self.context = Perceptron(_SUMMARY, _WIDTH, _WIDTH)
+        self.select, last = nn.Conv2d(3 * _SIGNS, _WIDTH, 1), nn.Conv2d(_WIDTH, 1, 1, bias=False)
         self.read = nn.Sequential(
             nn.SiLU(),
             nn.Conv2d(_WIDTH, _WIDTH, 3, padding=1, padding_mode="replicate"),
@@ -54,39 +55,56 @@ class ErrorMap(nn.Module):
             nn.SiLU(),
             last,
         )
-        nn.init.zeros_(last.weight)
+        for weight in (last.weight, *self.trend.parameters()):
+            nn.init.zeros_(weight)
 
     def forward(self, run: Run, variance: Tensor) -> Tensor:
         """The map, shaped as the estimate, given the last denoiser's own ``variance``."""
         if variance.numel() == 0:
             return variance
         signs = read_signs(run, variance)
-        pictures = zip(signs.fields.split(1), signs.traits.split(1), strict=True)
-        shares = torch.cat([self.log_shares(*picture) for picture in pictures]).exp()
-        return confine(run.problem.operator, (signs.scale * shares).reshape(variance.shape))
+        fields, traits = (each.to(self.select.weight.dtype) for each in signs[:2])
+        shares = [
+            (self.log_level(summarize(*picture)) + self.log_shape(*picture)).exp()
+            for picture in zip(fields.split(1), traits.split(1), strict=True)
+        ]
+        errors = (signs.scale * torch.cat(shares)).reshape(variance.shape)
+        return confine(run.problem.operator, errors.to(variance.dtype))
 
-    def log_shares(self, fields: Tensor, traits: Tensor) -> Tensor:
-        """log(v / scale), shaped (B, H, W)."""
-        near, far = local_means(fields, 1), local_means(fields, 4)
-        logs = torch.cat([_log(each) for each in (fields, near, far)], 1)
-        summary = [_log(fields.mean((-2, -1))), logs[:, -_SIGNS:].mean((-2, -1)), traits]
-        overall = self.overall(torch.cat(summary, -1))[..., None, None]
-        weight = self.select.weight
-        local = self.read(self.select(logs.to(weight.dtype)) + overall[:, 1:].to(weight.dtype))
-        # Untrained, the map follows the root of the denoiser's variance.
-        return (2 * (local + overall[:, :1]) + 3 * logs[:, _SIGNS : _SIGNS + 1] / 2)[:, 0]
+    def log_level(self, summary: Tensor) -> Tensor:
+        """The log of the mean squared error over the scale, shaped (B, 1, 1)."""
+        return (self.trend(summary) + 2 * self.bend(summary)).unsqueeze(-1)
 
-    def loss(self, signs: Signs, errors: Tensor, inside: Tensor) -> Tensor:
-        """The Gaussian misfit of the squared errors where ``inside`` is 1, and their mean's."""
+    def log_shape(self, fields: Tensor, traits: Tensor) -> Tensor:
+        """The log of each pixel's squared error over their mean, shaped (B, H, W)."""
+        near, far = (_log(local_means(fields, reach)) for reach in (1, 4))
+        context = self.context(summarize(fields, traits))[..., None, None]
+        read = self.read(self.select(torch.cat([_log(fields), near, far], 1)) + context)
+        logs = 2 * read[:, 0] + 1.5 * near[:, 0]  # Untrained, the root of the denoiser's variance.
+        inside = fields[:, 0] > 0
+        return logs - ((logs.exp() * inside).mean((-2, -1), keepdim=True) + 1e-6).log()
 
-        def mean(field: Tensor) -> Tensor:
-            return (field * inside).mean((-2, -1)) / inside.mean((-2, -1))
+    def level_loss(self, summary: Tensor, level: Tensor) -> Tensor:
+        """Nearly the absolute error of the log. Too low a prediction counts a little more."""
+        gap = self.log_level(summary) - (level + _FLOOR).log()
+        return (torch.hypot(gap, gap.new_tensor(0.15)) - 0.1 * gap).mean()
 
-        logs, errors = self.log_shares(*signs[:2]), errors / signs.scale + _FLOOR
-        ratios = errors * (-logs).exp()
-        # Beyond this a pixel counts by its log, so that one failed picture cannot swamp a batch.
-        misfit = mean(torch.where(ratios < 30, ratios, 30 * (ratios * math.e / 30).log()) + logs)
-        return (misfit + 0.5 * (mean(logs.exp()) / mean(errors)).log().abs()).mean()
+    def shape_loss(self, signs: Signs, errors: Tensor) -> Tensor:
+        """The Gaussian misfit of the squared errors, given their mean."""
+        logs, inside = self.log_shape(*signs[:2]), signs.fields[:, 0] > 0
+        level = errors.mean((-2, -1), keepdim=True) + _FLOOR * signs.scale
+        return (((errors / level + _FLOOR) * (-logs).exp() + logs) * inside).mean()
+
+    def loss(self, signs: Signs, errors: Tensor) -> Tensor:
+        """Both losses, for squared errors shaped (B, H, W)."""
+        level = errors.mean((-2, -1), keepdim=True) / signs.scale
+        return self.level_loss(summarize(*signs[:2]), level) + self.shape_loss(signs, errors)
+
+
+def summarize(fields: Tensor, traits: Tensor) -> Tensor:
+    """Each sign's mean and its typical value, beside the traits."""
+    typical = _log(window_means(fields, 8)).mean((-2, -1))
+    return torch.cat([_log(fields.mean((-2, -1))), typical, traits], -1)
 
 
 def _log(shares: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from unrolled_vamp.tasks.imaging.error_map import ErrorMap
 from unrolled_vamp.tasks.imaging.noise import NoiseFinder
 from unrolled_vamp.tasks.imaging.perceptron import Perceptron
 from unrolled_vamp.tasks.imaging.rules import Levelled, Relaxed, Scheduled
-from unrolled_vamp.tasks.imaging.turned import Turned
+from unrolled_vamp.tasks.imaging.turned import Paired, Turned
 from unrolled_vamp.tasks.imaging.unet import UNetDenoiser
 
 _BOUNDS = Bounds(divergence=(1e-4, 0.9))
@@ -40,16 +40,22 @@ class ImageLayer(Layer):
         noise_finder: NoiseFinder | None = None,
     ) -> None:
         super().__init__()
-        if index and isinstance(denoiser, UNetDenoiser):
-            denoiser = Turned(denoiser, index)
+        paired = None
+        if isinstance(denoiser, UNetDenoiser):
+            if adviser is not None and denoiser.variance_output:
+                paired = Paired(denoiser, index)
+            denoiser = Turned(denoiser, index) if index else denoiser
         self.denoiser, self.likelihood, is_last = denoiser, likelihood, index == depth - 1
         self.index, self.noise_finder = index, noise_finder
         self.error_map: ErrorMap | None = None
         final = LMMSEStage(Tunable(1.0)) if is_last else None
         for_blocks = Levelled if adviser is None else Relaxed
         self.mixing, self.grouped = (
-            VAMPLayer(denoiser, LMMSEStage(Tunable(1.0)), rule, likelihood=likelihood, final=final)
-            for rule in (Levelled(None, _BOUNDS, True), for_blocks(Tunable(0.8), _BOUNDS, True))
+            VAMPLayer(g, LMMSEStage(Tunable(1.0)), rule, likelihood=likelihood, final=final)
+            for g, rule in (
+                (denoiser, Levelled(None, _BOUNDS, True)),
+                (paired or denoiser, for_blocks(Tunable(0.8), _BOUNDS, True)),
+            )
         )
         rule = Scheduled(index / max(depth - 1, 1), is_last, adviser)
         self.scheduled = VAMPLayer(denoiser, rule=rule, likelihood=likelihood)

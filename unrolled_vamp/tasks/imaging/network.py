@@ -22,11 +22,12 @@ from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.transforms.fast import dct, inverse_dct
 from unrolled_vamp.operators.transforms.fourier import MaskedFourier
 from unrolled_vamp.tasks.imaging.error_map import ErrorMap
-from unrolled_vamp.tasks.imaging.grain import with_grain
+from unrolled_vamp.tasks.imaging.finishing import pixel_means, with_grain
 from unrolled_vamp.tasks.imaging.layer import ImageLayer
 from unrolled_vamp.tasks.imaging.mistakes import refuse_mistakes
 from unrolled_vamp.tasks.imaging.noise import NoiseFinder
 from unrolled_vamp.tasks.imaging.operators.coils import MultiCoil
+from unrolled_vamp.tasks.imaging.operators.radon import Radon
 from unrolled_vamp.tasks.imaging.profile import Profile, profile_of
 from unrolled_vamp.tasks.imaging.realness import as_real, merged, shows_real_pictures
 from unrolled_vamp.tasks.imaging.rules import Levelled, budgeted, schedule_adviser
@@ -203,4 +204,4 @@ def _refitted(mean: Tensor, state: State, problem: Problem, advised: bool) -> Te
     x = mean + operator.step(Message(mean, variance, operator.groups), prepared, noise)
     if advised and isinstance(operator, MultiCoil):
         return with_grain(x, operator, problem.y - operator.product(x), noise)
-    return x
+    return pixel_means(x, problem.y, noise) if advised and isinstance(operator, Radon) else x

@@ -86,8 +86,7 @@ def _split_residual(state: State, problem: Problem) -> tuple[Tensor, Tensor, Ten
     operator, profile, x = problem.operator, state.memory.profile, state.denoised
     if profile.levels:
         x = profile.level(operator, x, problem.y)
-    step, left = profile.split_weak(operator, problem.y - operator.product(x), problem.zeros())
-    return x, step, left / profile.weak_modes.clamp_min(1e-12)
+    return x, *profile.weak_noise(problem, x, is_wary=True)
 
 
 def _typical_ratios(energies: Tensor, response: Tensor, problem: Problem) -> list[Tensor]:

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Message
 from unrolled_vamp.core.tensors import abs2, is_concrete, seeded, to_complex
-from unrolled_vamp.operators.base import Operator
+from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.groups import Blocks
+from unrolled_vamp.operators.iterative import IterativeOperator
 from unrolled_vamp.operators.transforms.patterns import frequency_radius
 from unrolled_vamp.tasks.imaging.fields import curvature, laplacian, window_means
 
@@ -19,6 +20,7 @@ TRAITS, MORE_TRAITS = 4, 5
 WEAK = 0.02  # A mode is weak if its s² is below this share of the mean.
 _LEAST_PER_BLOCK = 20  # Fewer measurements cannot tell a block's variance.
 _AMPLE = 0.15  # With this share of y in weak modes, they alone tell the noise level.
+_FAINT = 30  # A sample is faint up to this many noise variances.
 _WINDOW, _DRAWS = 11, 4
 _PROFILES: weakref.WeakKeyDictionary[Operator, "Profile"] = weakref.WeakKeyDictionary()
 
@@ -57,7 +59,10 @@ def ridge_problem(
     ones = torch.ones_like(operator.signal_mean(zeros.real))
     message = Message(zeros, operator.per_signal(ones), operator.groups)
     noise = ones * operator.energy(y) * (ridge / operator.columns)
-    return message, operator.prepare(y), noise
+    prepared = operator.prepare(y)
+    if isinstance(operator, IterativeOperator):  # A probe need not converge, so it does not warn.
+        prepared = prepared._replace(budget=operator.iterations)
+    return message, prepared, noise
 
 
 def band_energies(picture: Tensor) -> Tensor:
@@ -79,7 +84,7 @@ class Profile(nn.Module):
         live: The entries of y that depend on x, of which there are ``rows``.
         traits: Numbers of order one that tell operators apart.
         picture_energy: The ‖A x‖² of a picture of unit variance.
-        weak_modes: What :meth:`split_weak` leaves of unit noise.
+        weak_modes: What :meth:`split_weak` leaves of unit noise: the sum of ``weak_shares``.
         is_ample: Whether that is enough to tell the noise level.
         response: If it is not, the :func:`band_energies` of the picture that explains unit noise.
 
@@ -93,6 +98,7 @@ class Profile(nn.Module):
     traits: Tensor
     picture_energy: Tensor
     weak_modes: Tensor
+    weak_shares: Tensor
     response: Tensor
     flat_share: Tensor
     level_factor: Tensor
@@ -116,7 +122,8 @@ class Profile(nn.Module):
         self.sees_mean = bool((total(abs2(flat)) > 1e-6 * energy).all())
         traits = self._try_mixing(operator, picture, flat)
 
-        passed, weak_modes = self.split_weak(operator, noise, 0 * ones)
+        passed, weak_shares = self.split_weak(operator, noise, 0 * ones)
+        weak_modes = total(weak_shares)
         self.is_ample = bool((weak_modes > _AMPLE * rows).all())
         draws = 1 if self.is_ample else _DRAWS
         noises = (draw_probes(operator, generator)[1] for _ in range(1, draws))
@@ -133,6 +140,7 @@ class Profile(nn.Module):
             traits=torch.cat([traits, *more], -1),
             picture_energy=energy,
             weak_modes=weak_modes,
+            weak_shares=weak_shares,
             response=sum(others, band_energies(passed)) / draws,
         )
 
@@ -163,9 +171,25 @@ class Profile(nn.Module):
         return traits
 
     def split_weak(self, operator: Operator, y: Tensor, zeros: Tensor) -> tuple[Tensor, Tensor]:
-        """The least picture that explains y, and the energy left where A hardly reaches."""
+        """The least picture that explains y, and each entry's energy where A hardly reaches."""
         step = operator.step(*ridge_problem(operator, y, zeros, WEAK))
-        return step, operator.sum_measurements(self.live * abs2(y - operator.product(step)))
+        return step, self.live * abs2(y - operator.product(step))
+
+    def weak_noise(self, problem: Problem, x: Tensor, is_wary: bool) -> tuple[Tensor, Tensor]:
+        """The step from x that fits y, and the noise variance that would leave what is left.
+
+        Flaws of a scan, such as wrong maps or motion, grow with the signal. If it ``is_wary``, it
+        reads a spectrum's noise from the faint samples.
+        """
+        operator, total = problem.operator, problem.operator.sum_measurements
+        seen = operator.product(x)
+        step, left = self.split_weak(operator, problem.y - seen, problem.zeros())
+        noise = total(left) / self.weak_modes.clamp_min(1e-12)
+        if is_wary and operator.is_complex and self.is_ample:
+            faint = operator.per_measurement(_FAINT * (noise + problem.noise_variance))
+            weights = faint / (faint + abs2(seen))
+            noise = total(weights * left) / total(weights * self.weak_shares)
+        return step, noise
 
     def level(self, operator: Operator, x: Tensor, y: Tensor) -> Tensor:
         """x plus the constant on each variance group that fits y best, where y shows it."""

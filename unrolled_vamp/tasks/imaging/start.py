@@ -34,7 +34,7 @@ class Scene(NamedTuple):
     """What the rule saw in the last layer, shaped (*batch, 2)."""
 
 
-def smooth_start(problem: Problem, profile: Profile, fold_phase: bool) -> State:
+def smooth_start(problem: Problem, profile: Profile, advised: bool) -> State:
     """Start at the LMMSE estimate under a typical picture's spectrum.
 
     The noise variance is raised to what y shows in the directions that A hardly reaches: a blur
@@ -53,11 +53,11 @@ def smooth_start(problem: Problem, profile: Profile, fold_phase: bool) -> State:
     ridge = torch.maximum(problem.noise_variance / variance, 2e-3 * gain)
     picture = confine(operator, picture + _smoothest(operator, centred, ridge, zeros))
 
-    _, shown = profile.split_weak(operator, y - operator.product(picture), zeros)
-    shown = torch.where(profile.weak_modes > 2e-3 * profile.rows, shown / profile.weak_modes, 0.0)
+    _, shown = profile.weak_noise(problem, picture, is_wary=advised)
+    shown = torch.where(profile.weak_modes > 2e-3 * profile.rows, shown, 0.0)
     least_noise = problem.noise_variance.maximum(1e-6 * gain * variance)
     roughness = (operator.signal_mean(slopes(picture)) / variance).clamp(3e-3, 1.0).log() + 2.5
-    phase = _smooth_phase(picture) if fold_phase and picture.is_complex() else None
+    phase = _smooth_phase(picture) if advised and picture.is_complex() else None
     scene = Scene(profile, False, least_noise, variance, roughness, phase)
     message = Message(picture, operator.per_signal(variance), operator.groups)
     noisy = message if phase is None else message._replace(value=picture * phase.conj())

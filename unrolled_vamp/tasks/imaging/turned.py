@@ -1,5 +1,6 @@
 """A picture denoiser that sees its input mirrored or turned."""
 
+import torch
 from torch import Tensor
 
 from unrolled_vamp.core.denoiser import Denoiser
@@ -61,3 +62,21 @@ class Turned(ProbedDenoiser):
     def has_variance(self) -> bool:
         """Whether g gives each pixel's posterior variance, and so needs no probe."""
         return bool(getattr(self.upright, "variance_output", False))
+
+
+class Paired(Turned):
+    """The mean with a second view, half a turn and one pixel away. For a g with a variance."""
+
+    def posterior(self, message: Message) -> Posterior:
+        r, variance, groups = message
+        views = (_shifted(field.expand(r.shape)) for field in (r, variance))
+        second = super().posterior(Message(next(views), next(views), groups))
+        back = (field.flip(-2, -1)[..., 1:, 1:] for field in second)
+        both = zip(super().posterior(message), back, strict=True)
+        return Posterior(*((one + other) / 2 for one, other in both))
+
+
+def _shifted(field: Tensor) -> Tensor:
+    for axis in (-2, -1):
+        field = torch.cat([field.narrow(axis, 0, 1), field], axis)
+    return field.flip(-2, -1)

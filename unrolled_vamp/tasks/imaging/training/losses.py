@@ -11,12 +11,11 @@ from torch import Tensor
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Groups, Message
 from unrolled_vamp.core.tensors import abs2
+from unrolled_vamp.evaluation.assessment import assess
 from unrolled_vamp.networks.base import Network
-from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.tasks.imaging.error_map import Signs, read_signs
 from unrolled_vamp.tasks.imaging.layer import ImageLayer
 from unrolled_vamp.tasks.imaging.noise import Evidence
-from unrolled_vamp.tasks.imaging.profile import confine
 from unrolled_vamp.tasks.imaging.unet import UNetDenoiser
 from unrolled_vamp.training.data import Batch, Data
 from unrolled_vamp.training.losses import Loss
@@ -73,7 +72,7 @@ class PictureReconstruction(PictureLoss):
 class PictureAdvice(PictureLoss):
     """Trains the noise finder and the error map, on runs that are not told the noise level.
 
-    It validates by the exponential of the loss, which is no NMSE.
+    It validates by their NMSE, raised by as many dB as the error map's mean is off.
     """
 
     kind = "picture-advice"
@@ -98,15 +97,17 @@ class PictureAdvice(PictureLoss):
 
     def __call__(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
         evidence, signs, errors = self.observe(network, batch)
-        last, operator, noise = network.layers[-1], batch.operator, batch.noise_variance
+        last, noise = network.layers[-1], batch.noise_variance
         assert isinstance(last, ImageLayer) and last.error_map and last.noise_finder
-        assert isinstance(operator, Operator) and isinstance(noise, Tensor)
+        assert isinstance(noise, Tensor)
         misses = [last.noise_finder.loss(each, noise[:, None]) for each in evidence]
-        inside = confine(operator, torch.ones_like(errors))
-        return last.error_map.loss(signs, errors, inside) + sum(misses) / max(len(misses), 1)
+        return last.error_map.loss(signs, errors) + sum(misses) / max(len(misses), 1)
 
     def errors(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
-        return self(network, batch, data).exp().reshape(1)
+        checked = assess(network, batch.y, batch.operator)
+        error = abs2(checked.estimate - batch.x).mean((-2, -1)) + _FLOOR
+        gap = ((checked.variance.mean((-2, -1)) + _FLOOR) / error).log().abs()
+        return ((error.log() + gap).mean().exp() / abs2(batch.x).mean()).reshape(1)
 
 
 class PictureDenoising(PictureLoss):

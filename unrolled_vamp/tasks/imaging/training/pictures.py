@@ -10,8 +10,9 @@ from torch import Tensor
 
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.networks.base import Network
-from unrolled_vamp.tasks.imaging.grain import with_grain
+from unrolled_vamp.tasks.imaging.finishing import pixel_means, with_grain
 from unrolled_vamp.tasks.imaging.operators.coils import MultiCoil
+from unrolled_vamp.tasks.imaging.operators.radon import Radon
 from unrolled_vamp.tasks.imaging.training.collages import Collages, cut_tiles
 from unrolled_vamp.tasks.imaging.training.folders import list_sources, read_planes
 from unrolled_vamp.tasks.imaging.training.problems import Problems
@@ -93,6 +94,8 @@ class PictureData(Data):
         if isinstance(operator, MultiCoil):
             whole = MultiCoil(operator.maps.like(y), torch.ones(operator.input_shape))
             x = with_grain(x, whole, noise, variances[:, None])
+        elif isinstance(operator, Radon):
+            x = pixel_means(x, y, variances[:, None])
         return Batch(x, y + noise, operator, variances)
 
 
