@@ -38,6 +38,9 @@ def test_a_scan_keeps_the_phase_and_scale_of_its_maps_under_unequal_coils(run):
     assert "Reconstructing: 0%" in error and "Reconstructing: 100%" in error
     assert 0.3 < report["noise_variance"] / np.mean((1e-6 * deviations) ** 2) < 3
     predicted = -10 * np.log10(1e12 * read_array("v.h5:variance").mean())
+    out = run("scan.npz:kspace --operator mri --out found.npy --error-map found-v.npy")[0]
+    assert "with maps from the centre" in out  # Those have norm 1, so x is 3 times as large.
+    assert np.load("found-v.npy").mean() / read_array("v.h5").mean() == pytest.approx(9, rel=0.7)
     peak_db = 20 * np.log10(abs(estimate).max())
     assert report["predicted_psnr_db"] == pytest.approx(predicted + peak_db, abs=0.01)
 

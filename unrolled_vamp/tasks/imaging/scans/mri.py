@@ -2,13 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 from torch import Tensor
 
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.io.arrays.variables import describe_shape
 from unrolled_vamp.tasks.imaging.operators.calibration import coil_maps, fold_phase, whiten_coils
 from unrolled_vamp.tasks.imaging.operators.coils import MultiCoil
@@ -67,13 +65,12 @@ def mri_scan(kspace: np.ndarray, maps: np.ndarray | None = None) -> Scan:
 
 def _piece(index: tuple[int, ...], y: Tensor, maps: Tensor) -> Piece:
     white = whiten_coils(y, maps)
-    folded = fold_phase(white.kspace, white.maps)
-    factor = (white.maps.conj() * folded).sum(0).sgn() / white.gain
-    return Piece(index, white.kspace, MultiCoil(folded, _mask(y)), partial(_scaled, factor))
-
-
-def _scaled(factor: Tensor, x: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
-    return factor * x, abs2(factor) * variance
+    # The gain stays in the maps: the network does worse on a picture that it shades.
+    mixed = white.maps * white.gain
+    folded = fold_phase(white.kspace, mixed)
+    phase = (mixed.conj() * folded).sum(0).sgn()
+    operator = MultiCoil(folded, _mask(y))
+    return Piece(index, white.kspace, operator, lambda x, variance: (phase * x, variance))
 
 
 def _mask(y: Tensor) -> Tensor:
