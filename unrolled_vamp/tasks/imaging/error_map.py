@@ -20,6 +20,7 @@ from unrolled_vamp.tasks.imaging.profile import (
 
 _SIGNS, _WIDTH = 9, 16
 _SUMMARY = 2 * _SIGNS + TRAITS + MORE_TRAITS + 3
+_EVEN = 0.1  # This share is spread evenly, for grain that no sign shows in flat parts.
 _FLOOR = 1e-3  # of the scale
 
 
@@ -65,7 +66,8 @@ class ErrorMap(nn.Module):
         signs = read_signs(run, variance)
         fields, traits = (each.to(self.select.weight.dtype) for each in signs[:2])
         shares = [
-            (self.log_level(summarize(*picture)) + self.log_shape(*picture)).exp()
+            self.log_level(summarize(*picture)).exp()
+            * (_EVEN + (1 - _EVEN) * self.log_shape(*picture).exp())
             for picture in zip(fields.split(1), traits.split(1), strict=True)
         ]
         errors = (signs.scale * torch.cat(shares)).reshape(variance.shape)

@@ -19,6 +19,7 @@ from unrolled_vamp.tasks.imaging.start import Scene
 
 _SETTINGS = 7
 _STEPS = 10
+_LEAST_SHARE = 0.02  # of the mean of t₁
 
 
 class Levelled(Measured):
@@ -53,13 +54,18 @@ class Relaxed(Levelled):
 
     def to_denoiser(self, linear: Correction, state: State, problem: Problem) -> Message:
         noisy = super().to_denoiser(linear, state, problem)
-        return noisy._replace(variance=noisy.variance * self.caution.like(noisy.variance))
+        t = noisy.variance * self.caution.like(noisy.variance)
+        # A CNN carries a busy block's noise into a flat one, however well that is measured.
+        least = _LEAST_SHARE * problem.operator.per_signal(problem.operator.signal_mean(t))
+        return noisy._replace(variance=t.maximum(least))
 
     def to_lmmse(
         self, new: State, old: State, linear: Correction | None, problem: Problem
     ) -> State:
         assert new.divergence is not None
-        weaker = new._replace(divergence=new.divergence * self.share.like(new.divergence))
+        # At a fixed point α₁ is at most M/N. Far more would amplify the block's error.
+        alpha = new.divergence.clamp_max(problem.operator.rank / problem.operator.columns + 0.15)
+        weaker = new._replace(divergence=alpha * self.share.like(alpha))
         return super().to_lmmse(weaker, old, linear, problem)._replace(divergence=new.divergence)
 
 
