@@ -86,7 +86,8 @@ def _split_residual(state: State, problem: Problem) -> tuple[Tensor, Tensor, Ten
     operator, profile, x = problem.operator, state.memory.profile, state.denoised
     if profile.levels:
         x = profile.level(operator, x, problem.y)
-    return x, *profile.weak_noise(problem, x, is_wary=True)
+    step, left = profile.weak_noise(problem, x, is_wary=True)
+    return x, step, left
 
 
 def _typical_ratios(energies: Tensor, response: Tensor, problem: Problem) -> list[Tensor]:
