@@ -62,6 +62,6 @@ def scaling_rows(device):
 def report(device):
     print("| N, batch | floor | eager | `torch.compile` | `freeze` | NMSE |")
     print("| --- | --- | --- | --- | --- | --- |")
-    for columns, batch in ((500, 1000), (500, 1), (4096, 256)):
+    for columns, batch in ((500, 1000), (500, 1)):
         print(floor_row(columns, batch, device), flush=True)
     print("", *scaling_rows(device), "", sep="\n", flush=True)
