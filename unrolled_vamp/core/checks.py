@@ -67,7 +67,7 @@ def check_names(name: str, value: Any, known: Collection[str]) -> tuple[str, ...
     chosen = [value] if isinstance(value, str) or not isinstance(value, Collection) else value
     for item in chosen:
         if not isinstance(item, str) or item not in known:
-            raise InputError(f"{name} names {item!r}, but the choices are: {', '.join(known)}.")
+            raise InputError(f"{name} names {item!r:.60}, but the choices are: {', '.join(known)}.")
     return tuple(item for item in known if item in chosen)
 
 
