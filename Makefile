@@ -29,5 +29,5 @@ benchmark: .venv/installed
 # deepinv needs torchvision, which picks its own build of torch: so no constraints here.
 .venv-deepinv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-deepinv
-	.venv-deepinv/bin/python -m pip install --quiet --editable ".[deepinv]" pytest hypothesis ptwt
+	.venv-deepinv/bin/python -m pip install --quiet --editable ".[deepinv]" pytest hypothesis ptwt threadpoolctl
 	touch $@

@@ -59,7 +59,7 @@ def test_the_solve_equals_deepinvs_prox(name):
     channels, make = PHYSICS[name]
     physics, x = make(), pictures(channels)
     y, r = physics(x), torch.rand_like(x)
-    operator = physics_operator(physics, y)
+    operator = physics_operator(physics, y, tolerance=1e-5)  # By default it stops far sooner.
     message = uvamp.Message(r, torch.full((2, 1, 1, 1), 0.5), operator.groups)
     step = operator.solve(message, operator.prepare(y), torch.full((2, 1), 0.01)).step
     torch.testing.assert_close(r + step, physics.prox_l2(r, y, gamma=50.0), atol=2e-3, rtol=0)
