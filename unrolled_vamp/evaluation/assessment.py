@@ -42,7 +42,7 @@ def assess(
 def assess_run(network: Network, run: Run) -> Assessment:
     """:func:`assess`, for a run that has been made."""
     problem, estimate, likelihood = run.problem, run.state.estimate, network.likelihood
-    operator, y = problem.operator, problem.y
+    operator, y, noise = problem.operator, problem.y, run.state.noise_in(problem)
     claim = network.claim(run)
     variance = torch.zeros_like(estimate.real) if claim is None else claim.variance
     if claim is None or not claim.is_calibrated:
@@ -63,8 +63,7 @@ def assess_run(network: Network, run: Run) -> Assessment:
         is_silent = operator.sum_measurements(abs2(y)) == 0
         variance = variance * operator.per_signal(~is_silent | (energy > 0))
     elif run.state.output is not None:
-        noise, tuned = run.state.noise_variance, run.state.tuned
-        told = problem if noise is None else problem._replace(noise_variance=noise)
+        told, tuned = problem._replace(noise_variance=noise), run.state.tuned
         size = size_test(likelihood, told, run.state.output, *(tuned.likelihood if tuned else ()))
         is_unscaled = size.spread > RELIABLE_NMSE
         least = (energy * (size.spread + size.offset)).masked_fill(is_unscaled, 0)
@@ -84,8 +83,7 @@ def assess_run(network: Network, run: Run) -> Assessment:
         objections=[(is_strange, Verdict.UNFAMILIAR)],
         blind_spots=blind_spots,
     )
-    found = problem.noise_variance if run.state.noise_variance is None else run.state.noise_variance
-    return Assessment(estimate, variance, predicted, verdict, found.squeeze(-1))
+    return Assessment(estimate, variance, predicted, verdict, noise.squeeze(-1))
 
 
 def _shown_error(network: Network, run: Run) -> Tensor:
@@ -94,8 +92,7 @@ def _shown_error(network: Network, run: Run) -> Tensor:
     operator, x = problem.operator, state.estimate
     error = torch.zeros_like(problem.noise_variance)
     if network.likelihood is None and network.solves:
-        if state.noise_variance is not None:
-            problem = problem._replace(noise_variance=state.noise_variance)
+        problem = problem._replace(noise_variance=state.noise_in(problem))
         error = operator.signal_mean(
             operator.error_variance(state.noisy._replace(value=x), problem)
         )

@@ -47,6 +47,10 @@ class State(NamedTuple):
         zeros = message._replace(value=problem.zeros())
         return cls(zeros.value, zeros, zeros.value, None, message, **fields)
 
+    def noise_in(self, problem: Problem) -> Tensor:
+        """The σ² in force: that which the layers have found, or else the problem's."""
+        return problem.noise_variance if self.noise_variance is None else self.noise_variance
+
 
 class Layer(nn.Module):
     """One iteration: a pure step ``layer(state, problem) -> state``."""

@@ -111,7 +111,7 @@ class VAMPLayer(Layer):
             state = state._replace(output=first_belief(likelihood, self.denoiser, state, problem))
         if tuning is not None and state.message is not None:
             state = tuning.refit_likelihood(state, problem, likelihood)
-        noise = problem.noise_variance if state.noise_variance is None else state.noise_variance
+        noise = state.noise_in(problem)
         if self.noise is not None:
             noise = noise * self.noise.like(noise)
         fitted = state.tuned.likelihood if state.tuned else ()

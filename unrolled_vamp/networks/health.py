@@ -68,8 +68,7 @@ def health(run: Run, likelihood: Likelihood | None = None) -> Health:
         )
         if likelihood.needs_start and state.output is not None:
             # It has false fixed points. They fit y better than zero does, but not as they claim to.
-            if state.noise_variance is not None:
-                noise = operator.per_measurement(state.noise_variance)
+            noise = operator.per_measurement(state.noise_in(problem))
             allowed = allowed.minimum(2 * (state.output.variance + noise) + _SETTLED * allowed)
         misfit, allowed = (each.reshape(energy.shape) for each in (misfit, 1.1 * allowed))
         ran_away = energy > _RUNAWAY * operator.signal_mean(problem.power)

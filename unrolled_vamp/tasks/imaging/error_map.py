@@ -118,7 +118,7 @@ def read_signs(run: Run, variance: Tensor) -> Signs:
     problem, state, earlier = run
     operator, x, scene = problem.operator, state.estimate, state.memory
     mean, per_signal = operator.signal_mean, operator.per_signal
-    noise = problem.noise_variance if state.noise_variance is None else state.noise_variance
+    noise = state.noise_in(problem)
     spread = abs2(x - torch.stack([state.denoised, *earlier])).mean(0)
     scale = mean(confine(operator, variance) + spread) + 1e-10 * mean(problem.power)
     gain = operator.energy(noise) / operator.columns

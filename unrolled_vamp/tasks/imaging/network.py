@@ -197,7 +197,7 @@ class ImageNetwork(VAMP):
 def _refitted(mean: Tensor, state: State, problem: Problem, advised: bool) -> Tensor:
     """The mean after an LMMSE step as large as the disagreement: without noise, it fits y."""
     operator, prepared = problem.operator, problem.prepared
-    noise = problem.noise_variance if state.noise_variance is None else state.noise_variance
+    noise = state.noise_in(problem)
     variance = operator.groups.mean(abs2(state.estimate - mean)).detach() + 1e-8 * problem.power
     if advised and state.memory is not None and not state.memory.mixes:
         variance, prepared = variance + state.memory.settings.last_variance, budgeted(prepared)

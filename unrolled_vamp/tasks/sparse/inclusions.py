@@ -12,6 +12,7 @@ from unrolled_vamp.tasks.sparse.design import Design
 from unrolled_vamp.tasks.sparse.sampling import sample
 from unrolled_vamp.tasks.sparse.supports import Model, Signal
 
+FIELDS = ("inclusion", "unbiased", "standard_error")
 _MOVES = 1000
 _FEW = 8
 _WORKING_ENTRIES = 2**19
@@ -64,9 +65,7 @@ class Inclusions:
             chunks = rows.split(max(1, _WORKING_ENTRIES // len(self.design.group)))
             parts = [self._expand(take(evidence, chunk), model) for chunk in chunks]
             fields = map(torch.reshape, map(torch.cat, zip(*parts, strict=True)), self.shapes)
-            self._fields = dict(
-                zip(("inclusion", "unbiased", "standard_error"), fields, strict=True)
-            )
+            self._fields = dict(zip(FIELDS, fields, strict=True))
         return self._fields[name]
 
     def _expand(self, evidence: Evidence, model: Model | None) -> list[Tensor]:

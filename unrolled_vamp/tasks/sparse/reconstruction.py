@@ -32,7 +32,7 @@ from unrolled_vamp.tasks.signals.recovery import recover
 from unrolled_vamp.tasks.sparse.attempts import PRIORS, plan, solve
 from unrolled_vamp.tasks.sparse.bases import basis_matrix
 from unrolled_vamp.tasks.sparse.design import Design
-from unrolled_vamp.tasks.sparse.inclusions import Evidence, Inclusions
+from unrolled_vamp.tasks.sparse.inclusions import FIELDS, Evidence, Inclusions
 
 _USUAL_ITERATIONS = 18
 _NOISE_SLACK = 2.0
@@ -159,9 +159,7 @@ class Reconstructor:
         evidence = Evidence(*map(fields.pop, Evidence._fields))
         inclusions = Inclusions(self.design, self.basis, evidence, batch, self.shapes.input_shape)
         shaped = {name: f.reshape((*batch, *f.shape[1:])) for name, f in fields.items()}
-        later: dict[str, Any] = dict.fromkeys(
-            ("inclusion", "unbiased", "standard_error"), inclusions
-        )
+        later: dict[str, Any] = dict.fromkeys(FIELDS, inclusions)
         return Recovery(**shaped, **later, undetermined=self.design.undetermined.to(y.device))
 
     def _recover(self, y: Tensor, floor: float) -> dict[str, Tensor]:

@@ -134,12 +134,15 @@ def low_resolution(kspace: Tensor) -> Tensor:
     return factors[0] @ kspace[:, *centre] @ factors[1].T
 
 
+def middle_and_corners(power: Tensor) -> tuple[Tensor, Tensor]:
+    """The sum over the middle quarter of each axis, and over as much about the corners."""
+    block = [slice(n // 2 - n // 8, n // 2 + n // 8 + 1) for n in power.shape]
+    return power[*block].sum(), torch.fft.fftshift(power)[*block].sum()
+
+
 def _calibration_data(kspace: Tensor) -> Tensor:
     power = abs2(to_double(kspace)).sum(0)
-    middle, corners = (
-        each[*(slice(n // 2 - n // 8, n // 2 + n // 8 + 1) for n in power.shape)].sum()
-        for each in (power, torch.fft.fftshift(power))
-    )
+    middle, corners = middle_and_corners(power)
     if corners > 10 * middle > 0 or (corners > power.sum() / 2 and middle == 0):
         raise InputError(
             "kspace has its energy in the corners, but its centre must be in the middle. Pass "

@@ -13,7 +13,11 @@ from torch.nn import functional
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.tensors import abs2, to_double
 from unrolled_vamp.io.arrays.variables import describe_shape
-from unrolled_vamp.tasks.imaging.operators.calibration import low_resolution, sampled_centre
+from unrolled_vamp.tasks.imaging.operators.calibration import (
+    low_resolution,
+    middle_and_corners,
+    sampled_centre,
+)
 from unrolled_vamp.tasks.imaging.scans.pieces import single
 
 _BART_COILS = 3  # BART's axis for the coils.
@@ -156,8 +160,5 @@ def check_slice(y: Tensor, maps: Tensor | None) -> None:
 
 
 def _is_in_corners(power: Tensor, times: float = 10) -> bool:
-    middle, corners = (
-        each[*(slice(n // 2 - n // 8, n // 2 + n // 8 + 1) for n in power.shape)].sum()
-        for each in (power, torch.fft.fftshift(power))
-    )
+    middle, corners = middle_and_corners(power)
     return bool(corners > times * middle and corners > power.sum() / 10)
