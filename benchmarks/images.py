@@ -116,7 +116,7 @@ def quality(net, stacks, rows):
 def hqs(net, problem, noise, calls, schedule):
     """Half-quadratic splitting with a falling noise level, as in DPIR (Zhang et al. 2021)."""
     (x, y, operator), (first, last, weight) = problem, schedule
-    measurement = net.measure(y, operator, noise)
+    measurement = net.make_problem(y, operator, noise)
 
     def fit(estimate, level, weight):
         variance = torch.full_like(measurement.power, level**2)

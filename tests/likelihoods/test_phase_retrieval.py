@@ -39,7 +39,7 @@ def test_the_start_is_the_leading_eigenvector():
     y = measured(net, DENSE, 1)[1][0].double()
     q, A = (y**2 / y.square().mean()).numpy(), TALL.numpy()
     z = torch.tensor(A @ np.linalg.eigh(A.conj().T * ((q - 1) / (q + 0.2)) @ A)[1][:, -1])
-    p = QUIET.start(net.measure(y), torch.zeros(())).value
+    p = QUIET.start(net.make_problem(y), torch.zeros(())).value
     assert torch.vdot(p, z).abs() > 0.999 * p.norm() * z.norm()
 
 

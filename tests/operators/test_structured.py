@@ -132,7 +132,7 @@ def test_solve_equals_a_dense_one(operator):
 def test_each_block_shows_its_own_error():
     operator = uvamp.Blockwise(normal(400, 1024), 32, (32, 64))
     error = normal(32, 64) * torch.tensor([1.0, 10.0]).repeat_interleave(32)
-    measurement = uvamp.VAMP(operator, uvamp.Gaussian(), 0.0).measure(operator(error))
+    measurement = uvamp.VAMP(operator, uvamp.Gaussian(), 0.0).make_problem(operator(error))
     message = uvamp.Message(torch.zeros_like(error), measurement.power, operator.groups)
     shown = operator.error_variance(message, measurement)[0, [0, -1]]
     assert shown.tolist() == pytest.approx([1, 100], rel=0.25)

@@ -120,7 +120,7 @@ def is_concrete(tensor: Tensor) -> bool:
     return not torch.compiler.is_compiling() and torch.func.debug_unwrap(tensor) is tensor
 
 
-def is_at_hand(tensor: Tensor) -> bool:
+def is_eager_on_cpu(tensor: Tensor) -> bool:
     """Whether a forward pass may look at the values: they are concrete, and no GPU must wait."""
     return tensor.is_cpu and is_concrete(tensor)
 
@@ -132,7 +132,7 @@ def may_be_differentiated(tensor: Tensor) -> bool:
     return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
 
 
-def spare(temporary: Tensor, *operands: Tensor) -> Tensor | None:
+def reusable_buffer(temporary: Tensor, *operands: Tensor) -> Tensor | None:
     """A temporary that is no longer needed, as the ``out=`` of an operation on it, where allowed.
 
     Memory that is still in cache makes an elementwise pass several times faster than fresh memory.

@@ -150,7 +150,7 @@ def _failing_part(
     x, variance = net(y), operator.per_signal(torch.ones(1, device=y.device))
 
     def solve(y: Tensor) -> Tensor:
-        problem = net.measure(y)
+        problem = net.make_problem(y)
         message = Message(operator.adjoint(y), problem.power, operator.groups)
         if not net.solves:
             return message.value

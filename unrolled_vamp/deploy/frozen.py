@@ -28,7 +28,7 @@ def freeze(net: Network, example: TensorLike) -> Callable[[TensorLike], Tensor]:
 
     operator = net.operator_for(None)
     example = operator.check_measurements(example).contiguous()
-    if net.measure(example).y.is_complex():
+    if net.make_problem(example).y.is_complex():
         raise InputError("freeze takes real networks only: torch compiles no complex arithmetic.")
     # Weights packed for oneDNN halve a batch's products on some CPUs, but slow a single signal's.
     is_batch = example.numel() >= _PACKED_FROM_SIGNALS * operator.rows

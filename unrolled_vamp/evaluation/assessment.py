@@ -35,7 +35,7 @@ def assess(
     >>> assess(net, net.operator(x)).reliable
     tensor([ True, False])
     """
-    return assess_run(network, network.run(network.measure(y, operator, noise_variance)))
+    return assess_run(network, network.run(network.make_problem(y, operator, noise_variance)))
 
 
 @torch.no_grad()

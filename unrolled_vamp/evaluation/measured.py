@@ -179,7 +179,7 @@ def _measure(net: Network, sample: Sample) -> _Measured:
     errors: list[Tensor] = []
     quantiles, failures = [], 0
     for x, y in zip(sample.x.split(size), sample.y.split(size), strict=True):
-        problem = net.measure(y, sample.operator, sample.told(net))
+        problem = net.make_problem(y, sample.operator, sample.told(net))
         per_layer = []
         for run in net.runs(problem):
             state = run.state

@@ -49,7 +49,7 @@ class AMPLayer(Layer):
 
     >>> from unrolled_vamp import AMP, IIDGaussian, SoftThreshold
     >>> net = AMP(IIDGaussian(20, 40), SoftThreshold())
-    >>> problem = net.measure(torch.ones(20))
+    >>> problem = net.make_problem(torch.ones(20))
     >>> AMPLayer(SoftThreshold(), Tunable(1.0))(net.start(problem), problem).estimate.shape
     torch.Size([40])
     """

@@ -63,7 +63,7 @@ class LMMSEStage(nn.Module):
     ``noise`` is a tunable factor on σ², ``gains`` one for each mode, ``matrices`` a learned solve.
 
     >>> from unrolled_vamp import VAMP, Gaussian
-    >>> problem = VAMP(torch.eye(2), Gaussian(), 1.0).measure(torch.tensor([2.0, 4.0]))
+    >>> problem = VAMP(torch.eye(2), Gaussian(), 1.0).make_problem(torch.tensor([2.0, 4.0]))
     >>> LMMSEStage()(Message(torch.zeros(2), torch.ones(1)), problem).step
     tensor([1., 2.])
     """

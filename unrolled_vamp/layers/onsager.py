@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from unrolled_vamp.core.messages import Bounds, Correction, Estimate, Message, damp, extrinsic
-from unrolled_vamp.core.tensors import spare
+from unrolled_vamp.core.tensors import reusable_buffer
 from unrolled_vamp.core.values import Tunable
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.operators.base import Problem
@@ -67,7 +67,9 @@ class Measured(Rule):
     def to_denoiser(self, linear: Correction, state: State, problem: Problem) -> Message:
         message = state.message
         assert message is not None
-        noisy = extrinsic(linear, message, out=spare(linear.step, message.value, linear.complement))
+        noisy = extrinsic(
+            linear, message, out=reusable_buffer(linear.step, message.value, linear.complement)
+        )
         return self._bounded(noisy, problem)
 
     def _bounded(self, message: Message, problem: Problem) -> Message:

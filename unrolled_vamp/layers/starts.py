@@ -4,7 +4,7 @@ from torch import Tensor
 
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Bounds, Message
-from unrolled_vamp.core.tensors import as_tensor, is_at_hand, to_precision
+from unrolled_vamp.core.tensors import as_tensor, is_eager_on_cpu, to_precision
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.operators.base import Problem
 
@@ -30,7 +30,7 @@ def given_start(message: Message, problem: Problem) -> State:
         variance = variance.reshape(power.shape)
     if value.is_complex() and not zeros.is_complex():
         raise InputError("start is complex, but A and y are real. Pass a complex y.")
-    if is_at_hand(variance) and not (variance > 0).all():
+    if is_eager_on_cpu(variance) and not (variance > 0).all():
         raise InputError("start's variance must be above 0.")
     try:
         given = Message(

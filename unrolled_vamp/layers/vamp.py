@@ -35,7 +35,7 @@ class VAMPLayer(Layer):
     >>> import torch
     >>> from unrolled_vamp import VAMP, Gaussian
     >>> net = VAMP(torch.eye(2), Gaussian(), 1.0)
-    >>> problem = net.measure(torch.tensor([2.0, 4.0]))
+    >>> problem = net.make_problem(torch.tensor([2.0, 4.0]))
     >>> VAMPLayer(Gaussian())(net.start(problem), problem).estimate
     tensor([1., 2.])
     """

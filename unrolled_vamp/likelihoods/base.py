@@ -8,7 +8,14 @@ from torch import Tensor, nn
 from unrolled_vamp.core.checks import check_number
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Correction, Groups, Message, extrinsic
-from unrolled_vamp.core.tensors import TensorLike, abs2, as_tensor, is_at_hand, is_concrete, seeded
+from unrolled_vamp.core.tensors import (
+    TensorLike,
+    abs2,
+    as_tensor,
+    is_concrete,
+    is_eager_on_cpu,
+    seeded,
+)
 from unrolled_vamp.operators.base import Problem
 
 _PIECE = 2048
@@ -113,7 +120,7 @@ class Likelihood(nn.Module):
 def in_pieces(moments: Callable[..., Correction], *fields: Tensor) -> Correction:
     """``moments`` of each entry in float64. On a CPU, a few at a time, to stay in cache."""
     fields = torch.broadcast_tensors(*(field.double() for field in fields))
-    if not all(map(is_at_hand, fields)) or fields[0].numel() <= _PIECE:
+    if not all(map(is_eager_on_cpu, fields)) or fields[0].numel() <= _PIECE:
         return moments(*fields)
     pieces = map(moments, *(field.flatten().split(_PIECE) for field in fields))
     return Correction(*(torch.cat(f).view(fields[0].shape) for f in zip(*pieces, strict=True)))

@@ -65,8 +65,8 @@ class AMP(Network):
         self.stack(
             AMPLayer(*own_parts)
             for own_parts in zip(
-                parts.deal("denoiser", denoiser),
-                parts.deal("noise", Tunable(1.0)),
+                parts.per_layer("denoiser", denoiser),
+                parts.per_layer("noise", Tunable(1.0)),
                 parts.dampings(damping),
                 self._adjoints(parts),
                 strict=True,
@@ -87,7 +87,7 @@ class AMP(Network):
         operator = self.operator
         if operator is None or operator.batch_shape or len(operator.input_shape) > 1:
             raise InputError('learn="matrices" needs one fixed matrix that acts on vectors.')
-        return parts.deal("matrices", LearnedAdjoint(operator))
+        return parts.per_layer("matrices", LearnedAdjoint(operator))
 
     def first_state(self, problem: Problem) -> State:
         operator = problem.operator

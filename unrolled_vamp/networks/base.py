@@ -18,14 +18,14 @@ from unrolled_vamp.core.tensors import (
     TensorLike,
     abs2,
     as_tensor,
-    is_at_hand,
+    is_eager_on_cpu,
     real_dtype,
     to_complex,
     to_precision,
 )
 from unrolled_vamp.layers.base import Layer, State
 from unrolled_vamp.likelihoods.base import Likelihood
-from unrolled_vamp.networks.claims import Claim, denoiser_claim
+from unrolled_vamp.networks.claims import ErrorEstimate, denoiser_claim
 from unrolled_vamp.networks.health import Run, has_settled, health
 from unrolled_vamp.networks.trace import Trace, record
 from unrolled_vamp.operators.base import Operator, Problem
@@ -121,7 +121,7 @@ class Network(nn.Module):
                 return reason
         return None
 
-    def claim(self, run: Run) -> Claim | None:
+    def claim(self, run: Run) -> ErrorEstimate | None:
         """What it expects of the last layer's error. None if it cannot know."""
         denoiser = self.layers[-1].denoiser
         assert isinstance(denoiser, Denoiser)
@@ -143,12 +143,12 @@ class Network(nn.Module):
         uses_own_settings = operator is None and noise_variance is None and start is None
         runs = []
         for piece in self._cache_sized_pieces(y) if uses_own_settings else [y]:
-            run = self.run(self.measure(piece, operator, noise_variance), start)
+            run = self.run(self.make_problem(piece, operator, noise_variance), start)
             runs.append(run)
         estimate = run.state.estimate
         if len(runs) > 1:
             estimate = torch.cat([run.state.estimate for run in runs])
-        may_look = is_at_hand(estimate) and not (self.training and estimate.requires_grad)
+        may_look = is_eager_on_cpu(estimate) and not (self.training and estimate.requires_grad)
         if may_look and not all(map(has_settled, runs)):
             self.warn(runs)
         if isinstance(y, Tensor) and y.dtype in (torch.float16, torch.bfloat16):
@@ -178,7 +178,7 @@ class Network(nn.Module):
     def _cache_sized_pieces(self, y: TensorLike) -> Sequence[TensorLike]:
         """On a CPU, a batch of many vectors runs faster in pieces whose temporaries stay cached."""
         own = self.operator_for(None)
-        if not (isinstance(y, Tensor) and is_at_hand(y)) or own.batch_shape:
+        if not (isinstance(y, Tensor) and is_eager_on_cpu(y)) or own.batch_shape:
             return [y]
         if y.shape[1:] != own.output_shape:
             return [y]
@@ -189,7 +189,7 @@ class Network(nn.Module):
         self, y: TensorLike, operator: Any = None, noise_variance: TensorLike | None = None
     ) -> Iterator[Tensor]:
         """Each layer's estimate in turn. A layer runs only when its estimate is asked for."""
-        for state in self.states(self.measure(y, operator, noise_variance)):
+        for state in self.states(self.make_problem(y, operator, noise_variance)):
             yield state.estimate
 
     def trace(
@@ -201,7 +201,7 @@ class Network(nn.Module):
         start: Message | None = None,
     ) -> Trace:
         """Run as a call does, and keep every layer's estimate, message, variance and flags."""
-        problem = self.measure(y, operator, noise_variance)
+        problem = self.make_problem(y, operator, noise_variance)
         with _full_precision(problem.y):
             return record(self.layers, self.runs(problem, start), self.likelihood)
 
@@ -241,7 +241,7 @@ class Network(nn.Module):
                     state = layer(state, problem)
             yield state
 
-    def measure(
+    def make_problem(
         self, y: TensorLike, operator: Any = None, noise_variance: TensorLike | None = None
     ) -> Problem:
         """Check one call's arguments and do the work that its layers share."""
@@ -250,9 +250,11 @@ class Network(nn.Module):
             y = as_tensor(y, "y").to(next(self.parameters(), torch.empty(0)).device)
         if not isinstance(given, Operator | Tensor | None) and operator.device != y.device:
             operator = operator.to(y.device)  # An array that is no tensor follows y.
-        return self.pose(operator.check_measurements(y), operator, noise_variance)
+        return self.checked_problem(operator.check_measurements(y), operator, noise_variance)
 
-    def pose(self, y: Tensor, operator: Operator, noise_variance: TensorLike | None) -> Problem:
+    def checked_problem(
+        self, y: Tensor, operator: Operator, noise_variance: TensorLike | None
+    ) -> Problem:
         """The problem for a y of the right shape."""
         # Rounding to sixteen bits is noise too.
         rounding = torch.finfo(y.dtype).eps ** 2 / 12
@@ -318,7 +320,7 @@ class Network(nn.Module):
         noise = as_tensor(value, "noise_variance")
         # Reading a value on a GPU would stall it; there a negative variance counts as zero.
         if noise.is_complex() or (
-            is_at_hand(noise) and not (noise.isfinite() & (noise >= 0)).all()
+            is_eager_on_cpu(noise) and not (noise.isfinite() & (noise >= 0)).all()
         ):
             raise InputError("noise_variance must be real, finite and at least 0.")
         batch = energy.shape[:-1]

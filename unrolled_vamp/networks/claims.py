@@ -11,7 +11,7 @@ from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.networks.health import Run
 
 
-class Claim(NamedTuple):
+class ErrorEstimate(NamedTuple):
     """Each entry's expected squared error, shaped as the estimate."""
 
     variance: Tensor
@@ -23,7 +23,7 @@ class Claim(NamedTuple):
     """Whether it was fitted to true errors, with the residual and the last layers in view."""
 
 
-def denoiser_claim(denoiser: Denoiser, run: Run) -> Claim:
+def denoiser_claim(denoiser: Denoiser, run: Run) -> ErrorEstimate:
     """Var[x | r₁], raised as far as r₁ − x₁ is larger than t₁ (1 − α₁) says it should be."""
     problem, state, _ = run
     r, t, groups = noisy = state.noisy
@@ -37,7 +37,9 @@ def denoiser_claim(denoiser: Denoiser, run: Run) -> Claim:
     mean = Groups(groups.axes).mean
     surprise = mean(abs2(r - state.denoised) / t) / (1 - mean(variance / t)).clamp_min(0.05)
     # A held t₁ is no measure of r₁'s error, so there the surprise may lower the claim too.
-    return Claim(variance * (surprise if state.divergence is None else surprise.clamp_min(1)))
+    return ErrorEstimate(
+        variance * (surprise if state.divergence is None else surprise.clamp_min(1))
+    )
 
 
 def raised_to(variance: Tensor, least: Tensor, run: Run) -> Tensor:

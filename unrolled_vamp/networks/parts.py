@@ -39,7 +39,7 @@ class Parts:
         self.learn = check_names("learn", default if learn is True else learn or (), known)
         self.tied = check_names("tied", known if tied is True else tied or (), known)
 
-    def deal(self, name: str, part: nn.Module | None) -> list[Any]:
+    def per_layer(self, name: str, part: nn.Module | None) -> list[Any]:
         """One for each layer. The original is left alone, so training never changes it."""
         if part is None:
             return [part] * self.depth
@@ -58,4 +58,4 @@ class Parts:
         weight = check_positive("damping", damping, high=1.0)
         if weight == 1 and "damping" not in self.learn:
             return [None] * self.depth
-        return self.deal("damping", Tunable(weight))
+        return self.per_layer("damping", Tunable(weight))

@@ -26,7 +26,7 @@ from unrolled_vamp.layers.starts import given_start, moment_start
 from unrolled_vamp.layers.vamp import VAMPLayer
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.networks.base import Network
-from unrolled_vamp.networks.claims import Claim, denoiser_claim
+from unrolled_vamp.networks.claims import ErrorEstimate, denoiser_claim
 from unrolled_vamp.networks.health import Run
 from unrolled_vamp.networks.parts import Names, Parts
 from unrolled_vamp.operators.base import Operator, Problem
@@ -140,11 +140,11 @@ class VAMP(Network):
                 tuning=tuning.Tuning() if self_tuning else None,
             )
             for own_denoiser, stage, own_damping, own_likelihood, noise in zip(
-                parts.deal("denoiser", denoiser),
+                parts.per_layer("denoiser", denoiser),
                 self._stages(parts, learns_noise=likelihood is None),
                 parts.dampings(damping),
-                parts.deal("likelihood", likelihood),
-                parts.deal("noise", None if likelihood is None else Tunable(1.0)),
+                parts.per_layer("likelihood", likelihood),
+                parts.per_layer("noise", None if likelihood is None else Tunable(1.0)),
                 strict=True,
             )
         ]
@@ -158,17 +158,17 @@ class VAMP(Network):
                 layer.denoiser.variance.requires_grad_(False)
 
     def _stages(self, parts: Parts, learns_noise: bool) -> list[LMMSEStage]:
-        noises = parts.deal("noise", Tunable(1.0))
+        noises = parts.per_layer("noise", Tunable(1.0))
         stages = [LMMSEStage(n if learns_noise else n.requires_grad_(False)) for n in noises]
         if "gains" in parts.learn:
             if self.operator is None or self.operator.modes(torch.empty(0)) is None:
                 raise InputError('learn="gains" needs a fixed matrix with known singular values.')
-            for stage, gains in zip(stages, parts.deal("gains", SpectralGains()), strict=True):
+            for stage, gains in zip(stages, parts.per_layer("gains", SpectralGains()), strict=True):
                 stage.gains = gains
         if "matrices" in parts.learn:
             if not isinstance(self.operator, Dense):
                 raise InputError('learn="matrices" needs a fixed dense matrix.')
-            factors = parts.deal("matrices", LearnedFactors(self.operator))
+            factors = parts.per_layer("matrices", LearnedFactors(self.operator))
             for stage, matrices in zip(stages, factors, strict=True):
                 stage.matrices = matrices
         return stages
@@ -204,18 +204,22 @@ class VAMP(Network):
         is_own = self.operator is not None and operator.groups is self.operator.groups
         return (is_own and self.own_start) or denoiser.start(operator)
 
-    def pose(self, y: Tensor, operator: Operator, noise_variance: TensorLike | None) -> Problem:
+    def checked_problem(
+        self, y: Tensor, operator: Operator, noise_variance: TensorLike | None
+    ) -> Problem:
         if operator.has_gradient:  # Its columns may have changed since the last call.
             operator = self.adapt(operator)
         if (likelihood := self.likelihood) is None:
-            problem, denoiser = super().pose(y, operator, noise_variance), self.denoiser
+            problem, denoiser = super().checked_problem(y, operator, noise_variance), self.denoiser
             return (
                 problem._replace(side=denoiser.side(problem))
                 if isinstance(denoiser, Guided)
                 else problem
             )
         rounding, is_real = torch.finfo(y.dtype).eps ** 2 / 12, not y.is_complex()
-        problem = super().pose(checked(likelihood, y, operator), operator, noise_variance)
+        problem = super().checked_problem(
+            checked(likelihood, y, operator), operator, noise_variance
+        )
         if is_real and problem.y.is_complex() and likelihood.keeps_parts:
             raise InputError(
                 "A x is complex, but y is real. Pass both converters' outputs, as real + 1j * imag."
@@ -259,12 +263,12 @@ class VAMP(Network):
             return "its prior's start is covered for Gaussian noise of a given variance alone"
         return super().outside_theory(operator)
 
-    def claim(self, run: Run) -> Claim | None:
+    def claim(self, run: Run) -> ErrorEstimate | None:
         start = self._start_for(run.problem.operator)
         if start is None:
             return super().claim(run)
         if self.is_exact:
-            return Claim(start.variance(run.state, run.problem), assumes_mixing=False)
+            return ErrorEstimate(start.variance(run.state, run.problem), assumes_mixing=False)
         return denoiser_claim(self.denoiser, run)._replace(is_known=start.mixes)
 
 

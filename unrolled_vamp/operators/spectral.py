@@ -8,7 +8,7 @@ from torch import Tensor
 from unrolled_vamp.core.constants import constant
 from unrolled_vamp.core.errors import OutsideTheory
 from unrolled_vamp.core.messages import Correction, Message
-from unrolled_vamp.core.tensors import abs2, matmul, spare
+from unrolled_vamp.core.tensors import abs2, matmul, reusable_buffer
 from unrolled_vamp.core.values import FixedArray
 from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.random.ensembles import Spectrum
@@ -25,7 +25,7 @@ def wiener_filter(
     spread, unseen, divergence = torch.addcmul(ratio, s, s), columns - s.shape[-1], None
     if 4 * unseen < columns:  # α may then be small enough to be lost in a subtraction.
         divergence = (unseen + (ratio / spread).sum(-1, True)) / columns
-    gains = torch.div(s, spread, out=spare(spread))
+    gains = torch.div(s, spread, out=reusable_buffer(spread))
     if s.ndim == 1 and not torch.compiler.is_compiling():  # A product cannot be fused.
         seen = matmul(gains, s).unsqueeze(-1)
     else:
@@ -91,7 +91,7 @@ class SpectralOperator(Operator):
         variance = message.variance.flatten(-len(self.input_shape))
         gains, divergence, complement = self.filter(s, variance, noise_variance)
         residual = self.residual(message.value, prepared, s)
-        step = self.synthesize(torch.mul(residual, gains, out=spare(residual, gains)))
+        step = self.synthesize(torch.mul(residual, gains, out=reusable_buffer(residual, gains)))
         return Correction(step, self.per_signal(divergence), self.per_signal(complement))
 
     def filter(self, s: Tensor, variance: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -8,7 +8,7 @@ from unrolled_vamp.core.constants import constant
 from unrolled_vamp.core.denoiser import Limits
 from unrolled_vamp.core.messages import Estimate, Message, Posterior
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import abs2, spare
+from unrolled_vamp.core.tensors import abs2, reusable_buffer
 from unrolled_vamp.core.values import Tunable
 from unrolled_vamp.priors.base import Components, Prior
 from unrolled_vamp.priors.fitted import FittedSparse
@@ -71,7 +71,7 @@ class BernoulliGaussian(Prior):
         # ⟨Var[x|r]⟩ / t = k ⟨π + π (1 − π) k |r|² / t⟩, in few passes and with few temporaries.
         r = message.value
         active, gain, energy, rate = weigh(message, self.odds.like(r).log(), self.variance.like(r))
-        scratch = spare(energy, active)
+        scratch = reusable_buffer(energy, active)
         doubt = torch.addcmul(energy, energy, active, value=-1, out=scratch)
         doubt = torch.mul(doubt, rate, out=scratch)
         divergence = gain * message.groups.mean(torch.addcmul(active, active, doubt, out=scratch))

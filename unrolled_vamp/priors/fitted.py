@@ -7,7 +7,7 @@ from torch import Tensor
 
 from unrolled_vamp.core.denoiser import Limits
 from unrolled_vamp.core.messages import Estimate, Message, Posterior
-from unrolled_vamp.core.tensors import abs2, spare
+from unrolled_vamp.core.tensors import abs2, reusable_buffer
 from unrolled_vamp.priors.inclusion import inclusion, joint_log_odds
 
 
@@ -46,13 +46,13 @@ class FittedSparse(NamedTuple):
             return weight * groups.mean(field) if is_even else groups.mean(weight * field)
 
         energy = abs2(r)
-        energy = torch.mul(energy, active, out=spare(energy, active))
+        energy = torch.mul(energy, active, out=reusable_buffer(energy, active))
         density, square = groups.mean(active), gain.square()
         kept = gain * density if t.shape[-1] == 1 else None
         slab = mean(square, energy) + (mean(gain * t, active) if kept is None else kept * t)
-        doubt = torch.addcmul(energy, energy, active, value=-1, out=spare(energy))
+        doubt = torch.addcmul(energy, energy, active, value=-1, out=reusable_buffer(energy))
         divergence = (mean(gain, active) if kept is None else kept) + mean(square / t, doubt)
-        value = torch.mul(active, gain, out=spare(active)) * r
+        value = torch.mul(active, gain, out=reusable_buffer(active)) * r
         refit = self._replace(
             density=density.clamp(limits.least_share, limits.greatest_density),
             variance=limits.variance(slab / density.clamp_min(1e-30)),

@@ -94,7 +94,7 @@ def fresh_matrix_estimates(
     for layer in net.layers:
         draw = int(torch.randint(2**62, (), generator=generator))
         matrix = LazyGaussian(rows, x.shape[1], draw, is_complex=x.is_complex(), matrices=len(x))
-        measurement = net.measure(matrix(x) + noise, matrix)
+        measurement = net.make_problem(matrix(x) + noise, matrix)
         state = state or net.start(measurement)
         assert state.output is not None
         residual = measurement.y - matrix(state.estimate)

@@ -29,7 +29,7 @@ def test_a_circular_blur_is_taken_even_where_the_picture_jumps_at_its_borders(na
     ramp = np.add.outer(np.arange(64), np.arange(64)) / 128
     for picture in (x, ramp, x + 5 * ramp):
         y = ndimage.convolve(picture, KERNELS[name], mode="wrap")
-        NET.measure(y, uvamp.Convolution(KERNELS[name], x.shape))
+        NET.make_problem(y, uvamp.Convolution(KERNELS[name], x.shape))
 
 
 @pytest.mark.parametrize("name", ["Gaussian", "box", "level motion", "motion"])

@@ -29,7 +29,7 @@ def test_the_chance_of_an_exchange_matches_enumeration(phase):
         errors.append(abs(support * (A.conj().T @ solved[:, 0]) - x) ** 2 + variance)
     expected = np.average(errors, axis=0, weights=weights)
 
-    measurement = uvamp.VAMP(A, uvamp.Gaussian(), noise).measure(y[None])
+    measurement = uvamp.VAMP(A, uvamp.Gaussian(), noise).make_problem(y[None])
     state = State(torch.tensor(x[None]), None, None, noise_variance=measurement.noise_variance)
     found = support_error(state, measurement, torch.tensor(x[None] != 0).double())[0].numpy()
     assert expected[0] > 0.1

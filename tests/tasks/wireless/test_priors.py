@@ -56,7 +56,7 @@ def test_layers_equal_expectation_propagation_in_numpy(points, strength):
     sent, prior = send((10, 8), points, snr_db=15)
     H, y, prior = sent.H.cdouble(), sent.y.cdouble(), strength * prior.double()
     net = uvamp.Detector(points)
-    states = net.states(net.measure(y, H, sent.noise_variance, prior if strength else None))
+    states = net.states(net.make_problem(y, H, sent.noise_variance, prior if strength else None))
     estimates = torch.stack([state.estimate for state in states], 1)
     for found, *arrays in zip(estimates, H.numpy(), y.numpy(), prior.numpy(), strict=True):
         layers = reference.expectation_propagation(

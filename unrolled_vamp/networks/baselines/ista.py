@@ -20,7 +20,7 @@ from unrolled_vamp.networks.baselines.proximal import (
     L1Proximal,
     LearnedGradient,
 )
-from unrolled_vamp.networks.claims import Claim
+from unrolled_vamp.networks.claims import ErrorEstimate
 from unrolled_vamp.networks.health import Run
 from unrolled_vamp.networks.parts import MAX_DEPTH
 from unrolled_vamp.operators.base import Operator, Problem
@@ -62,7 +62,7 @@ class ISTA(Network):
     def _layers(self) -> Iterator[AMPLayer]:
         return itertools.repeat(AMPLayer(L1Proximal(self.penalty), None, corrected=False))
 
-    def claim(self, run: Run) -> Claim | None:
+    def claim(self, run: Run) -> ErrorEstimate | None:
         """Its validation error, or more if the residual shows it (Bayati et al. 2013)."""
         problem, state, _ = run
         operator, x = problem.operator, state.estimate
@@ -73,7 +73,7 @@ class ISTA(Network):
         misfit = operator.sum_measurements(abs2(problem.y - operator.product(x)))
         shown = misfit / operator.energy(x) / (1 - used).clamp_min(0.1).square()
         usual = operator.signal_mean(abs2(x)) * 10 ** (validated_db / 10)
-        return Claim(operator.per_signal(shown.maximum(usual)).expand(x.shape))
+        return ErrorEstimate(operator.per_signal(shown.maximum(usual)).expand(x.shape))
 
     def first_state(self, problem: Problem) -> State:
         operator, power = problem.operator, problem.power

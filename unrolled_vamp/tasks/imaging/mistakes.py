@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.tensors import abs2, is_at_hand
+from unrolled_vamp.core.tensors import abs2, is_eager_on_cpu
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.transforms.fourier import Convolution, MaskedFourier
 from unrolled_vamp.tasks.imaging.fields import curvature
@@ -19,7 +19,7 @@ def refuse_mistakes(operator: Operator, y: Tensor) -> None:
             f"The operator's pictures are shaped {shape}, with the colour channels last. Give it "
             f"the shape {shape[:2]}, and move the channels before the rows, as a batch."
         )
-    if len(shape) != 2 or not is_at_hand(y):
+    if len(shape) != 2 or not is_eager_on_cpu(y):
         return
     if isinstance(operator, MaskedFourier):
         _refuse_centred_spectra(operator, y)

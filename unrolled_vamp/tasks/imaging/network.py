@@ -15,7 +15,7 @@ from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.tensors import TensorLike, abs2, as_tensor, is_concrete
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.likelihoods.base import Likelihood
-from unrolled_vamp.networks.claims import Claim
+from unrolled_vamp.networks.claims import ErrorEstimate
 from unrolled_vamp.networks.health import Run
 from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.operators.base import Operator, Problem
@@ -116,11 +116,11 @@ class ImageNetwork(VAMP):
         axis = -1 - len(operator.input_shape)
         return inverse_dct(opponents.movedim(axis, -1)).movedim(-1, axis)
 
-    def measure(
+    def make_problem(
         self, y: TensorLike, operator: Any = None, noise_variance: TensorLike | None = None
     ) -> Problem:
         given = self.noise_variance if noise_variance is None else noise_variance
-        problem = super().measure(y, operator, 0.0 if given is None else given)
+        problem = super().make_problem(y, operator, 0.0 if given is None else given)
         problem = problem._replace(noise_is_known=given is not None)
         if self.likelihood is None:
             refuse_mistakes(problem.operator, problem.y)
@@ -184,14 +184,14 @@ class ImageNetwork(VAMP):
                 state = state._replace(estimate=state.estimate.masked_fill(is_blank, 0))
             yield state
 
-    def claim(self, run: Run) -> Claim | None:
+    def claim(self, run: Run) -> ErrorEstimate | None:
         state = run.state
         if not self.advised or state.memory is None or self.likelihood is not None:
             return super().claim(run)
         last = self.layers[-1]
         assert isinstance(last, ImageLayer) and last.error_map is not None
         variance = last.error_map(run, last.denoiser.posterior(state.noisy).variance)
-        return Claim(variance, assumes_mixing=False, is_calibrated=True)
+        return ErrorEstimate(variance, assumes_mixing=False, is_calibrated=True)
 
 
 def _refitted(mean: Tensor, state: State, problem: Problem, advised: bool) -> Tensor:

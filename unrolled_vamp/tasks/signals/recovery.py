@@ -23,7 +23,7 @@ def recover(
     """Self-tuning VAMP under this prior. The intervals are its posterior's, around the estimate."""
     depth = None if hasattr(prior, "depth") else 40
     net = VAMP(A, prior, noise_variance, depth, likelihood=likelihood, self_tuning=True)
-    run = net.run(net.to(getattr(y, "device", "cpu")).measure(y))
+    run = net.run(net.to(getattr(y, "device", "cpu")).make_problem(y))
     result = assess_run(net, run)
     return Recovery(
         **vars(result),

@@ -16,7 +16,7 @@ from unrolled_vamp.layers.base import State
 from unrolled_vamp.layers.starts import moment_start
 from unrolled_vamp.layers.vamp import VAMPLayer
 from unrolled_vamp.networks.base import Network
-from unrolled_vamp.networks.claims import Claim, denoiser_claim
+from unrolled_vamp.networks.claims import ErrorEstimate, denoiser_claim
 from unrolled_vamp.networks.health import Run
 from unrolled_vamp.networks.parts import MAX_DEPTH
 from unrolled_vamp.operators.base import Problem
@@ -80,7 +80,7 @@ class WarmVAMP(Network):
     def first_state(self, problem: Problem) -> State:
         return moment_start(None, problem, Bounds())  # The first layer reads only y.
 
-    def claim(self, run: Run) -> Claim:
+    def claim(self, run: Run) -> ErrorEstimate:
         problem, first = run.problem, self.layers[0]
         assert isinstance(first, PosteriorLayer)
         prior: Any = getattr(self.denoiser, "prior", self.denoiser)
@@ -96,7 +96,7 @@ class WarmVAMP(Network):
             operator, refined = problem.operator, denoiser_claim(self.denoiser, run).variance
             overfits = self.denoiser(run.state.noisy).divergence > operator.rank / operator.columns
             variance = torch.where(overfits, variance.maximum(refined), refined)
-        return Claim(variance, assumes_mixing=False)
+        return ErrorEstimate(variance, assumes_mixing=False)
 
     def outside_theory(self, operator: Any = None) -> str:
         return "WarmVAMP starts at an exact posterior, and holds its Onsager coefficients"

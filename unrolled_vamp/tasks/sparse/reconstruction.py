@@ -177,7 +177,7 @@ class Reconstructor:
         if likelihood is None:
             y = torch.where(solvable, y / peak, 1.0)
             noise = noise.clamp(eps**2 / 12 * abs2(y).mean(1, keepdim=True), scale.new_ones(()))
-        problem = self._network.measure(y, noise_variance=noise)
+        problem = self._network.make_problem(y, noise_variance=noise)
         best = solve(design, self._steps, problem, solvable.squeeze(1), likelihood)
         estimate, variance = design.expand(best.estimate, best.variance)
         if self.basis is not None:

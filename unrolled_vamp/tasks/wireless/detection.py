@@ -98,7 +98,7 @@ def detect(
     size = channel.columns * max(channel.rows, channel.columns, constellation.order, width)
 
     def soft(matrices: Tensor, received: Tensor, noise: Tensor, prior: Tensor | None) -> Tensor:
-        problem = net.measure(received, matrices, noise, prior)
+        problem = net.make_problem(received, matrices, noise, prior)
         return (
             exact_llr(problem, net.constellation) if method == "exact" else net.extrinsic(problem)
         )

@@ -102,20 +102,20 @@ class Detector(Network):
             )
         return given if isinstance(given, Channel) else Channel(getattr(given, "entries", given))
 
-    def measure(
+    def make_problem(
         self,
         y: TensorLike,
         operator: Any = None,
         noise_variance: TensorLike | None = None,
         prior_llr: TensorLike | None = None,
     ) -> Problem:
-        channel, y, prepared, noise, power, *_ = super().measure(y, operator, noise_variance)
+        channel, y, prepared, noise, power, *_ = super().make_problem(y, operator, noise_variance)
         assert isinstance(channel, Channel)
         if y.is_complex() and not self.is_complex:
             # Real symbols are seen twice, in the real and in the imaginary part of y.
             matrix = to_complex(channel.entries)
             stacked = torch.cat([matrix.real, matrix.imag], -2)
-            return self.measure(torch.cat([y.real, y.imag], -1), stacked, noise / 2, prior_llr)
+            return self.make_problem(torch.cat([y.real, y.imag], -1), stacked, noise / 2, prior_llr)
         rounding = channel.rounding(prepared).amin(-1, keepdim=True) * self.constellation.energy
         side = None
         if prior_llr is not None:
@@ -146,7 +146,7 @@ class Detector(Network):
         prior_llr: TensorLike | None = None,
     ) -> Tensor:
         """log P(bit = 0 | y) / P(bit = 1 | y), shaped (*batch, N, bits_per_symbol)."""
-        llr = self.extrinsic(self.measure(y, operator, noise_variance, prior_llr))
+        llr = self.extrinsic(self.make_problem(y, operator, noise_variance, prior_llr))
         return llr if prior_llr is None else llr + as_tensor(prior_llr).to(llr)
 
     def extrinsic(self, problem: Problem) -> Tensor:

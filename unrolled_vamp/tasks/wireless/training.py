@@ -163,7 +163,7 @@ class SymbolError(BitCrossEntropy):
         detector = _for_batch(network, batch, data)
         points = detector.constellation
         x = points.modulate(batch.x)
-        states = detector.states(detector.measure(*batch[1:]))
+        states = detector.states(detector.make_problem(*batch[1:]))
         errors = (
             torch.stack([abs2(each.estimate - x).mean() for each in states]) / points.spacing**2
         )

@@ -132,7 +132,7 @@ def _pose(
         y = z + noise**0.5 * next(matrix.axes)
     else:
         y = truth.likelihood.sample(z, seeded(0, "state evolution"), noise)
-    return net.pose(y, operator, noise if net.noise_variance is None else None)
+    return net.checked_problem(y, operator, noise if net.noise_variance is None else None)
 
 
 def _in_the_limit(layer: nn.Module, limit: Limit, changes: dict[str, bool]) -> nn.Module:

@@ -59,7 +59,7 @@ def vamp_as_orthogonal(net: VAMP, x: TensorLike, noise: TensorLike) -> Reduction
     operator = net.operator
     if not isinstance(operator, Dense):
         raise InputError("The reduction needs a network with a dense matrix of its own.")
-    measurement = net.measure(operator(x) + noise)
+    measurement = net.make_problem(operator(x) + noise)
     first = net.start(measurement).message
     assert first is not None
     seen = operator.right.value.T

@@ -83,7 +83,7 @@ class PictureAdvice(PictureLoss):
         layers = [layer for layer in network.layers if isinstance(layer, ImageLayer)]
         if not layers or (finder := layers[0].noise_finder) is None:
             raise InputError("This loss needs an ImageNetwork with advised=True.")
-        problem = network.measure(batch.y, batch.operator)
+        problem = network.make_problem(batch.y, batch.operator)
         with self._precision(network):
             runs = list(network.runs(problem))
             last = runs[-1]

@@ -120,7 +120,7 @@ class Examples:
             VAMP(self.operator, Gaussian(), self.noise_variance, 1, balance=False)
         )
         self.held_out = validation_batches(stand_in, self.data, seed)[0]
-        self._measurement = stand_in.measure(self.held_out.y)
+        self._measurement = stand_in.make_problem(self.held_out.y)
 
     def _check_pairs(self, x: Tensor, measurements: TensorLike) -> Tensor:
         y = self.operator.check_measurements(check_finite("measurements", measurements))

@@ -126,7 +126,7 @@ def fit_scalar(
     y = y[:: math.ceil(len(y) * operator.columns / _POOLED_ENTRIES)]
     guess = GaussianMixture([0.8, 0.1, 0.05, 0.05], [0, 0, 0.7, -0.7], [0, 0.02, 0.5, 0.5])
     net = VAMP(operator, guess, noise_variance, depth=40, self_tuning=True)
-    state = net.run(net.measure(y)).state
+    state = net.run(net.make_problem(y)).state
     assert state.noise_variance is not None
     noise = float(state.noise_variance.median()) if noise_variance is None else noise_variance
     # Zero, and slabs that start on groups of the estimates' other values.
@@ -157,7 +157,7 @@ def fit_scalar(
             variances = variances * factor.clamp(0.5, 2)
         prior = GaussianMixture(weights, means, variances)
         net = VAMP(operator, prior, noise, depth=30, damping=0.7)
-        problem = net.measure(y)
+        problem = net.make_problem(y)
         state = net.run(problem).state
         if noise_variance is None and state.message is not None:
             refit = problem.operator.fit_noise(
