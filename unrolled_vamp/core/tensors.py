@@ -1,5 +1,6 @@
 """Small tensor operations that treat real and complex data alike."""
 
+import contextlib
 import zlib
 from typing import Any
 
@@ -118,6 +119,16 @@ def _rounds_products(on_gpu: bool) -> bool:
 def is_concrete(tensor: Tensor) -> bool:
     """Whether the values can be read: not under compile, export or a ``torch.func`` transform."""
     return not torch.compiler.is_compiling() and torch.func.debug_unwrap(tensor) is tensor
+
+
+def full_precision(like: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """A context in which autocast is off on this tensor's device.
+
+    The Onsager step subtracts nearly equal numbers, which 16 bits cannot tell apart.
+    """
+    if not like.is_meta and torch.is_autocast_enabled(like.device.type):
+        return torch.autocast(like.device.type, enabled=False)
+    return contextlib.nullcontext()
 
 
 def is_eager_on_cpu(tensor: Tensor) -> bool:

@@ -1,6 +1,5 @@
 """The one loop over layers."""
 
-import contextlib
 import copy
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,6 +17,7 @@ from unrolled_vamp.core.tensors import (
     TensorLike,
     abs2,
     as_tensor,
+    full_precision,
     is_eager_on_cpu,
     real_dtype,
     to_complex,
@@ -202,7 +202,7 @@ class Network(nn.Module):
     ) -> Trace:
         """Run as a call does, and keep every layer's estimate, message, variance and flags."""
         problem = self.make_problem(y, operator, noise_variance)
-        with _full_precision(problem.y):
+        with full_precision(problem.y):
             return record(self.layers, self.runs(problem, start), self.likelihood)
 
     def runs(self, problem: Problem, start: Message | None = None) -> Iterator[Run]:
@@ -222,7 +222,7 @@ class Network(nn.Module):
 
     def states(self, problem: Problem, start: Message | None = None) -> Iterator[State]:
         """Each layer's state in turn."""
-        with _full_precision(problem.y):
+        with full_precision(problem.y):
             state = self.start(problem, start)
         return self.states_from(state, problem)
 
@@ -230,7 +230,7 @@ class Network(nn.Module):
         """The one loop."""
         problem = problem._replace(guards=Bounds().variance_limits(problem.power))
         recomputes = self.activation_checkpointing and torch.is_grad_enabled()
-        precision = _full_precision(problem.y)
+        precision = full_precision(problem.y)
         for layer in self.layers:
             with precision:
                 if recomputes:
@@ -261,7 +261,7 @@ class Network(nn.Module):
         y = to_precision(y, y)
         if operator.is_complex or self.is_complex:
             y = to_complex(y)
-        with _full_precision(y):
+        with full_precision(y):
             energy = operator.sum_measurements(abs2(y))
             noise = self.noise_per_signal(noise_variance, energy)
             # With y = 0 nothing sets a scale, and any will do.
@@ -334,13 +334,6 @@ class Network(nn.Module):
                 f"per signal: {tuple(batch)}."
             ) from None
         return noise.unsqueeze(-1).to(energy.device, real_dtype(energy))
-
-
-def _full_precision(y: Tensor) -> contextlib.AbstractContextManager[Any]:
-    # The Onsager step subtracts nearly equal numbers, which 16 bits cannot tell apart.
-    if not y.is_meta and torch.is_autocast_enabled(y.device.type):
-        return torch.autocast(y.device.type, enabled=False)
-    return contextlib.nullcontext()
 
 
 def _same_map(own: Operator, other: Operator) -> bool:
