@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unrolled_vamp.core.chunks import chunks
 from unrolled_vamp.core.errors import InputError
 
 Product = Callable[[Tensor], Tensor]
 """From a batch of flat vectors to a batch of flat vectors."""
 
-_CHUNK_ENTRIES = 2**20
 _ROUNDING = 16 * torch.finfo(torch.float64).eps
 
 
@@ -75,6 +75,6 @@ def _form(forward: Product, adjoint: Product, rows: int, columns: int) -> Tensor
 def _responses(product: Product, length: int, other_length: int) -> Tensor:
     """The products with the unit vectors of this length, one in each row."""
     places = torch.arange(length)
-    chunks = places.split(max(1, _CHUNK_ENTRIES // max(length, other_length)))
-    responses = torch.cat([product((places == some[:, None]).double()) for some in chunks])
+    batches = chunks(places, max(length, other_length))
+    responses = torch.cat([product((places == some[:, None]).double()) for some in batches])
     return responses.to(torch.promote_types(responses.dtype, torch.float64))
