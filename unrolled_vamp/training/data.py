@@ -2,15 +2,14 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 from pydantic import Field
-from torch import Tensor
+from torch import Tensor, nn
 
-from unrolled_vamp.networks.base import Network
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.training.sections import Choice
 
@@ -34,10 +33,10 @@ class Data(Choice):
     validation_size: int = Field(default=2000, ge=1, le=10**6)
 
     @abstractmethod
-    def draw(self, network: Network, count: int, generator: torch.Generator) -> Batch:
+    def draw(self, network: Any, count: int, generator: torch.Generator) -> Batch:
         """Draw ``count`` examples for ``network``, with no randomness but the CPU ``generator``."""
 
-    def validation(self, network: Network, generator: torch.Generator) -> list[Batch]:
+    def validation(self, network: Any, generator: torch.Generator) -> list[Batch]:
         """The batches that pick the best model. They must be apart from what `draw` gives."""
         return [self.draw(network, self.validation_size, generator)]
 
@@ -47,7 +46,7 @@ def derive_seed(*key: int) -> int:
     return int(np.random.SeedSequence([len(key), *key]).generate_state(1, np.uint64)[0] >> 1)
 
 
-def validation_batches(network: Network, data: Data, seed: int) -> list[Batch]:
+def validation_batches(network: nn.Module, data: Data, seed: int) -> list[Batch]:
     """The validation set of a run: the same on every rank and at every step."""
     with torch.no_grad():
         generator = torch.Generator().manual_seed(derive_seed(seed, VALIDATION))
@@ -63,7 +62,7 @@ class DataModule(LightningDataModule):
 
     def __init__(
         self,
-        network: Network,
+        network: nn.Module,
         data: Data,
         batch_size: int = 128,
         steps: int = 100,

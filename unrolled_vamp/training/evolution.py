@@ -16,7 +16,7 @@ from unrolled_vamp.theory.evolution.matrices import has_complex_signals, matrix_
 from unrolled_vamp.theory.evolution.recursion import resolve_problem, state_evolution
 from unrolled_vamp.training.data import Batch, Data
 from unrolled_vamp.training.fitting import FitOptions, Run, fit
-from unrolled_vamp.training.losses import Loss
+from unrolled_vamp.training.losses import Loss, weigh_layers
 from unrolled_vamp.training.sections import Built
 from unrolled_vamp.training.stages import Stage
 
@@ -50,8 +50,7 @@ class StateEvolution(Loss):
     intermediate: NonNegativeFloat = 0.0
 
     def __call__(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
-        losses = self.errors(network, batch, data).log()
-        return losses[-1] + self.intermediate * losses[:-1].sum() / max(1, len(losses) - 1)
+        return weigh_layers(self.errors(network, batch, data).log(), self.intermediate)
 
     def errors(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
         keys = ("prior", "noise_variance", "matrix")

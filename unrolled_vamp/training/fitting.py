@@ -4,10 +4,12 @@ import contextlib
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
 import torch
+from torch import nn
 
 from unrolled_vamp.core import registry
 from unrolled_vamp.core.checks import check_count
@@ -18,7 +20,7 @@ from unrolled_vamp.training.losses import Loss
 from unrolled_vamp.training.run.devices import Hardware, as_a_library
 from unrolled_vamp.training.run.folder import MODEL_FILE, claimed
 from unrolled_vamp.training.run.loop import TrainingLoop
-from unrolled_vamp.training.stages import Stage
+from unrolled_vamp.training.stages import Stage, layers_of
 
 
 class FitOptions(TypedDict, total=False):
@@ -39,7 +41,7 @@ class FitOptions(TypedDict, total=False):
 class Run(NamedTuple):
     """What `fit` leaves."""
 
-    network: Network
+    network: Any
     """The network that was given, now with the weights that did best on validation data."""
     path: Path | None
     """Its checkpoint, if this process wrote one."""
@@ -52,7 +54,7 @@ class Run(NamedTuple):
 
 
 def fit(
-    network: Network,
+    network: nn.Module,
     data: Data,
     stages: Stage | Sequence[Stage] | None = None,
     *,
@@ -71,6 +73,8 @@ def fit(
     """Train whatever in ``network`` requires a gradient, in place.
 
     The network ends with the weights that did best on validation data, its untrained ones included.
+    Any other ``nn.Module``, such as a denoiser, trains as a network of one layer. The stage's loss
+    receives the module itself, and the default loss compares ``module(batch.y)`` with ``batch.x``.
 
     Args:
         data: a `PriorData`, `SignalData` or `PairData`, or a `Data` of your own.
@@ -97,8 +101,11 @@ def fit(
     >>> run.nmse_db[-1] < run.untrained_nmse_db[-1] - 3
     True
     """
-    if not isinstance(network, Network):
-        raise InputError(f"fit trains a network, such as VAMP, not a {type(network).__name__}.")
+    if not isinstance(network, nn.Module):
+        raise InputError(
+            f"fit trains a network, such as VAMP, or another nn.Module, not a "
+            f"{type(network).__name__}."
+        )
     if not isinstance(data, Data):
         raise InputError(
             f"data must be a PriorData, SignalData, PairData or other Data, not a "
@@ -111,13 +118,19 @@ def fit(
         "stages": [stage.describe() for stage in stages],
         "seed": check_count("seed", seed, low=0, high=2**63 - 1),
     } | json.loads(json.dumps(dict(notes or {})))
-    home = next(network.layers.parameters(), torch.empty(0)).device
+    home = next(chain(network.parameters(), network.buffers()), torch.empty(0)).device
     hardware = Hardware(home if device is None else device, devices, nodes, compile)
     schedule = _schedule(network, stages, hardware.ranks)
-    was_training, was_checkpointing = network.training, network.activation_checkpointing
+    was_training = network.training
+    was_checkpointing = {
+        part: part.activation_checkpointing
+        for part in network.modules()
+        if isinstance(part, Network)
+    }
     gpus = range(torch.cuda.device_count()) if "cuda" in str(hardware.device) else []
     try:
-        network.activation_checkpointing |= activation_checkpointing
+        for part in was_checkpointing:
+            part.activation_checkpointing |= activation_checkpointing
         with (
             claimed(folder, resume, hardware.leads) as place,
             as_a_library(),
@@ -130,8 +143,9 @@ def fit(
             loop.run(progress)
     finally:
         network.to(home).train(was_training).zero_grad()
-        network.activation_checkpointing = was_checkpointing
-    network.recipe, ledger = loop.record(), loop.ledger
+        for part, setting in was_checkpointing.items():
+            part.activation_checkpointing = setting
+    network.recipe, ledger = loop.record(), loop.ledger  # type: ignore[assignment]
     path = loop.folder and loop.folder / MODEL_FILE
     return Run(network, path, ledger.best_db, ledger.untrained_db, ledger.skipped)
 
@@ -148,22 +162,25 @@ def preparing(options: FitOptions) -> Iterator[bool]:
         yield leads
 
 
-def _describe_model(network: Network, must_save: bool) -> Any:
+def _describe_model(network: nn.Module, must_save: bool) -> Any:
     try:
-        return registry.describe(network.saved_as, lambda tensor: {"shape": list(tensor.shape)})
+        return registry.describe(
+            getattr(network, "saved_as", network), lambda tensor: {"shape": list(tensor.shape)}
+        )
     except InputError:
         if must_save:  # Now, and not after the training.
             raise
         return type(network).__name__
 
 
-def _schedule(network: Network, stages: Sequence[Stage], ranks: int) -> list[Stage]:
+def _schedule(network: nn.Module, stages: Sequence[Stage], ranks: int) -> list[Stage]:
     """One stage for each run of the optimizer, all checked before the first starts."""
     schedule = []
     for number, stage in enumerate(stages, start=1):
         if stage.batch_size < ranks:
             raise InputError(f"{ranks} processes cannot share a batch_size of {stage.batch_size}.")
-        parts = [part for part in stage.expand(network.depth) if part.parameter_groups(network)]
+        parts = stage.expand(len(layers_of(network)))
+        parts = [part for part in parts if part.parameter_groups(network)]
         if not parts:
             raise InputError(
                 f"Stage {number} trains nothing: its depth and only exclude everything."

@@ -1,11 +1,11 @@
 """What training minimizes, and the error on validation data that picks the best model."""
 
 from abc import abstractmethod
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from pydantic import NonNegativeFloat
-from torch import Tensor
+from torch import Tensor, nn
 
 from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
@@ -26,15 +26,22 @@ class Loss(Choice):
     """What `errors` measures."""
 
     @abstractmethod
-    def __call__(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
+    def __call__(self, network: Any, batch: Batch, data: Data | None) -> Tensor:
         """The number to minimize. ``network`` is already cut to the stage's depth."""
 
-    def errors(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
+    def errors(self, network: Any, batch: Batch, data: Data | None) -> Tensor:
         """Each layer's validation error, by default its NMSE. The last picks the best model."""
-        estimates = network.estimates(batch.y, batch.operator, batch.noise_variance)
-        aligned = (network.aligned(estimate, batch.x) for estimate in estimates)
-        errors = torch.stack([abs2(estimate - batch.x).mean() for estimate in aligned])
-        return errors / abs2(batch.x).mean()
+        errors = [abs2(estimate - batch.x).mean() for estimate in _estimates(network, batch)]
+        return torch.stack(errors) / abs2(batch.x).mean()
+
+
+def _estimates(network: nn.Module, batch: Batch, every_layer: bool = True) -> list[Tensor]:
+    """A network's estimates of x after its layers, or the one output ``module(y)`` of a module."""
+    if not isinstance(network, Network):
+        return [network(batch.y)]
+    problem = batch.y, batch.operator, batch.noise_variance
+    estimates = network.estimates(*problem) if every_layer else [network(*problem)]
+    return [network.aligned(estimate, batch.x) for estimate in estimates]
 
 
 def log_nmse(estimate: Tensor, x: Tensor, per_signal: bool = False) -> Tensor:
@@ -51,6 +58,11 @@ def log_nmse(estimate: Tensor, x: Tensor, per_signal: bool = False) -> Tensor:
     return (error + tiny).log().mean() - (abs2(x).mean() + tiny).log()
 
 
+def weigh_layers(losses: Tensor, intermediate: float) -> Tensor:
+    """The last layer's loss, plus ``intermediate`` times the mean loss of the earlier layers."""
+    return losses[-1] + intermediate * losses[:-1].sum() / max(1, len(losses) - 1)
+
+
 class Reconstruction(Loss):
     """The logarithm of the NMSE of the network's estimate.
 
@@ -63,14 +75,10 @@ class Reconstruction(Loss):
     intermediate: NonNegativeFloat = 0.0
     per_signal: bool = False
 
-    def __call__(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
-        if not self.intermediate or network.depth == 1:
-            estimate = network(batch.y, batch.operator, batch.noise_variance)
-            return log_nmse(network.aligned(estimate, batch.x), batch.x, self.per_signal)
-        estimates = network.estimates(batch.y, batch.operator, batch.noise_variance)
-        aligned = (network.aligned(estimate, batch.x) for estimate in estimates)
-        losses = torch.stack([log_nmse(each, batch.x, self.per_signal) for each in aligned])
-        return losses[-1] + self.intermediate * losses[:-1].mean()
+    def __call__(self, network: Any, batch: Batch, data: Data | None) -> Tensor:
+        estimates = _estimates(network, batch, every_layer=self.intermediate > 0)
+        losses = torch.stack([log_nmse(each, batch.x, self.per_signal) for each in estimates])
+        return weigh_layers(losses, self.intermediate)
 
 
 class Denoising(Loss):

@@ -17,13 +17,15 @@ from unrolled_vamp.deploy.compilation import compiled_if_repaid
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.training.data import Batch, Data
 from unrolled_vamp.training.muon import Muon
-from unrolled_vamp.training.stages import Stage
+from unrolled_vamp.training.stages import Stage, layers_of
 
 MAX_GRADIENT_NORM = 1.0
 
 
-def _with_layers(network: Network, layers: Sequence[nn.Module]) -> Network:
+def _with_layers(network: nn.Module, layers: Sequence[nn.Module]) -> nn.Module:
     """A view of the network that runs these layers. It shares everything else."""
+    if not isinstance(network, Network):
+        return layers[0]
     if list(layers) == list(network.layers):
         return network
     view = copy.copy(network)
@@ -49,7 +51,7 @@ class NetworkModule(LightningModule):
 
     def __init__(
         self,
-        network: Network,
+        network: nn.Module,
         stage: Stage | None = None,
         data: Data | None = None,
         compile: bool = False,
@@ -57,7 +59,7 @@ class NetworkModule(LightningModule):
         super().__init__()
         self.network, self.stage, self.data = network, stage or Stage(), data
         self.first_step = 0
-        self._twins = [_compiled(layer) for layer in network.layers] if compile else []
+        self._twins = [_compiled(layer) for layer in layers_of(network)] if compile else []
         self.skipped = 0
 
     def forward(self, *arguments: Any, **keywords: Any) -> Tensor:
@@ -65,7 +67,7 @@ class NetworkModule(LightningModule):
 
     def loss(self, batch: Batch) -> Tensor:
         """The number to minimize on one batch."""
-        layers = (self._twins or list(self.network.layers))[: self.stage.depth]
+        layers = (self._twins or list(layers_of(self.network)))[: self.stage.depth]
         return self.stage.loss(_with_layers(self.network, layers), batch, self._data())
 
     def _data(self) -> Data | None:

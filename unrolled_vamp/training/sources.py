@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PrivateAttr
-from torch import Tensor
+from torch import Tensor, nn
 
 from unrolled_vamp.core.checks import MAX_MATRIX_ENTRIES, check_finite
 from unrolled_vamp.core.errors import InputError
@@ -20,6 +20,7 @@ from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.training.data import Batch, Data
 from unrolled_vamp.training.sections import Built, build
 from unrolled_vamp.training.split import Split, split_examples
+from unrolled_vamp.training.stages import layers_of
 
 _VALIDATION_ENTRIES = 2**22
 
@@ -33,39 +34,45 @@ def _array_or_file(value: Any) -> Path | Tensor:
 Signals = Annotated[Path | Tensor, BeforeValidator(_array_or_file)]
 
 
-def simulate(network: Network, x: Tensor, variance: float, generator: torch.Generator) -> Batch:
-    """Measure ``x`` with the network's own operator: y = A x + N(0, variance)."""
-    operator = _own_operator(network)
-    clean = operator(x.to(operator.device))
+def simulate(network: nn.Module, x: Tensor, variance: float, generator: torch.Generator) -> Batch:
+    """Measure ``x`` with the network's own operator: y = A x + N(0, variance).
+
+    A module that is no network has no operator, and gets the noisy signals y = x + N(0, variance).
+    """
+    clean = x
+    told: float | None = variance
+    if isinstance(network, Network):
+        operator = _own_operator(network)
+        clean = operator(x.to(operator.device))
+        told = variance if network.noise_variance is None else None
     noise = torch.randn(clean.shape, generator=generator, dtype=clean.dtype).to(clean.device)
-    told = variance if network.noise_variance is None else None
     return Batch(x, clean + math.sqrt(variance) * noise, noise_variance=told)
 
 
-def _own_operator(network: Network) -> Operator:
-    if network.operator is None:
+def _own_operator(network: nn.Module) -> Operator:
+    if not isinstance(network, Network) or network.operator is None:
         raise InputError("This data needs the network to have a matrix. Build it with one.")
     return network.operator
 
 
-def _like(network: Network) -> Tensor:
-    """A number in the precision that the network trains in."""
-    return torch.empty(0, dtype=next(network.layers.parameters(), torch.empty(0)).dtype)
+def _like(network: nn.Module) -> Tensor:
+    """An empty tensor in the precision of the first parameter, or in float32 if there is none."""
+    return torch.empty(0, dtype=next(layers_of(network).parameters(), torch.empty(0)).dtype)
 
 
-def _check_batch_size(count: int, operator: Operator) -> None:
-    if count * operator.columns > MAX_MATRIX_ENTRIES:
+def _check_batch_size(count: int, shape: tuple[int, ...]) -> None:
+    if count * math.prod(shape) > MAX_MATRIX_ENTRIES:
         raise InputError(
             f"A batch of {count:,} signals is over the limit of {MAX_MATRIX_ENTRIES:,} numbers. "
             "Lower batch_size or validation_size."
         )
 
 
-def _validation_count(data: Data, operator: Operator) -> int:
+def _validation_count(data: Data, shape: tuple[int, ...]) -> int:
     """Unless it is asked for, fewer of long signals, each of which says more."""
     if "validation_size" in data.model_fields_set:
         return data.validation_size
-    return min(data.validation_size, max(16, _VALIDATION_ENTRIES // operator.columns))
+    return min(data.validation_size, max(16, _VALIDATION_ENTRIES // math.prod(shape)))
 
 
 class PriorData(Data):
@@ -82,15 +89,16 @@ class PriorData(Data):
     prior: Built[Prior]
     noise_variance: NonNegativeFloat
 
-    def draw(self, network: Network, count: int, generator: torch.Generator) -> Batch:
+    def draw(self, network: Any, count: int, generator: torch.Generator) -> Batch:
         operator, like = _own_operator(network), _like(network)
-        _check_batch_size(count, operator)
+        _check_batch_size(count, operator.input_shape)
         dtype = to_complex(like).dtype if operator.is_complex else like.dtype
         x = self.prior.sample((count, *operator.input_shape), generator, dtype)
         return simulate(network, x, self.noise_variance, generator)
 
-    def validation(self, network: Network, generator: torch.Generator) -> list[Batch]:
-        return [self.draw(network, _validation_count(self, _own_operator(network)), generator)]
+    def validation(self, network: nn.Module, generator: torch.Generator) -> list[Batch]:
+        count = _validation_count(self, _own_operator(network).input_shape)
+        return [self.draw(network, count, generator)]
 
 
 class LikelihoodData(PriorData):
@@ -108,7 +116,7 @@ class LikelihoodData(PriorData):
     likelihood: Built[Likelihood]
     noise_variance: float = Field(default=0.0, ge=0, le=0)  # The likelihood has its own.
 
-    def draw(self, network: Network, count: int, generator: torch.Generator) -> Batch:
+    def draw(self, network: Any, count: int, generator: torch.Generator) -> Batch:
         clean = super().draw(network, count, generator)
         return Batch(clean.x, self.likelihood.sample(clean.y, generator))
 
@@ -122,7 +130,7 @@ class _Examples(Data):
     _tables: dict[tuple[str, tuple[int, ...]], Tensor] = PrivateAttr(default_factory=dict)
     _splits: dict[tuple[int, ...], Split] = PrivateAttr(default_factory=dict)
 
-    def _pairs(self, network: Network, rows: Tensor, generator: torch.Generator) -> Batch:
+    def _pairs(self, network: nn.Module, rows: Tensor, generator: torch.Generator) -> Batch:
         raise NotImplementedError
 
     def _table(self, name: str, shape: tuple[int, ...]) -> Tensor:
@@ -141,23 +149,36 @@ class _Examples(Data):
             self._tables[name, shape] = table.reshape(-1, *shape)
         return self._tables[name, shape]
 
-    def _split(self, operator: Operator) -> Split:
-        if (shape := operator.input_shape) not in self._splits:
+    def _shape(self, network: nn.Module, name: str = "signals") -> tuple[int, ...]:
+        """The shape of one example of the named field: the operator's, or else the array's own."""
+        if isinstance(network, Network):
+            operator = _own_operator(network)
+            return operator.input_shape if name == "signals" else operator.output_shape
+        if isinstance(source := getattr(self, name), Path):
+            setattr(self, name, source := as_tensor(read_signals(source, None, self.layout)))
+        return tuple(source.shape[1:])
+
+    def _split(self, operator: Operator | tuple[int, ...]) -> Split:
+        shape = operator.input_shape if isinstance(operator, Operator) else operator
+        if shape not in self._splits:
             table = self._table("signals", shape)
             self._splits[shape] = split_examples(table, self.validation_fraction)
         return self._splits[shape]
 
-    def draw(self, network: Network, count: int, generator: torch.Generator) -> Batch:
-        operator = _own_operator(network)
-        _check_batch_size(count, operator)
-        rows = self._split(operator).training
+    def split(self, network: nn.Module) -> tuple[Tensor, Split]:
+        """All the signals, shaped (count, ...) to suit ``network``, and which of them train."""
+        shape = self._shape(network)
+        return self._table("signals", shape), self._split(shape)
+
+    def draw(self, network: Any, count: int, generator: torch.Generator) -> Batch:
+        signals, (rows, _) = self.split(network)
+        _check_batch_size(count, signals.shape[1:])
         drawn = torch.randint(len(rows), (count,), generator=generator)
         return self._pairs(network, rows[drawn], generator)
 
-    def validation(self, network: Network, generator: torch.Generator) -> list[Batch]:
-        operator = _own_operator(network)
-        rows = self._split(operator).validation
-        count = min(len(rows), _validation_count(self, operator))
+    def validation(self, network: nn.Module, generator: torch.Generator) -> list[Batch]:
+        signals, (_, rows) = self.split(network)
+        count = min(len(rows), _validation_count(self, signals.shape[1:]))
         batch = self._pairs(network, rows[torch.arange(count) * len(rows) // count], generator)
         if not batch.x.any():
             raise InputError(
@@ -166,8 +187,8 @@ class _Examples(Data):
             )
         return [batch]
 
-    def _signals(self, network: Network, rows: Tensor) -> Tensor:
-        table = self._table("signals", _own_operator(network).input_shape)
+    def _signals(self, network: nn.Module, rows: Tensor) -> Tensor:
+        table = self._table("signals", self._shape(network))
         return to_precision(table[rows], _like(network))
 
 
@@ -177,7 +198,7 @@ class SignalData(_Examples):
     kind = "signals"
     noise_variance: NonNegativeFloat
 
-    def _pairs(self, network: Network, rows: Tensor, generator: torch.Generator) -> Batch:
+    def _pairs(self, network: nn.Module, rows: Tensor, generator: torch.Generator) -> Batch:
         return simulate(network, self._signals(network, rows), self.noise_variance, generator)
 
 
@@ -187,10 +208,9 @@ class PairData(_Examples):
     kind = "pairs"
     measurements: Signals
 
-    def _pairs(self, network: Network, rows: Tensor, generator: torch.Generator) -> Batch:
-        operator = _own_operator(network)
-        y = self._table("measurements", operator.output_shape)
-        if len(y) != (total := len(self._table("signals", operator.input_shape))):
+    def _pairs(self, network: nn.Module, rows: Tensor, generator: torch.Generator) -> Batch:
+        y = self._table("measurements", self._shape(network, "measurements"))
+        if len(y) != (total := len(self._table("signals", self._shape(network)))):
             raise InputError(
                 f"There are {total} signals but {len(y)} measurements. They must come in pairs."
             )

@@ -68,7 +68,7 @@ class Stage(Section):
         warm_up = min(1.0, (step + 1) / min(50, 1 + self.steps / 20))
         return warm_up * (0.505 + 0.495 * math.cos(math.pi * min(1.0, step / self.steps)))
 
-    def parameter_groups(self, network: Network) -> list[dict[str, Any]]:
+    def parameter_groups(self, network: nn.Module) -> list[dict[str, Any]]:
         """The parameters that this stage trains, by learning rate, as an optimizer takes them."""
         trainable = {name: p for name, p in network.named_parameters() if p.requires_grad}
         if not trainable:
@@ -80,9 +80,10 @@ class Stage(Section):
                     f"No trainable parameter has {part!r} in its name. "
                     f"The names end in {', '.join(sorted(names)[:20])}."
                 )
-        depth = self.depth or len(network.layers)
-        reached = network.layers[depth - 1 if self.schedule == "greedy" else 0 : depth]
-        fixed = set(network.layers.parameters()) - set(reached.parameters())
+        layers = layers_of(network)
+        depth = self.depth or len(layers)
+        reached = layers[depth - 1 if self.schedule == "greedy" else 0 : depth]
+        fixed = set(layers.parameters()) - set(reached.parameters())
         weights = _weights(network)
         groups: dict[float, list[nn.Parameter]] = {}
         for name, parameter in trainable.items():
@@ -94,7 +95,12 @@ class Stage(Section):
         return [{"params": parameters, "lr": rate} for rate, parameters in groups.items()]
 
 
-def _weights(network: Network) -> set[nn.Parameter]:
+def layers_of(module: nn.Module) -> nn.ModuleList:
+    """The layers of a network. Any other module counts as a single layer."""
+    return module.layers if isinstance(module, Network) else nn.ModuleList([module])
+
+
+def _weights(network: nn.Module) -> set[nn.Parameter]:
     """Neural weights, which unlike our own θ are not scaled to suit one learning rate."""
     return {
         parameter

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -21,7 +22,7 @@ from unrolled_vamp.io.arrays.writing import (
     write_array,
     write_arrays,
 )
-from unrolled_vamp.io.atomic import PathLike, expand_home
+from unrolled_vamp.io.atomic import PathLike
 from unrolled_vamp.io.layout import Layout
 
 __all__ = [
@@ -205,7 +206,8 @@ def orient(array: np.ndarray, length: int, layout: str | None, source: str) -> n
 
 def split_spec(spec: PathLike) -> tuple[Path, str | None]:
     """Split ``file:name``. A file whose own name holds the colon comes first."""
-    text = str(expand_home(spec))
+    # The name must not pass through a Path, which on Windows turns its slashes into backslashes.
+    text = os.path.expanduser(spec)  # noqa: PTH111
     file, _, name = text.rpartition(":")
     if Path(text).is_file() and not text.endswith(".hdr"):
         return Path(text), None

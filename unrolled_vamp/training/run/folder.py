@@ -5,27 +5,30 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import filelock
+
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.io.atomic import expand_home
+from unrolled_vamp.io.atomic import PathLike, expand_home
 
 MODEL_FILE, STATE_FILE, LOG_FOLDER = "model.safetensors", "training-state.pt", "logs"
 STARTED_FILE = ".started"
-"""Stands in for the state until the first save, so that a run stopped before then can resume."""
+"""Marks a run that has not saved its state yet, so that it can be resumed if it stops early."""
+LOCK_FILE = ".lock"
+"""Locked while a run is in progress. The operating system unlocks it if the process dies."""
 
 
 def holds_a_run(folder: Path) -> bool:
     """Whether a run has begun in ``folder``."""
-    # In this order: the first rank may be replacing one by the other just now.
+    # The order matters: the first process writes the state and then deletes the marker.
     return (folder / STARTED_FILE).exists() or (folder / STATE_FILE).exists()
 
 
 @contextlib.contextmanager
-def claimed(
-    name: str | os.PathLike[str] | None, resume: bool, leads: bool
-) -> Iterator[Path | None]:
-    """The run's folder, once it is seen to be writable and to hold nothing that would be lost.
+def claimed(name: PathLike | None, resume: bool, leads: bool) -> Iterator[Path | None]:
+    """Yield the run's folder, locked, if it is writable and holds nothing that would be lost.
 
-    Only the process that ``leads`` writes. A run that is refused leaves nothing behind.
+    Only the process that ``leads`` locks and writes. A run that is refused leaves nothing behind.
+    One thread may claim the same folder again inside the block.
     """
     folder = None if name is None else expand_home(name)
     if resume and folder is None:
@@ -35,31 +38,56 @@ def claimed(
             f"{folder} holds no run to resume. Check the name, or leave out --resume to start one."
             + ("" if leads else " Every process must see the folder.")
         )
-    if folder is None or not leads:  # Other ranks may start after the first has written.
+    if folder is None or not leads:  # The other processes may start after the first has written.
         yield folder
         return
-    _check_free(folder, resume)
-    started = folder / STARTED_FILE
-    new = [path for path in (started, *started.parents) if not os.path.lexists(path)]
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file. A run needs a folder: choose another name.")
+    new_folders = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
     try:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
+        with _locked(folder):
+            _check_free(folder, resume)
+            started = folder / STARTED_FILE
+            was_started = started.exists()
             started.touch()
-        except OSError as error:
-            raise InputError(
-                f"The run's folder {folder} cannot be written: {error.strerror}. Choose another."
-            ) from None
-        yield folder
+            try:
+                yield folder
+            except InputError:
+                if not was_started:
+                    started.unlink(missing_ok=True)
+                raise
     except InputError:
-        for path in new:
-            with contextlib.suppress(OSError):  # Only empty folders go.
-                path.unlink() if path == started else path.rmdir()
+        for path in new_folders:
+            with contextlib.suppress(OSError):  # A folder that holds anything stays.
+                path.rmdir()
         raise
 
 
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Make the folder, and keep every other process and thread out of it during the block."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(folder.resolve() / LOCK_FILE, is_singleton=True)
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(
+            f"Another run is training in {folder}. Choose another folder, or wait until it ends."
+        ) from None
+    except OSError as error:
+        raise InputError(
+            f"The run's folder {folder} cannot be written: {error.strerror}. Choose another."
+        ) from None
+    try:
+        yield
+    finally:
+        if lock.lock_counter == 1:
+            with contextlib.suppress(OSError):  # On Windows, the release deletes it.
+                (folder / LOCK_FILE).unlink()
+        lock.release()
+
+
 def _check_free(folder: Path, resume: bool) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file. A run needs a folder: choose another name.")
     has_state = (folder / STATE_FILE).exists()
     if has_state and not resume:
         raise InputError(

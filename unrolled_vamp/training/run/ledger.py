@@ -10,29 +10,28 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.io.atomic import atomic_write
 from unrolled_vamp.io.checkpoint import save
-from unrolled_vamp.networks.base import Network
 from unrolled_vamp.training.run.folder import MODEL_FILE, STARTED_FILE, STATE_FILE
 
 
-def changing_tensors(network: Network) -> dict[str, Tensor]:
+def changing_tensors(network: nn.Module) -> dict[str, Tensor]:
     """All that training can change: everything but the operator's constants."""
     buffers = {n: b for n, b in network.named_buffers() if not n.startswith("operator.")}
     return dict(network.named_parameters()) | buffers
 
 
-def snapshot(network: Network) -> dict[str, Tensor]:
+def snapshot(network: nn.Module) -> dict[str, Tensor]:
     """A copy of the network's weights, on the CPU."""
     tensors = changing_tensors(network)
     return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
 
 
 @torch.no_grad()
-def restore(network: Network, weights: dict[str, Tensor]) -> None:
+def restore(network: nn.Module, weights: dict[str, Tensor]) -> None:
     """Put a snapshot back."""
     for name, tensor in changing_tensors(network).items():
         tensor.copy_(weights[name])
@@ -68,7 +67,7 @@ class Ledger:
         (folder / STARTED_FILE).unlink(missing_ok=True)
 
     def write_with_model(
-        self, folder: Path, overwrite: bool, network: Network, recipe: dict[str, Any]
+        self, folder: Path, overwrite: bool, network: nn.Module, recipe: dict[str, Any]
     ) -> None:
         """Put the state in place first, since it can give the model again."""
         with atomic_write(folder / MODEL_FILE, overwrite=True) as temporary:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import move_data_to_device
+from torch import nn
 
 from unrolled_vamp.core.tensors import decibels
 from unrolled_vamp.evaluation.familiarity import measurement_statistics
@@ -41,7 +42,7 @@ class TrainingLoop(Callback):
 
     def __init__(
         self,
-        network: Network,
+        network: nn.Module,
         data: Data,
         stages: Sequence[Stage],
         recipe: dict[str, Any],
@@ -70,7 +71,7 @@ class TrainingLoop(Callback):
         if self.folder is not None and resume:
             for left_by_a_kill in self.folder.glob(".partial-*"):
                 shutil.rmtree(left_by_a_kill)
-        self.familiar = _familiar_measurements(self.batches)
+        self.familiar = _familiar_measurements(self.batches) if isinstance(network, Network) else {}
 
     @property
     def steps_done(self) -> int:
@@ -122,7 +123,8 @@ class TrainingLoop(Callback):
     def _compiles(self, stage: Stage) -> bool:
         if self.hardware.compile is not None:
             return self.hardware.compile
-        if self.network.operator is None:  # Shapes that change from batch to batch recompile.
+        # Without an operator of its own, shapes may change from batch to batch and recompile.
+        if not isinstance(self.network, Network) or self.network.operator is None:
             return False
         # The whole stage counts, so that a resumed run rounds as an unbroken one does.
         signals = stage.steps * stage.batch_size / self.hardware.ranks

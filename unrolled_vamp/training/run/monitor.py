@@ -4,12 +4,13 @@ import io
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 from rich import progress
 from rich.console import Console
+from torch import nn
 
 from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import OutsideTheory
@@ -20,16 +21,18 @@ from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.theory.evolution.recursion import state_evolution
 from unrolled_vamp.training.data import Batch, Data
 from unrolled_vamp.training.run.events import EventFile
+from unrolled_vamp.training.stages import layers_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
 @torch.no_grad()
-def predicted_nmse_db(network: Network, data: Data) -> list[float] | None:
+def predicted_nmse_db(network: Any, data: Data) -> list[float] | None:
     """State evolution's NMSE for each layer, where the data has a prior and the theory holds."""
     prior, noise_variance = getattr(data, "prior", None), getattr(data, "noise_variance", None)
-    if not isinstance(prior, Prior) or noise_variance is None or network.operator is None:
+    has_operator = isinstance(network, Network) and network.operator is not None
+    if not has_operator or not isinstance(prior, Prior) or noise_variance is None:
         return None
     try:
         mse = state_evolution(network, prior, noise_variance).mse
@@ -104,7 +107,7 @@ class Monitor:
             self._events("measured").scalars({"training/loss": loss.item()}, step)
 
     def validated(
-        self, step: int, errors_db: Sequence[float], best_db: float, network: Network, data: Data
+        self, step: int, errors_db: Sequence[float], best_db: float, network: nn.Module, data: Data
     ) -> None:
         """Show each layer's validation error, beside its state evolution."""
         summary = f"validation {errors_db[-1]:.2f} dB, best {best_db:.2f} dB"
@@ -116,12 +119,14 @@ class Monitor:
             return
         curves = {"measured": errors_db, "state-evolution": predicted_nmse_db(network, data) or []}
         for name, curve in curves.items():
-            layers = enumerate(curve, start=network.depth - len(curve) + 1)
+            layers = enumerate(curve, start=len(layers_of(network)) - len(curve) + 1)
             if points := {f"nmse_db/layer_{k:02}": db for k, db in layers if math.isfinite(db)}:
                 self._events(name).scalars(points, step)
 
-    def show_shrinkers(self, step: int, network: Network, batch: Batch) -> None:
+    def show_shrinkers(self, step: int, network: nn.Module, batch: Batch) -> None:
         """Add a picture of the learned shrinkers."""
-        if self.logs is not None and (figure := draw_shrinkers(network, batch)) is not None:
+        if self.logs is None or not isinstance(network, Network):
+            return
+        if (figure := draw_shrinkers(network, batch)) is not None:
             figure.savefig(png := io.BytesIO(), format="png")
             self._events("measured").image("shrinkers", png.getvalue(), step)
