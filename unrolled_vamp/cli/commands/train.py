@@ -184,17 +184,16 @@ def _fresh_folder(name: str) -> Path:
 
 def report(run: "Run", path: Path) -> None:
     """Print what came of a run, and the command that checks it."""
-    columns = {
-        "layer": range(1, run.network.depth + 1)[-len(run.nmse_db) :],
-        "untrained": run.untrained_nmse_db,
-        "trained": run.nmse_db,
-    }
+    from unrolled_vamp.networks.base import Network
+
     recipe = run.network.recipe or {}
     error_name = recipe["result"]["error_name"]
-    is_prior = run.network.saved_as is not run.network
+    is_prior = not isinstance(getattr(run.network, "saved_as", run.network), Network)
     if is_prior:
         print(f"{recipe['choice']}: the {error_name} is {run.nmse_db[-1]:.1f} dB.")
     else:
+        layers = range(1, run.network.depth + 1)[-len(run.nmse_db) :]
+        columns = {"layer": layers, "untrained": run.untrained_nmse_db, "trained": run.nmse_db}
         print_table(columns, f"Validation {error_name} (dB)")
     if run.skipped:
         warn(
