@@ -36,12 +36,12 @@ class Assessment:
 
     @property
     def reason(self) -> Any:
-        """Why: a string for one signal, nested lists of strings for a batch."""
+        """Each verdict in words: a string for one signal, and nested lists for a batch."""
         return self._texts([verdict.reason for verdict in Verdict])
 
     @property
     def advice(self) -> Any:
-        """What to do about it, shaped as :attr:`reason`; empty where the estimate is reliable."""
+        """What to do about each verdict, shaped as :attr:`reason`. It is empty if reliable."""
         return self._texts([verdict.advice for verdict in Verdict])
 
     def _texts(self, texts: list[str]) -> Any:
@@ -53,50 +53,62 @@ class Assessment:
 
 
 class _OnDemand:
-    """A field that may be given as a function of its name, to be called when it is first read."""
+    """A dataclass field that holds a tensor, or a function that is called when it is first read.
+
+    The function returns a dict of fields by name, so that one computation fills several of them.
+    """
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
 
     def __get__(self, instance: Any, owner: type) -> Tensor:
-        if instance is None:  # This tells dataclasses that it has no default.
+        if instance is None:  # This tells dataclasses that the field has no default.
             raise AttributeError(self.name)
         fields = vars(instance)
         if callable(fields[self.name]):
-            fields[self.name] = fields[self.name](self.name)
+            fields.update(fields[self.name]())
         return fields[self.name]
 
-    def __set__(self, instance: Any, value: Tensor | Callable[[str], Tensor]) -> None:
+    def __set__(self, instance: Any, value: Tensor | Callable[[], dict[str, Tensor]]) -> None:
         vars(instance)[self.name] = value
 
 
 @dataclasses.dataclass(repr=False, eq=False)
 class Recovery(Assessment):
-    """The result of :func:`reconstruct`."""
+    """The result of :func:`reconstruct`. A number that the method cannot give is NaN."""
 
     iterations: Tensor
     """How many iterations each signal took over all attempts, shaped (*batch,)."""
-    undetermined: Tensor
-    """Which unknowns (coefficients, in a basis) have a zero or a duplicate column, shaped (N,)."""
+    undetermined: Tensor | None
+    """Which unknowns (coefficients, in a basis) have a zero or a duplicate column, shaped (N,).
+
+    It is None where the prior is an object and A is too large to form, or differs by signal.
+    """
     inclusion: _OnDemand = _OnDemand()
-    """The probability that each entry (each coefficient, in a basis) is not zero."""
+    """P(x ≠ 0 | y) for each entry (each coefficient, in a basis). NaN under a learned prior."""
     unbiased: _OnDemand = _OnDemand()
-    """x plus roughly Gaussian error: the centre of the confidence intervals."""
+    """x plus a roughly Gaussian error, shaped as the estimate. NaN under a learned prior."""
     standard_error: _OnDemand = _OnDemand()
-    """That error's deviation, shaped as the estimate."""
+    """The standard deviation of that error, shaped as the estimate. NaN under a learned prior."""
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
-        """The lower and upper ends of a confidence interval for each entry of x.
+        """The lower and upper ends of an interval that holds each entry of x with this probability.
 
-        For complex signals, they bound the real and the imaginary part separately.
+        It is the confidence interval ``unbiased`` ± z · ``standard_error``. A learned prior gives
+        no unbiased estimate, so there it is the credible interval ``estimate`` ± z · √``variance``.
+        For complex signals, the ends bound the real and the imaginary part separately.
         """
-        return confidence_interval(self.unbiased, self.standard_error, level)
+        is_known = ~self.standard_error.isnan()
+        return confidence_interval(
+            self.unbiased.where(is_known, self.estimate),
+            self.standard_error.where(is_known, self.variance.sqrt()),
+            level,
+        )
 
     def __repr__(self) -> str:
-        lines = [super().__repr__()]
-        if self.undetermined.any():
-            lines.append(describe_undetermined(self.undetermined))
-        return "\n".join(lines)
+        if self.undetermined is None or not self.undetermined.any():
+            return super().__repr__()
+        return f"{super().__repr__()}\n{describe_undetermined(self.undetermined)}"
 
 
 def confidence_interval(centre: Tensor, deviation: Tensor, level: float) -> tuple[Tensor, Tensor]:
@@ -104,19 +116,15 @@ def confidence_interval(centre: Tensor, deviation: Tensor, level: float) -> tupl
     if check_positive("level", level) >= 1:
         raise InputError(f"level must be below 1, as in 0.95, not {level}.")
     reach = NormalDist().inv_cdf((1 + level) / 2) * deviation
-    if centre.is_complex():
-        reach = reach * 0.5**0.5
-        real, imaginary = centre.real, centre.imag
-        return torch.complex(real - reach, imaginary - reach), torch.complex(
-            real + reach, imaginary + reach
-        )
+    if centre.is_complex():  # Each part has half of the variance.
+        reach = torch.complex(reach, reach) * 0.5**0.5
     return centre - reach, centre + reach
 
 
 def describe_undetermined(undetermined: Tensor, first: int = 0) -> str:
-    """A sentence that names the unknowns behind zero or duplicate columns."""
+    """A sentence that names the zero and duplicate columns, counted from ``first``."""
     columns = list_some(undetermined.nonzero().squeeze(1), first)
     return (
         f"Columns {columns} (counting from {first}) are zero or duplicates, so their unknowns "
-        "cannot be determined."
+        "cannot be determined from y."
     )

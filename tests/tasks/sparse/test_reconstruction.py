@@ -186,3 +186,63 @@ def test_outcomes_near_separation_count_the_error_in_the_size_of_x():
         abs(decibels(result.predicted_nmse.nanmean().item() / nmse(result.estimate, x).mean()))
         < 2.5
     )
+
+
+GIVEN = [uvamp.BernoulliGaussian(0.1), uvamp.GaussianMixture([0.9, 0.1], [0, 0], [0, 1])]
+
+
+@pytest.mark.parametrize("prior", GIVEN)
+def test_a_prior_object_gives_inclusions_and_intervals_of_its_own(prior):
+    result = uvamp.Reconstructor(A, prior=prior)(Y)
+    assert torch.equal(result.estimate, uvamp.reconstruct(A, Y, prior=prior).estimate)
+    assert result.inclusion[abs(X) > 0.1].min() > 0.99 and result.inclusion[X == 0].mean() < 0.01
+    scores = (result.unbiased.numpy() - X) / result.standard_error.numpy()
+    assert scores[X == 0].std() == pytest.approx(1, abs=0.1)
+    assert not result.undetermined.any()
+
+
+def test_a_prior_object_names_the_columns_that_y_cannot_determine():
+    matrix = np.column_stack([A, 0 * A[:, 0], -2 * A[:, 3]])
+    with pytest.warns(UserWarning, match="Columns 3, 200, 201"):
+        result = uvamp.reconstruct(matrix, Y, prior=GIVEN[0])
+    assert (result.standard_error.isinf() == result.undetermined).all()
+    assert (result.inclusion.isnan() == result.undetermined).all()
+
+
+def test_what_is_not_known_is_left_empty():
+    walks = torch.randn(200, 16, generator=torch.manual_seed(0)).cumsum(1)
+    prior = uvamp.learn_prior(walks, steps=2, progress=False)
+    result = uvamp.reconstruct(A[:8, :16], walks[:2].numpy() @ A[:8, :16].T, prior=prior)
+    for field in result.inclusion, result.unbiased, result.standard_error:
+        assert field.shape == result.estimate.shape and field.isnan().all()
+    assert torch.allclose(
+        result.interval()[1], result.estimate + 1.96 * result.variance.sqrt(), 1e-3, 1e-3
+    )
+    large = uvamp.ScrambledDCT((8192,), 0.5)
+    result = uvamp.reconstruct(large, large(GIVEN[0].sample(8192, 0)), prior=GIVEN[0])
+    assert result.undetermined is None and "0 of 1" in str(result)
+
+
+@pytest.mark.parametrize("prior", ["auto", GIVEN[0]])
+@pytest.mark.parametrize("likelihood", [None, uvamp.Logistic()])
+def test_an_empty_batch_gives_empty_fields(prior, likelihood):
+    result = uvamp.reconstruct(A, Y[:0], prior=prior, likelihood=likelihood)
+    for field in result.estimate, result.inclusion, *result.interval():
+        assert field.shape == (0, 200)
+    assert result.reliable.shape == result.noise_variance.shape == (0,)
+
+
+@pytest.mark.parametrize("prior", ["auto", GIVEN[0]])
+def test_autocast_changes_nothing(prior):
+    expected = uvamp.reconstruct(A, Y, prior=prior)
+    with torch.autocast("cpu"):
+        found = uvamp.reconstruct(A, Y, prior=prior)
+        for name in "estimate", "variance", "inclusion", "standard_error":
+            assert torch.equal(getattr(found, name), getattr(expected, name))
+
+
+@pytest.mark.parametrize("prior", ["auto", GIVEN[0]])
+def test_masked_entries_are_refused(prior):
+    for matrix, y in (np.ma.masked_greater(A, 0.2), Y), (A, np.ma.masked_greater(Y, 0.2)):
+        with pytest.raises(uvamp.InputError, match="masked"):
+            uvamp.reconstruct(matrix, y, prior=prior)

@@ -11,7 +11,7 @@ from scipy.special import beta, logsumexp
 import unrolled_vamp as uvamp
 from unrolled_vamp.tasks.sparse import inclusions, sampling
 from unrolled_vamp.tasks.sparse.design import Design
-from unrolled_vamp.tasks.sparse.supports import Choice, Fit, Model, Neighbours, Signal
+from unrolled_vamp.tasks.sparse.supports import Model, Neighbours, Signal, SupportChoice, SupportFit
 
 
 def problem(phase):
@@ -49,10 +49,10 @@ def test_inclusions_match_enumeration(phase, monkeypatch):
 @pytest.mark.parametrize("phase", [1, np.exp(0.7j)])
 def test_moves_leave_what_a_fresh_fit_gives(phase):
     _, _, model, signal = problem(phase)
-    moved = Neighbours(Fit(model, signal, Choice(np.array([0, 3]), 2, 4.0)))
+    moved = Neighbours(SupportFit(model, signal, SupportChoice(np.array([0, 3]), 2, 4.0)))
     for move, which in (moved.add, 1), (moved.add, 4), (moved.drop, 0), (moved.add, 2):
         move(which)
-    fresh = Neighbours(Fit(model, signal, Choice(np.array(moved.support), 2, 4.0)))
+    fresh = Neighbours(SupportFit(model, signal, SupportChoice(np.array(moved.support), 2, 4.0)))
     np.testing.assert_allclose(moved.inclusion(), fresh.inclusion(), atol=1e-10)
     np.testing.assert_allclose(moved.cavity()[0], fresh.cavity()[0], atol=1e-10)
 

@@ -1,4 +1,4 @@
-"""The bases in which a signal may be sparse, as matrices."""
+"""The bases in which a signal may be sparse, and the matrix that measures their coefficients."""
 
 import math
 
@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unrolled_vamp.core.checks import check_finite, check_matrix_size
+from unrolled_vamp.core.checks import check_finite, check_matrix, check_matrix_size
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.tensors import TensorLike, to_double
+from unrolled_vamp.core.tensors import TensorLike, abs2, matmul, to_double
 
 
 def basis_matrix(basis: str | TensorLike, shape: tuple[int, ...]) -> Tensor:
@@ -30,7 +30,20 @@ def basis_matrix(basis: str | TensorLike, shape: tuple[int, ...]) -> Tensor:
     return atoms[:, lengths > 0] / lengths[lengths > 0]
 
 
+def in_basis(matrix: Tensor, basis: Tensor, rounding: float) -> Tensor:
+    """A Ψ, with exact zeros for the columns that are no longer than their own rounding error.
+
+    ``rounding`` is the relative precision of A's entries. Without the zeros, scaling to unit
+    columns would turn a coefficient that A does not measure into one that it seems to.
+    """
+    check_matrix_size(len(matrix), basis.shape[1])
+    product = matmul(matrix, basis)
+    error = 4 * rounding * (abs2(matrix).sum(0) @ abs2(basis)).sqrt() + 1e-14 * matrix.norm()
+    return check_matrix(product * (torch.linalg.vector_norm(product, dim=0) > error))
+
+
 def _named(name: str, shape: tuple[int, ...]) -> np.ndarray:
+    """The orthogonal basis of this name. Row i is the transform of an impulse at entry i."""
     import pywt
     import scipy.fft
 

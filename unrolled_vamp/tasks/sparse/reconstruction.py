@@ -1,20 +1,21 @@
 """Recover x from A and y alone."""
 
-import math
+import functools
 import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from unrolled_vamp.core.checks import check_matrix, check_matrix_size, check_names, check_number
+from unrolled_vamp.core.checks import check_names, check_number
+from unrolled_vamp.core.chunks import chunk_size
 from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.tensors import (
     TensorLike,
     abs2,
+    full_precision,
     matmul,
-    to_complex,
     to_double,
     to_precision,
 )
@@ -25,18 +26,27 @@ from unrolled_vamp.layers.output import size_doubt
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.networks.health import Health
 from unrolled_vamp.networks.vamp import VAMP
-from unrolled_vamp.operators.base import Operator
+from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.convert import as_matrix
 from unrolled_vamp.priors.mixtures import Gaussian
-from unrolled_vamp.tasks.signals.recovery import recover
-from unrolled_vamp.tasks.sparse.attempts import PRIORS, plan, solve
-from unrolled_vamp.tasks.sparse.bases import basis_matrix
-from unrolled_vamp.tasks.sparse.design import Design
-from unrolled_vamp.tasks.sparse.inclusions import FIELDS, Evidence, Inclusions
+from unrolled_vamp.tasks.sparse.attempts import PRIORS, Outcome, plan, solve
+from unrolled_vamp.tasks.sparse.bases import basis_matrix, in_basis
+from unrolled_vamp.tasks.sparse.design import ColumnGroups, Design
+from unrolled_vamp.tasks.sparse.given_prior import network_fields, tuned_network
+from unrolled_vamp.tasks.sparse.inclusions import (
+    FIELDS,
+    EntryStatistics,
+    entry_fields,
+    needs_sampling,
+)
 
+# The iterations that a well-posed signal takes, as measured on the standard problem.
 _USUAL_ITERATIONS = 18
-_NOISE_SLACK = 2.0
-_SKIPPED = 30.0  # Where entries are skipped, only a fit to 30 dB shows that x is truly sparse.
+# Under a prior object A need not be formed. Up to this size it is, to find undetermined columns.
+_MAX_INSPECTED_ENTRIES = 2**24
+# Where A skips entries, a pulse can fall between the samples. The unexplained share of y then
+# counts this many times, so that only a fit to 30 dB is called reliable. Chosen by experiment.
+_SKIPPED_ENTRIES_FACTOR = 30.0
 
 
 def reconstruct(
@@ -57,10 +67,10 @@ def reconstruct(
         A: the (M, N) matrix, real or complex, dense or sparse, or an operator small enough to form.
         y: the measurements, shaped (*batch, M). Results have their precision and their device.
         prior: "sparse" fits a Bernoulli-Gaussian, "mixture" zeros plus three Gaussians, and "auto"
-            the second where the first fails. With what :func:`learn_prior` gives, only the noise
-            is fitted.
+            the second where the first fails. A scalar prior object is the family and the first
+            guess of the fit. With what :func:`learn_prior` gives, only the noise is fitted.
         basis: where x is sparse: "dct", a wavelet such as "db4", or a matrix Ψ with x = Ψ c.
-        noise_variance: σ² if it is known. Tuning never goes below it.
+        noise_variance: σ² if it is known. It is then used as given, and never tuned.
         likelihood: how y comes from A x, if not by Gaussian noise. Its parameters, the noise
             among them, are only first guesses.
 
@@ -71,68 +81,86 @@ def reconstruct(
     >>> torch.allclose(result.estimate, x, atol=1e-4), bool(result.reliable)
     (True, True)
     """
-    if isinstance(prior, Denoiser):
-        if basis is not None:
-            raise InputError("basis does not go with a learned prior, which knows its signals.")
-        return recover(A, y, prior, noise_variance, likelihood)
     device = y.device if isinstance(y, Tensor) else None
     reconstructor = Reconstructor(A, prior=prior, basis=basis, likelihood=likelihood, device=device)
     result = reconstructor(y, noise_variance)
-    if result.undetermined.any():
+    # A prior that relates the entries to each other is meant to fill in those that y misses.
+    is_separable = isinstance(prior, str) or prior.separable
+    if is_separable and result.undetermined is not None and result.undetermined.any():
         warnings.warn(describe_undetermined(result.undetermined), stacklevel=2)
     return result
 
 
 class Reconstructor:
-    """:func:`reconstruct` for many calls with one matrix, which is factorized here, once."""
+    """:func:`reconstruct` for many calls with one matrix, which is factorized once.
+
+    It takes the arguments of :func:`reconstruct`, and the ``device`` to work on. A call takes y,
+    shaped (*batch, M), and optionally its noise variance.
+
+    >>> recover = Reconstructor([[2.0, 1.0], [1.0, 3.0]])
+    >>> recover([[3.0, 4.0], [4.0, 2.0]], noise_variance=0).estimate.round().abs().tolist()
+    [[1.0, 1.0], [2.0, 0.0]]
+    """
+
+    shapes: Operator
+    """An operator with the shapes of x and y."""
+    undetermined: Tensor | None
+    """As in :class:`Recovery`."""
 
     @torch.no_grad()
     def __init__(
         self,
         A: Any,
         *,
-        prior: str = "auto",
+        prior: str | Denoiser = "auto",
         basis: str | TensorLike | None = None,
         likelihood: Likelihood | None = None,
         device: torch.device | str | None = None,
     ) -> None:
+        self.likelihood, self._is_given, self._compiled = (
+            likelihood,
+            not isinstance(prior, str),
+            False,
+        )
+        if isinstance(prior, Denoiser):
+            if basis is not None:
+                raise InputError(
+                    "basis does not go with a prior object, which describes x itself. Pass A Ψ as "
+                    "the matrix, or name the prior: 'auto', 'sparse' or 'mixture'."
+                )
+            self._network = tuned_network(A, prior, likelihood).to(device)
+            self.shapes = self._network.operator_for(None)
+            self.device, self.undetermined = self.shapes.device, _undetermined(self.shapes)
+            return
         check_names("prior", [prior], PRIORS)
-        matrix, self.shapes = _as_matrix(A)
-        self.likelihood = likelihood
-        matrix = self._equations(matrix.to(device).T).T
-        rounding = torch.finfo(matrix.dtype).eps
-        self.basis = None
-        # Entries that are never measured can hold a pulse that the basis does not foresee.
-        self._skips_entries = basis is not None and not matrix.any(0).all()
+        matrix = as_matrix(A).to(device)
+        self.shapes = A if isinstance(A, Operator) else Operator((matrix.shape[1],), (len(matrix),))
+        # For real x, each part of a complex y is an equation, and bears half of the noise.
+        self._parts = self.shapes.equations // self.shapes.rows
+        if self._parts > 1 and likelihood and not likelihood.keeps_parts:
+            raise InputError("With this likelihood, pass real x's complex matrix as a plain array.")
+        matrix, rounding = _as_equations(matrix, self.shapes), torch.finfo(matrix.dtype).eps
+        self.basis, self._skips_entries = None, basis is not None and not matrix.any(0).all()
         if basis is not None:
             self.basis = basis_matrix(basis, self.shapes.input_shape).to(matrix.device)
-            matrix = _in_basis(to_double(matrix), self.basis, rounding)
+            matrix = in_basis(to_double(matrix), self.basis, rounding)
         self.design = Design(matrix, rounding)
+        self.device, self.undetermined = matrix.device, self.design.undetermined
+        # This network never runs. It checks y and turns it into a Problem.
         self._network = VAMP(
             self.design.operator,
             Gaussian(),
-            depth=1,
             likelihood=likelihood,
             self_tuning=True,
             balance=False,
+            depth=1,
         )
         self._steps = plan(self.design, prior, self._network.likelihood)
-        self._compiled = False
         self.chunk_size = chunk_size(max(matrix.shape), matrix.device)
-
-    def _equations(self, y: Tensor) -> Tensor:
-        """The measurements among (count, entries of y). Of real x, each part is one of its own."""
-        if (mask := self.shapes.measured(y)) is not None:
-            y = y[:, mask.flatten().to(y.device) > 0]
-        if self.shapes.equations == self.shapes.rows:
-            return y
-        if self.likelihood is not None and not self.likelihood.keeps_parts:
-            raise InputError("With this likelihood, pass real x's complex matrix as a plain array.")
-        return torch.cat([to_complex(y).real, to_complex(y).imag], 1)
 
     def expect(self, count: int) -> None:
         """Compile the first attempt's layer, if ``count`` more signals will repay the wait."""
-        if not self._compiled:
+        if not (self._compiled or self._is_given):
             attempt, layer = next(iter(self._steps.items()))
             work = count * self.design.operator.columns * _USUAL_ITERATIONS
             self._steps[attempt] = compiled_if_repaid(layer, work)
@@ -140,116 +168,146 @@ class Reconstructor:
 
     @torch.no_grad()
     def __call__(self, y: TensorLike, noise_variance: float | None = None) -> Recovery:
-        """Recover each signal of y, a chunk at a time."""
-        given = self._network.noise_variance if noise_variance is None else noise_variance
-        parts = self.shapes.equations // self.shapes.rows  # Each bears its share of the noise.
-        floor = check_number("noise_variance", given, low=0) / parts
+        """Recover each signal of y. A ``noise_variance`` is used as given, and never tuned."""
+        if noise_variance is not None:
+            noise_variance = check_number("noise_variance", noise_variance, low=0)
         y = self.shapes.check_measurements(y)
-        batch = y.shape[: -len(self.shapes.output_shape)]
-        rows = y.reshape(batch.numel(), math.prod(self.shapes.output_shape))
-        self.expect(len(rows))
-        fields: dict[str, Tensor] = {}
-        for start in range(0, max(len(rows), 1), self.chunk_size):
-            chunk = rows[start : start + self.chunk_size].to(self.design.operator.device)
-            for name, values in self._recover(self._equations(chunk), floor).items():
-                if name not in fields:
-                    fields[name] = y.new_empty((len(rows), *values.shape[1:]), dtype=values.dtype)
-                fields[name][start : start + len(values)] = values
-        fields["noise_variance"] *= parts
-        evidence = Evidence(*map(fields.pop, Evidence._fields))
-        inclusions = Inclusions(self.design, self.basis, evidence, batch, self.shapes.input_shape)
-        shaped = {name: f.reshape((*batch, *f.shape[1:])) for name, f in fields.items()}
-        later: dict[str, Any] = dict.fromkeys(FIELDS, inclusions)
-        return Recovery(**shaped, **later, undetermined=self.design.undetermined.to(y.device))
+        with full_precision(torch.empty(0, device=self.device)):
+            fields = self._recover(y, noise_variance)
+        if noise_variance is not None:  # The layers work with no less than y's rounding error.
+            fields["noise_variance"] = torch.full_like(fields["noise_variance"], noise_variance)
+        undetermined = None if self.undetermined is None else self.undetermined.to(y.device)
+        return Recovery(**fields, undetermined=undetermined)
 
-    def _recover(self, y: Tensor, floor: float) -> dict[str, Tensor]:
-        design, likelihood, eps = self.design, self._network.likelihood, torch.finfo(y.dtype).eps
-        finite = y.isfinite().all(1, keepdim=True)
-        if likelihood is None:
-            y = to_precision(y, y)
-            peak = y.abs().amax(1, keepdim=True)
-        else:  # It has units of its own.
-            peak = torch.ones_like(to_precision(y, y).real[:, :1])
-        solvable = finite & (peak > 0)
-        # The others get a stand-in, and a scale that gives 0 or NaN.
-        scale = peak.double().where(finite, torch.nan)
-        noise = (floor / scale / scale).where(solvable, 0)
-        if likelihood is None:
-            y = torch.where(solvable, y / peak, 1.0)
-            noise = noise.clamp(eps**2 / 12 * abs2(y).mean(1, keepdim=True), scale.new_ones(()))
-        problem = self._network.make_problem(y, noise_variance=noise)
-        best = solve(design, self._steps, problem, solvable.squeeze(1), likelihood)
+    def _recover(self, y: Tensor, noise_variance: float | None) -> dict[str, Any]:
+        """The result's fields by name, on y's device. The inclusions may still be functions."""
+        if self._is_given:
+            found = network_fields(
+                self._network, y.to(self.device), noise_variance, self.undetermined
+            )
+            return {name: field.to(y.device) for name, field in found.items()}
+        batch = y.shape[: -len(self.shapes.output_shape)]
+        self.expect(batch.numel())
+        pieces = y.reshape(batch.numel(), *self.shapes.output_shape).split(self.chunk_size)
+        parts, statistics = zip(
+            *(self._recover_chunk(p, noise_variance) for p in pieces), strict=True
+        )
+        later = functools.partial(
+            entry_fields, self.design, self.basis, statistics, batch, self.shapes.input_shape
+        )
+        return dict.fromkeys(FIELDS, later) | {
+            name: torch.cat([part[name] for part in parts]).reshape((*batch, *first.shape[1:]))
+            for name, first in parts[0].items()
+        }
+
+    def _recover_chunk(
+        self, y: Tensor, noise_variance: float | None
+    ) -> tuple[dict[str, Tensor], EntryStatistics]:
+        """The fields of a chunk of signals, and what its inclusions need, on y's device."""
+        design, likelihood, home = self.design, self._network.likelihood, y.device
+        problem, scale = self._scaled_problem(
+            self.shapes.as_equations(y.to(self.device)), noise_variance
+        )
+        is_solvable = (scale > 0).squeeze(1)
+        best = solve(design, self._steps, problem, is_solvable, likelihood)
         estimate, variance = design.expand(best.estimate, best.variance)
         if self.basis is not None:
             estimate, variance = matmul(estimate, self.basis.T), variance @ abs2(self.basis).T
-
-        # Near separation, most of the error is in the size of x, which VAMP's variances miss.
-        energy = abs2(estimate).sum(1)
-        doubt, worst = size_doubt(likelihood, problem, best.estimate, best.variance)
-        is_unscaled = (worst > RELIABLE_NMSE) & (variance.sum(1) <= RELIABLE_NMSE * energy)
-        doubt = doubt.nan_to_num(1.0).clamp_max(1) * ~is_unscaled
-        if likelihood is not None:
-            variance = variance + doubt.unsqueeze(1) * abs2(estimate)
-        error = variance.sum(1)
-        finite, solvable = finite.squeeze(1), solvable.squeeze(1)
-        error, is_zero = error * solvable, design.is_zero.any()
-        noise_share = (best.noise_variance / problem.output_power).squeeze(1)
-        # What was taken for noise, beyond the noise that is known, may be a dense part of x.
-        unseen = (
-            noise_share - _NOISE_SLACK * (problem.noise_variance / problem.output_power)[:, 0]
-        ).relu()
-        unseen = unseen * energy * solvable * (_SKIPPED if self._skips_entries else 1.0)
-        unseen = unseen * (likelihood is None and design.operator.rank < design.operator.columns)
-        predicted, verdict = judge(
-            error,
-            energy,
-            finite,
-            Health(*(flags & solvable for flags in best.health)),
-            causes=[
-                (
-                    design.undetermined.any() & (best.is_good | (error > 2 * best.error)),
-                    Verdict.UNDETERMINED,
-                ),
-                (best.ambiguous, Verdict.AMBIGUOUS),
-                (best.weak, Verdict.WEAK_COLUMNS),
-                ((noise_share > NOISY_SHARE) | (3 * doubt * energy > error), Verdict.NOISY),
-                (True, Verdict.TOO_DENSE),
-            ],
-            blind_spots=[
-                (is_zero, Verdict.UNDETERMINED),
-                (is_unscaled, Verdict.UNSCALED),
-                (error + unseen > RELIABLE_NMSE * energy, Verdict.UNKNOWN),
-            ],
+        variance, predicted, verdict = self._judge(
+            best, problem, scale.squeeze(1), estimate, variance
         )
         numbers = {
             "estimate": (estimate * scale).unflatten(1, self.shapes.input_shape),
             "variance": (variance * scale * scale).unflatten(1, self.shapes.input_shape),
             "predicted_nmse": predicted,
-            "noise_variance": (best.noise_variance * scale * scale).squeeze(1),
+            "noise_variance": (best.noise_variance * scale * scale).squeeze(1) * self._parts,
         }
-        counts = {"verdict": verdict, "iterations": best.iterations * solvable}
-        evidence = Evidence.of(design, best, noise * (likelihood is None), scale)._asdict()
-        return {name: to_precision(n, y) for name, n in numbers.items()} | counts | evidence
+        fields = {name: to_precision(field, problem.y) for name, field in numbers.items()}
+        fields |= {"verdict": verdict, "iterations": best.iterations * is_solvable}
+        statistics = EntryStatistics(
+            active=best.active,
+            centre=best.centre,
+            centre_variance=to_precision(best.centre_variance, best.active),
+            modes=best.modes,
+            unreachable=best.unreachable,
+            known_noise=problem.noise_variance * (problem.noise_is_known and likelihood is None),
+            scale=scale,
+            needs_sampling=needs_sampling(design, best) & is_solvable,
+        )
+        return (
+            {name: field.to(home) for name, field in fields.items()},
+            EntryStatistics(*(field.to(home) for field in statistics)),
+        )
+
+    def _scaled_problem(self, y: Tensor, noise_variance: float | None) -> tuple[Problem, Tensor]:
+        """The problem for y / scale, so that no square overflows, and that scale, (count, 1).
+
+        The scale is 0 where y and the noise are zero, and NaN where y is not finite. Such signals
+        are replaced by ones, and multiplying their results by the scale gives 0 or NaN.
+        """
+        noise = (self._network.noise_variance if noise_variance is None else noise_variance) or 0.0
+        noise, rounding = noise / self._parts, torch.finfo(y.dtype).eps ** 2 / 12
+        is_finite = y.isfinite().all(1, keepdim=True)
+        if self.likelihood is None:
+            y = to_precision(y, y)
+            peak = y.abs().amax(1, keepdim=True).clamp_min(noise**0.5)
+            scale = peak.double().where(is_finite, torch.nan)
+            y = torch.where(scale > 0, y / peak, 1.0)
+            noises = (
+                (noise / scale / scale).nan_to_num(0).clamp_min(rounding * abs2(y).mean(1, True))
+            )
+        else:  # A likelihood fixes the units of y.
+            scale = is_finite.double().where(is_finite, torch.nan)
+            noises = torch.full_like(scale, noise)
+        problem = self._network.make_problem(y, noise_variance=noises)
+        return problem._replace(noise_is_known=noise_variance is not None), scale
+
+    def _judge(
+        self, best: Outcome, problem: Problem, scale: Tensor, estimate: Tensor, variance: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The variances with the error in x's size added, the predicted NMSE and the verdict."""
+        design, likelihood, is_solvable = self.design, self._network.likelihood, scale > 0
+        energy = abs2(estimate).sum(1)
+        # Under nearly separable outcomes most of the error is in x's size, which VAMP misses.
+        size_nmse, worst = size_doubt(likelihood, problem, best.estimate, best.variance)
+        is_unscaled = (worst > RELIABLE_NMSE) & (variance.sum(1) <= RELIABLE_NMSE * energy)
+        size_nmse = size_nmse.nan_to_num(1.0).clamp_max(1) * ~is_unscaled
+        variance = variance + size_nmse.unsqueeze(1) * abs2(estimate)
+        error = variance.sum(1) * is_solvable
+        # Under a wide matrix, the noise that tuning found may really be a dense part of x.
+        noise_share = (best.noise_variance / problem.output_power).squeeze(1)
+        may_hide = likelihood is None and design.operator.rank < design.operator.columns
+        hidden = noise_share * energy * is_solvable * (may_hide and not problem.noise_is_known)
+        hidden = hidden * (_SKIPPED_ENTRIES_FACTOR if self._skips_entries else 1.0)
+        # Merged or dropped columns are the cause if the fit was good, or if they double its error.
+        is_undetermined = design.undetermined.any() & (best.is_good | (error > 2 * best.error))
+        return variance, *judge(
+            error,
+            energy,
+            ~scale.isnan(),
+            Health(*(flags & is_solvable for flags in best.health)),
+            causes=[
+                (is_undetermined, Verdict.UNDETERMINED),
+                (best.ambiguous, Verdict.AMBIGUOUS),
+                (best.weak, Verdict.WEAK_COLUMNS),
+                ((noise_share > NOISY_SHARE) | (3 * size_nmse * energy > error), Verdict.NOISY),
+                (True, Verdict.TOO_DENSE),
+            ],
+            blind_spots=[
+                (design.is_zero.any(), Verdict.UNDETERMINED),
+                (is_unscaled, Verdict.UNSCALED),
+                (error + hidden > RELIABLE_NMSE * energy, Verdict.UNKNOWN),
+            ],
+        )
 
 
-def chunk_size(length: int, device: torch.device) -> int:
-    """How many signals of this length to take at once: enough to be fast, and no more."""
-    return max(1, min(2**14, (2**19 if device.type == "cpu" else 2**24) // length))
+def _as_equations(matrix: Tensor, shapes: Operator) -> Tensor:
+    """The rows that are measured. For real x, a complex row gives two real ones."""
+    return shapes.as_equations(matrix.T.unflatten(1, shapes.output_shape)).T
 
 
-def _as_matrix(A: Any) -> tuple[Tensor, Operator]:
-    """A's entries, and an operator that knows the shapes of x and y."""
-    if isinstance(A, Operator) and A.batch_shape:
-        raise InputError("reconstruct takes one matrix for all signals. Call it once per matrix.")
-    matrix = as_matrix(A)
-    return matrix, A if isinstance(A, Operator) else Operator((matrix.shape[1],), (len(matrix),))
-
-
-def _in_basis(matrix: Tensor, basis: Tensor, rounding: float) -> Tensor:
-    check_matrix_size(len(matrix), basis.shape[1])
-    dust = 4 * rounding * (abs2(matrix).sum(0) @ abs2(basis)).sqrt() + 1e-14 * matrix.norm()
-    return check_matrix(_without_dust(matmul(matrix, basis), dust))
-
-
-def _without_dust(matrix: Tensor, least_norm: Tensor) -> Tensor:
-    return matrix * (torch.linalg.vector_norm(matrix, dim=0) > least_norm)
+def _undetermined(operator: Operator) -> Tensor | None:
+    """Which columns are zero or parallel to another, if there is one matrix and it is small."""
+    if operator.batch_shape or operator.rows * operator.columns > _MAX_INSPECTED_ENTRIES:
+        return None
+    return ColumnGroups(_as_equations(as_matrix(operator), operator)).undetermined

@@ -1,8 +1,12 @@
-"""The exact posterior of a support, and of the supports one change away.
+"""The exact posterior given a support, and given each support that differs from it in one column.
 
-For unit columns B, y = B (c + d) + w with w ~ N(0, σ²). c is N(0, σ²/λ) on the support and zero off
-it. d ~ N(0, τ σ²) is a background of effects too small to tell apart (Zhou, Carbonetto and Stephens
-2013). c, d and σ² are integrated out. Everything is in the modes of B, where d's part is diagonal.
+For a matrix B of unit columns, the model is y = B (c + d) + w with w ~ N(0, σ²). The sparse part c
+is N(0, σ²/λ) on the support and zero elsewhere. The dense part d ~ N(0, τ σ²) is a background of
+effects that are too small to tell apart (Zhou, Carbonetto and Stephens 2013). Both are integrated
+out, and so is σ² unless it is known. All vectors are written in the left singular vectors U of B,
+where the background's covariance is diagonal. B has n columns and rank R.
+
+The sampler over supports and the check of VAMP's predicted error both build on this module.
 """
 
 import math
@@ -11,16 +15,20 @@ from typing import NamedTuple, Self
 import numpy as np
 from torch import Tensor
 
+from unrolled_vamp.core.chunks import chunk_size
 from unrolled_vamp.tasks.sparse.design import Design
 
-# A typical effect's squared z-score has Zellner and Siow's heavy-tailed prior, at this scale.
-# Without it, effects of no size could all be "included".
-_CLEAR = 12.0
+# The squared z-score of a typical effect has Zellner and Siow's heavy-tailed prior, whose scale
+# this is. Without that prior, effects of no size could all be "included". Chosen by experiment.
+_GAIN_SCALE = 12.0
+# Below this λ, double precision cannot solve for a support of nearly dependent columns.
 _LEAST_RIDGE = 1e-12
+# Keeps the logarithm of an exact fit's misfit finite.
 _TINY = 1e-300
 
 
 def squared(values: np.ndarray) -> np.ndarray:
+    """|z|² of each real or complex entry."""
     return (values * values.conj()).real if values.dtype.kind == "c" else values * values
 
 
@@ -30,16 +38,17 @@ class Model(NamedTuple):
     columns: np.ndarray
     """Uᴴ B, transposed: (n, R)."""
     log_copies: np.ndarray
-    """The logarithm of how many parallel columns each stands for, (n,)."""
+    """The logarithm of how many parallel columns of A each column stands for, (n,)."""
     lengths: np.ndarray
-    """Each column's squared length under each level's weights, (G, n)."""
+    """Each column's squared length under each level's ``weights``, (G, n)."""
     backgrounds: np.ndarray
-    """τ, (G,)."""
+    """The levels of τ, (G,)."""
     weights: np.ndarray
-    """1 / (1 + τ s²), (G, R)."""
+    """1 / (1 + τ s²), each mode's precision relative to that of the noise alone, (G, R)."""
     typical: np.ndarray
     """The mean of ``lengths`` over all columns, (G,)."""
     unknowns: int
+    """The number of columns of A that are not zero."""
     rows: int
 
     @classmethod
@@ -49,77 +58,106 @@ class Model(NamedTuple):
         columns = np.multiply(operator.right.value.numpy(force=True).T, s, order="C")
         levels = np.geomspace(0.5 / len(columns), 1e8, 64)
         freedom = (1 - 1 / (1 + np.outer(levels, s**2))).sum(1)
-        # A background must not determine single effects, which is the support's job, or hide noise.
+        # The background's degrees of freedom are capped. With more, it would determine single
+        # effects, which is the support's job, or absorb the noise. The shares are from experiment.
         share = 0.5 if len(columns) <= operator.rows else 0.9
         most = min(share * min(len(columns), operator.rows), 0.99 * len(s))
         levels = np.r_[0.0, levels[freedom <= most]]
         weights = 1 / (1 + np.outer(levels, s**2))
-        blocks = np.array_split(columns, 1 + columns.size // 2**18)  # They stay in cache.
+        blocks = np.array_split(columns, 1 + len(columns) // chunk_size(len(s)))
         lengths = np.hstack([weights @ squared(block).T for block in blocks])
         copies = design.group[~design.is_zero].bincount().numpy(force=True)
-        shared = levels, weights, lengths.mean(1), int(copies.sum()), operator.rows
-        return cls(columns, np.log(copies), lengths, *shared)
+        return cls(
+            columns=columns,
+            log_copies=np.log(copies),
+            lengths=lengths,
+            backgrounds=levels,
+            weights=weights,
+            typical=lengths.mean(1),
+            unknowns=int(copies.sum()),
+            rows=operator.rows,
+        )
 
     def only(self, kept: np.ndarray) -> Self:
-        """The same posterior, over the supports within these columns."""
-        columns, log_copies = self.columns[kept], self.log_copies[kept]
-        return self._replace(columns=columns, log_copies=log_copies, lengths=self.lengths[:, kept])
+        """The same model, restricted to the supports that lie within the ``kept`` columns."""
+        return self._replace(
+            columns=self.columns[kept],
+            log_copies=self.log_copies[kept],
+            lengths=self.lengths[:, kept],
+        )
 
     def log_odds(self, size: int) -> float:
-        """The prior odds of one more column. A support's size k has a chance ∝ 1 / (k + 1)."""
+        """The log prior odds of adding a column to a support, for a prior ∝ 1 / (k + 1) on size."""
         return math.log((size + 1) ** 2 / (max(self.unknowns - size, 1) * (size + 2)))
 
 
 class Signal(NamedTuple):
-    """Uᴴy, (R,), the energy of y outside the range of B, and a floor on σ²."""
+    """One signal's measurements."""
 
     modes: np.ndarray
+    """Uᴴy, (R,)."""
     unreachable: float
-    least_noise: float = 0.0
+    """The energy of y outside the range of B."""
+    noise_variance: float = 0.0
+    """σ² if it is known, and 0 if it is to be integrated out."""
 
     @classmethod
-    def of(cls, modes: Tensor, *numbers: Tensor) -> Self:
-        values = modes.numpy(force=True)
-        return cls(values.astype(np.result_type(values, np.float64)), *map(float, numbers))
+    def of(cls, modes: Tensor, unreachable: Tensor, noise_variance: Tensor | float = 0.0) -> Self:
+        """The signal in double precision. A known σ² stays above the ridge's rounding error."""
+        values = modes.numpy(force=True).astype(complex if modes.is_complex() else float)
+        least = _LEAST_RIDGE * squared(values).mean() if noise_variance else 0.0
+        return cls(values, float(unreachable), max(float(noise_variance), least))
 
     @property
     def half(self) -> float:
+        """The factor in a Gaussian's exponent: ½ for real data, and 1 for complex data."""
         return 1.0 if self.modes.dtype.kind == "c" else 0.5
 
 
-class Choice(NamedTuple):
-    """A support, the level of τ, and the logarithm of an effect's typical squared z-score."""
+class SupportChoice(NamedTuple):
+    """A support with its hyperparameters: one state of the sampler."""
 
     support: np.ndarray
     level: int
+    """The index of τ in ``Model.backgrounds``."""
     log_gain: float
+    """The logarithm of a typical effect's squared z-score, which sets λ."""
 
 
-class Fit:
-    """The posterior given one :class:`Choice`, from the QR factors of the whitened [B_S y]."""
+class SupportFit:
+    """The posterior given one :class:`SupportChoice`, by QR of the whitened matrix [B_S y].
 
-    def __init__(self, model: Model, signal: Signal, choice: Choice) -> None:
+    Attributes:
+        ridge: λ.
+        misfit: the least value of the whitened ‖y − B_S c‖² + λ ‖c‖².
+        noise_variance: σ², as it is known or as the misfit estimates it.
+        log_posterior: the choice's log posterior probability, up to a constant.
+    """
+
+    def __init__(self, model: Model, signal: Signal, choice: SupportChoice) -> None:
         self.model, self.signal, self.choice = model, signal, choice
         support, level, log_gain = choice
         self.weights, k = model.weights[level], len(support)
         self.ridge = max(model.typical[level] * math.exp(-log_gain), _LEAST_RIDGE)
-        modes = len(self.weights)
-        stacked = np.zeros((k + 1, modes + k + 1), signal.modes.dtype)
-        stacked[:k, :modes], stacked[k, :modes] = model.columns[support], signal.modes
-        stacked[:, :modes] *= np.sqrt(self.weights)
-        np.fill_diagonal(stacked[:, modes:], math.sqrt(self.ridge))
-        stacked[k, -1] = math.sqrt(signal.unreachable + _TINY)
-        self._triangle = np.asarray(np.linalg.qr(stacked.T, "r"))
+        # Ridge regression is least squares with √λ I stacked under the columns.
+        whitened = np.vstack([model.columns[support], signal.modes]) * np.sqrt(self.weights)
+        diagonal = np.sqrt([self.ridge] * k + [signal.unreachable + _TINY])
+        self._triangle = np.asarray(np.linalg.qr(np.hstack([whitened, np.diag(diagonal)]).T, "r"))
         pivots = squared(self._triangle.diagonal())
         self.misfit = float(pivots[k])
-        self.noise_variance = max(self.misfit / max(model.rows - 2, 1), signal.least_noise)
+        self.noise_variance = signal.noise_variance or self.misfit / max(model.rows - 2, 1)
 
-        volume = np.log(self.weights).sum() + np.log(self.ridge / pivots[:k]).sum()
+        log_determinant = np.log(self.weights).sum() + np.log(self.ridge / pivots[:k]).sum()
         rest = math.lgamma(max(model.unknowns - k, 0) + 1)
         prior = math.lgamma(k + 1) + rest - math.log(k + 1) + model.log_copies[support].sum()
-        prior -= (log_gain + _CLEAR * math.exp(-log_gain)) / 2
+        prior -= (log_gain + _GAIN_SCALE * math.exp(-log_gain)) / 2
         prior -= math.log(len(model.backgrounds) - 1) if level else 0.0
-        self.log_posterior = prior + signal.half * (volume - model.rows * math.log(self.misfit))
+        self.log_posterior = prior + signal.half * (log_determinant - self.deviance(self.misfit))
+
+    def deviance(self, misfit: np.ndarray | float) -> np.ndarray | float:
+        """The misfit's term in −2 log p(y): misfit / σ², or M log misfit if σ² is unknown."""
+        known = self.signal.noise_variance
+        return misfit / known if known else self.model.rows * np.log(misfit)
 
     def solve(self) -> tuple[np.ndarray, np.ndarray]:
         """The mean of c on the support, and the root Γ of its covariance σ² Γ Γᴴ."""
@@ -128,14 +166,19 @@ class Fit:
 
 
 class Neighbours:
-    """What adding or dropping any one column would do to a fit. It follows such moves in O(k n).
+    """The supports that add, drop or exchange one column, with rank-one updates between them.
 
-    ``table`` has a row for each member: every column's regression on the support, then y's, then
-    the inverse of the support's Gram matrix. ``left`` is each column's squared distance from the
-    support, and ``match`` its product with the residual.
+    A *slot* is a position in ``support``, or None for a new position. With k columns in the
+    support, a move costs O(k n).
+
+    Attributes:
+        distance: each column's squared distance from the span of the support, plus λ, (n,).
+        correlation: each column's inner product with the residual, (n,).
+        table: a row for each slot. It holds the coefficients of every column's regression on the
+            support, then those of y's, then the inverse Gram matrix of the support: (k, n + 1 + k).
     """
 
-    def __init__(self, fit: Fit) -> None:
+    def __init__(self, fit: SupportFit) -> None:
         model, (support, level, _) = fit.model, fit.choice
         self.fit, self.support, self.misfit = fit, support.tolist(), fit.misfit
         self.count = len(model.columns)
@@ -143,43 +186,47 @@ class Neighbours:
         members = model.columns[support]
         residual = fit.signal.modes - mean @ members
         products = (np.vstack([root.T @ members, residual]).conj() * fit.weights) @ model.columns.T
-        self.match = products[-1].conj()
-        self.left = model.lengths[level] + fit.ridge - squared(products[:-1]).sum(0)
+        self.correlation = products[-1].conj()
+        self.distance = model.lengths[level] + fit.ridge - squared(products[:-1]).sum(0)
         self.table = np.column_stack([root @ products[:-1], mean, root @ root.conj().T])
 
     def without(self, slot: int | None) -> tuple[np.ndarray, np.ndarray, float]:
-        """``left``, ``match`` and the misfit, were the member in this slot dropped."""
+        """``distance``, ``correlation`` and the misfit as they would be with this slot empty."""
         if slot is None:
-            return self.left, self.match, self.misfit
+            return self.distance, self.correlation, self.misfit
         n, row, own = self.count, self.table[slot], self.support[slot]
         mean, spread = row[n], row[n + 1 + slot].real
-        left = self.left + squared(row[:n]) / spread
-        match = self.match + row[:n].conj() * (mean / spread)
-        left[own], match[own] = 1 / spread, mean / spread
-        return left, match, self.misfit + abs(mean) ** 2 / spread
+        distance = self.distance + squared(row[:n]) / spread
+        correlation = self.correlation + row[:n].conj() * (mean / spread)
+        distance[own], correlation[own] = 1 / spread, mean / spread
+        return distance, correlation, self.misfit + abs(mean) ** 2 / spread
 
-    def odds(self, slot: int | None, log_factor: float = 0.0) -> tuple[np.ndarray, float]:
-        """Weights for each column's filling the slot, or a new one, and for its staying empty."""
+    def chances(self, slot: int | None, log_factor: float = 0.0) -> np.ndarray:
+        """The probability that each column fills this slot, given the other slots, (n,).
+
+        What the sum lacks of 1 is the probability that the slot is empty. ``log_factor`` adds to
+        the log odds of a filled slot.
+        """
         fit, model = self.fit, self.fit.model
-        left, match, misfit = self.without(slot)
-        left = np.maximum(left, fit.ridge)
-        # No column can explain more than its own ridge leaves, whatever rounding says.
-        explained = squared(match) / left
-        after = np.maximum(misfit - explained, explained * (fit.ridge / left) + 1e-16 * misfit)
+        distance, correlation, misfit = self.without(slot)
+        distance = np.maximum(distance, fit.ridge)
+        explained = squared(correlation) / distance
+        # The misfit cannot fall below the new column's own ridge penalty, whatever rounding says.
+        after = np.maximum(misfit - explained, explained * (fit.ridge / distance) + 1e-16 * misfit)
         if slot is not None:
             after[self.support[slot]] = self.misfit
-        logits = np.log(after) * model.rows + np.log(left)
-        logits *= -fit.signal.half
-        logits += model.log_copies
+        logits = model.log_copies - fit.signal.half * (fit.deviance(after) + np.log(distance))
         others = [column for i, column in enumerate(self.support) if i != slot]
         logits[others] = -np.inf
-        empty = -fit.signal.half * (math.log(misfit) * model.rows + math.log(fit.ridge))
+        empty = -fit.signal.half * (fit.deviance(misfit) + math.log(fit.ridge))
         empty -= model.log_odds(len(others)) + log_factor
         top = max(logits.max(), empty)
-        return np.exp(np.maximum(logits - top, -600.0)), math.exp(empty - top)
+        odds = np.exp(np.maximum(logits - top, -600.0))  # An underflow would be slow.
+        return odds / (odds.sum() + np.exp(empty - top))
 
     def drop(self, slot: int) -> None:
-        self.left, self.match, self.misfit = self.without(slot)
+        """Take a column out of the support. The last column moves into its slot."""
+        self.distance, self.correlation, self.misfit = self.without(slot)
         place, table = self.count + 1 + slot, self.table
         table -= np.outer(table[:, place] / table[slot, place], table[slot])
         table[slot] = table[-1]
@@ -188,31 +235,50 @@ class Neighbours:
         self.support.pop()
 
     def add(self, column: int) -> None:
-        fit, columns, n, table = self.fit, self.fit.model.columns, self.count, self.table
-        left, match = max(self.left[column], fit.ridge), self.match[column]
+        """Put a column into a new slot."""
+        fit, columns, table = self.fit, self.fit.model.columns, self.table
+        distance, correlation = max(self.distance[column], fit.ridge), self.correlation[column]
         shares = table[:, column]
         rest = columns[column] - shares @ columns[self.support]
-        row = np.concatenate([columns @ (rest.conj() * fit.weights), [match], -shares.conj(), [1]])
-        self.left = self.left - squared(row[:n]) / left
-        self.match = self.match - row[:n].conj() * (match / left)
-        self.misfit = max(self.misfit - abs(match) ** 2 / left, 1e-16 * self.misfit)
-        self.table = np.outer(np.append(-shares, 1) / left, row)
+        products = columns @ (rest.conj() * fit.weights)
+        self.distance = self.distance - squared(products) / distance
+        self.correlation = self.correlation - products.conj() * (correlation / distance)
+        self.misfit = max(self.misfit - abs(correlation) ** 2 / distance, 1e-16 * self.misfit)
+        row = np.concatenate([products, [correlation], -shares.conj(), [1]])
+        self.table = np.outer(np.append(-shares, 1) / distance, row)
         self.table[:-1, :-1] += table
         self.support.append(column)
 
     def inclusion(self) -> np.ndarray:
         """Each column's chance of filling any one slot. Its mean over draws is P(c ≠ 0 | y)."""
-        total = np.zeros(self.count)
+        return np.sum([self.chances(slot) for slot in (*range(len(self.support)), None)], axis=0)
+
+    def squared_error(self, estimate: np.ndarray) -> np.ndarray:
+        """E|c − estimate|² for each entry, as each slot in turn is drawn again, (n,)."""
+        mean, error = np.zeros_like(self.correlation), np.zeros(self.count)
+        mean[self.support] = self.table[:, self.count]
         for slot in (*range(len(self.support)), None):
-            odds, empty = self.odds(slot)
-            total += odds / (odds.sum() + empty)
-        return total
+            chances, (distance, correlation, _) = self.chances(slot), self.without(slot)
+            variance = 1 / np.maximum(distance, self.fit.ridge)
+            error += (
+                chances * variance * (squared(correlation) * variance + self.fit.noise_variance)
+            )
+            if slot is not None:  # The line above measured its column from 0, not from its mean.
+                own = self.support[slot]
+                error[own] += (1 - 2 * chances[own]) * squared(mean[own])
+        return error.clip(0) + squared(estimate - mean)
 
     def cavity(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each c + d's mean and variance with its own prior left out, as VAMP's r₁ and t₁ are."""
-        fit, n, left, match = self.fit, self.count, self.left.copy(), self.match.copy()
+        """The mean and variance of each c + d with its own prior left out, as VAMP's r₁ and t₁."""
+        fit, n = self.fit, self.count
+        distance, correlation = self.distance.copy(), self.correlation.copy()
         spread = self.table[:, n + 1 :].diagonal().real
-        left[self.support], match[self.support] = 1 / spread, self.table[:, n] / spread
-        precision = np.maximum(left - fit.ridge, 0.01 * fit.ridge)
+        distance[self.support], correlation[self.support] = 1 / spread, self.table[:, n] / spread
+        precision = np.maximum(distance - fit.ridge, 0.01 * fit.ridge)
         background = fit.model.backgrounds[fit.choice.level]
-        return match / precision, fit.noise_variance * np.maximum(1 / precision - background, 1.0)
+        variance = fit.noise_variance * np.maximum(1 / precision - background, 1.0)
+        return correlation / precision, variance
+
+
+Choice = SupportChoice
+Fit = SupportFit
