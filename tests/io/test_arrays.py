@@ -193,12 +193,16 @@ def test_messages_for_wrong_paths_and_matrices(tmp_path):
     np.save(tmp_path / "a.npy", np.where(MATRIX[1, 2] == MATRIX, np.nan, MATRIX))
     (tmp_path / "a.xlsx").write_text("1")
     (tmp_path / "empty.csv").touch()
+    (tmp_path / "octave.mat").write_text(
+        "# Created by Octave 9.2.0\n# name: A\n# type: scalar\n1\n"
+    )
     for name, message in {
         "a.npy": "nan in row 2, column 3",
         "a.npy:A": "one unnamed array",
         "b.mat:A": "b.mat does not exist",
         "a.xlsx": "Save it as one of .npy",
         "empty.csv": "is empty",
+        "octave.mat": "save -v7",
         "": "is a folder",
     }.items():
         with pytest.raises(InputError, match=message):

@@ -237,3 +237,14 @@ def test_memory_stays_near_the_size_of_the_array(tmp_path):
     finally:
         tracemalloc.stop()
     assert peak < 4 * size
+
+
+def test_pairs_that_could_be_one_signal_with_decimal_commas_are_a_question(tmp_path):
+    path = tmp_path / "y.csv"
+    path.write_text("21,5\n22,25\n19,75\n")
+    for length in (1, 3):
+        with pytest.raises(InputError, match=r"line 1: '21,5' may be two numbers, or one\. Name"):
+            read_signals(path, length)
+    assert read_signals(path, 2).tolist() == [[21, 5], [22, 25], [19, 75]]
+    path.write_text("a,b\n21,5\n22,25\n19,75\n")
+    assert read_signals(path, 3).tolist() == [[21, 22, 19], [5, 25, 75]]

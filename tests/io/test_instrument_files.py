@@ -1,7 +1,9 @@
 """BART's pairs of files and HDF5 datasets, against bytes laid out by hand, h5py and BART."""
 
+import os
 import shutil
 import subprocess
+import sys
 
 import h5py
 import numpy as np
@@ -25,6 +27,31 @@ def test_a_pair_is_in_column_order_under_any_of_its_names(name, is_large, tmp_pa
     (tmp_path / "k.hdr").write_bytes(b"# Dimensions\r\n2 1 3 4 1 1 \r\n# Command\r\nones 4\r\n")
     (tmp_path / "k.cfl").write_bytes(ARRAY.tobytes("F"))
     np.testing.assert_array_equal(read_array(name), ARRAY, strict=True)
+
+
+@pytest.mark.parametrize("files", [("K[1].CFL", "K[1].HDR"), ("K[1].Cfl", "K[1].hdr")])
+def test_a_pair_may_have_any_letter_case(files, tmp_path):
+    (tmp_path / files[0]).write_bytes(ARRAY.tobytes("F"))
+    (tmp_path / files[1]).write_text("# Dimensions\n2 1 3 4\n")
+    for name in (*files, "K[1]"):
+        np.testing.assert_array_equal(read_array(name), ARRAY)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs files with holes")
+@pytest.mark.parametrize("name", ["k.cfl", "k.npy", "k.h5"])
+def test_a_file_may_be_larger_than_the_memory(name, tmp_path):
+    shape = (os.sysconf("SC_PAGE_SIZE"), os.sysconf("SC_PHYS_PAGES"))  # of 8 bytes each
+    if name == "k.h5":
+        with h5py.File(name, "w") as file:
+            file.create_dataset("k", shape, "c8")[0, 0] = 2j
+    elif name == "k.npy":
+        np.lib.format.open_memmap(name, "w+", "c8", shape)[0, 0] = 2j
+    else:
+        (tmp_path / "k.hdr").write_text(f"# Dimensions\n{shape[0]} {shape[1]}\n")
+        np.memmap(name, "c8", "w+", shape=shape)[0, 0] = 2j
+    array = read_array(name)
+    assert array.shape == shape and (array[0, 0], array[-1, -1]) == (2j, 0)
+    (tmp_path / name).unlink()
 
 
 @pytest.mark.skipif(not shutil.which("bart"), reason="BART is not installed")
@@ -64,8 +91,8 @@ def test_datasets_are_found_by_path_and_by_their_usual_names():
         np.testing.assert_array_equal(read_array(spec, ["kspace"]), ARRAY, strict=True)
     assert find_array("scan.h5:/two/pairs", ["angles", "theta"]) == "scan.h5:two/theta"
     assert find_array("scan.h5", ["theta"]) is None
-    with pytest.raises(InputError, match=r"no array 'link'. It holds one/KSpace \(2×1×3×4\)"):
-        read_array("scan.h5:link")
+    with pytest.raises(InputError, match=r"no array 'title'. It holds .*one/KSpace \(2×1×3×4\)"):
+        read_array("scan.h5:title")
 
 
 def test_a_plain_dataset_may_be_larger_than_the_limit(monkeypatch):

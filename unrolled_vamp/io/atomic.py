@@ -1,6 +1,7 @@
 """Paths as users type them, and writing a file whole or not at all."""
 
 import contextlib
+import errno
 import os
 import tempfile
 from collections.abc import Iterator
@@ -9,17 +10,19 @@ from pathlib import Path
 from unrolled_vamp.core.errors import InputError
 
 PathLike = str | os.PathLike[str]
+SCRATCH_PREFIX = ".partial-"
+"""How the folders begin in which files are written before they take their place."""
 
 
 def expand_home(path: PathLike) -> Path:
-    """The path with a leading ``~`` as the home folder. A name such as ``~old.npy`` stays."""
+    """Replace a leading ``~`` by the home folder. A name such as ``~old.npy`` stays as it is."""
     return Path(os.path.expanduser(path))  # noqa: PTH111  Path.expanduser raises on that name.
 
 
 def check_destination(path: PathLike) -> Path:
-    """The path, if a file can be made or replaced there. Call it before long work.
+    """Return the path, if a file can be made or replaced there. Call it before long work.
 
-    It makes the file and its missing folders in a scratch folder, and so leaves nothing behind.
+    The check makes the file and its missing folders inside a scratch folder, which it then deletes.
     """
     path = expand_home(path)
     try:
@@ -29,7 +32,7 @@ def check_destination(path: PathLike) -> Path:
         base = next(folder for folder in place.parents if folder.exists())
         if not base.is_dir():
             raise InputError(f"Cannot write {path}: {base} is not a folder. Choose another place.")
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=base) as scratch:
+        with tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=base) as scratch:
             trial = Path(scratch, place.relative_to(base))
             trial.parent.mkdir(parents=True, exist_ok=True)
             trial.touch()
@@ -39,31 +42,47 @@ def check_destination(path: PathLike) -> Path:
 
 
 def check_unused(path: PathLike) -> Path:
-    """As `check_destination`, and nothing may be there yet."""
-    return check_destination(_free(expand_home(path)))
+    """Return the path, if a file can be made there and none exists yet."""
+    return check_destination(_refuse_existing(expand_home(path)))
 
 
-def _free(path: Path) -> Path:
-    for part in filter(os.path.lexists, _parts(path)[::-1]):
+def _refuse_existing(path: Path) -> Path:
+    for part in filter(os.path.lexists, _files_of(path)[::-1]):
         raise InputError(f"{part} already exists. Choose another name, or delete it first.")
     return path
 
 
-def _parts(path: Path) -> list[Path]:
-    """The files that a name stands for: BART's arrays have a header."""
+def _files_of(path: Path) -> list[Path]:
+    """The files that a name stands for: a ``.cfl`` comes with a header, which is put first."""
     return [path.with_suffix(".hdr"), path] if path.suffix.lower() == ".cfl" else [path]
+
+
+@contextlib.contextmanager
+def naming_failures(path: Path) -> Iterator[None]:
+    """Add ``path`` to an `OSError` that names no file or only a scratch one, as on a full disk."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename is not None and SCRATCH_PREFIX not in str(error.filename):
+            raise
+        # NumPy reports a short write with no error number.
+        reason = os.strerror(error.errno) if error.errno else f"The write stopped early ({error})"
+        raise OSError(error.errno or errno.EIO, reason, str(path)) from error
 
 
 @contextlib.contextmanager
 def atomic_write(path: PathLike, overwrite: bool = False) -> Iterator[Path]:
     """Yield a temporary path of the same name, which becomes ``path`` if the block succeeds."""
-    path = expand_home(path) if overwrite else _free(expand_home(path))
+    path = expand_home(path) if overwrite else _refuse_existing(expand_home(path))
     path.parent.resolve().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
+    with (
+        naming_failures(path),
+        tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=path.parent) as folder,
+    ):
         temporary = Path(folder, path.name)
         yield temporary
-        for part in _parts(temporary):
+        for part in _files_of(temporary):
             with part.open("rb+") as file:
                 os.fsync(file.fileno())
-        for part in _parts(path if overwrite else _free(path)):
+        for part in _files_of(path if overwrite else _refuse_existing(path)):
             Path(folder, part.name).replace(part)

@@ -9,25 +9,30 @@ from typing import IO
 
 import numpy as np
 import safetensors
+import scipy.sparse
 import torch
 from numpy.lib import format as npy
 from numpy.typing import ArrayLike
 
 from unrolled_vamp.core.entries import check_unmasked
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.io.arrays.variables import LIMIT, Variable, Variables, check_size, densify
+from unrolled_vamp.io.arrays.variables import (
+    LIMIT,
+    Variable,
+    Variables,
+    check_size,
+    densify,
+    map_file,
+)
 
 MAP_ABOVE_BYTES = 2**26
+"""An array of more than 64 MiB is mapped from disk, where its format allows that."""
 
 
-def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
-    old = npy.read_magic(stream) == (1, 0)
-    shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(stream)
-    return shape, dtype
-
-
-def _is_numeric(dtype: np.dtype) -> bool:
-    return dtype.kind in "biufc"
+def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """The shape of a ``.npy`` array, whether it is in Fortran order, and its type."""
+    is_version_1 = npy.read_magic(stream) == (1, 0)
+    return (npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0)(stream)
 
 
 def _not_numbers(place: str, dtype: np.dtype) -> InputError:
@@ -38,43 +43,42 @@ def _not_numbers(place: str, dtype: np.dtype) -> InputError:
 def read_npy(path: Path) -> np.ndarray:
     """Read a ``.npy`` file. A large one is mapped, so that it need not fit in memory."""
     with path.open("rb") as stream:
-        shape, dtype = _read_header(stream)
-        held = path.stat().st_size - stream.tell()
-    if not _is_numeric(dtype):
+        (shape, is_fortran, dtype), offset = _read_header(stream), stream.tell()
+    if dtype.kind not in "biufc":
         raise _not_numbers(str(path), dtype)
-    declared = math.prod(shape) * dtype.itemsize
+    held, declared = path.stat().st_size - offset, math.prod(shape) * dtype.itemsize
     if held < declared:
         check_size(path, shape)
         raise InputError(
             f"{path} is truncated: its data ends after {held:,} of {declared:,} bytes. "
             "Copy or save it again."
         )
-    return np.load(path, mmap_mode="c" if declared > MAP_ABOVE_BYTES else None, allow_pickle=False)
+    if declared > MAP_ABOVE_BYTES:
+        return map_file(path, dtype, shape, offset, "F" if is_fortran else "C")
+    return np.load(path, allow_pickle=False)
 
 
 def list_npz(path: Path) -> Variables:
     """The arrays of ``numpy.savez``, or the one matrix of ``scipy.sparse.save_npz``."""
-    headers = {}
-    with zipfile.ZipFile(path) as archive:
-        for member in archive.namelist():
-            if member.endswith(".npy"):
-                with archive.open(member) as stream:
-                    headers[member.removesuffix(".npy")] = _read_header(stream)
 
     def load(name: str) -> np.ndarray:
         with np.load(path, allow_pickle=False) as arrays:
             return arrays[name]
 
-    if {"format", "shape", "data"} <= headers.keys() and headers["format"][1].kind in "SU":
-        import scipy.sparse
-
-        for shape, dtype in headers.values():
-            check_size(path, shape if _is_numeric(dtype) else (*shape, dtype.itemsize))
+    with zipfile.ZipFile(path) as archive:
+        headers = {
+            member.removesuffix(".npy"): _read_header(archive.open(member))
+            for member in archive.namelist()
+            if member.endswith(".npy")
+        }
+    numeric = {name: shape for name, (shape, _, dtype) in headers.items() if dtype.kind in "biufc"}
+    if {"format", "shape", "data"} <= headers.keys() and headers["format"][2].kind in "SU":
+        for name, (shape, _, dtype) in headers.items():  # SciPy loads every member.
+            check_size(path, shape if name in numeric else (*shape, dtype.itemsize))
         shape = tuple(load("shape")[:32].tolist())
         return {"matrix": Variable(shape, lambda: densify(scipy.sparse.load_npz(path)))}
-    numeric = {name: shape for name, (shape, dtype) in headers.items() if _is_numeric(dtype)}
     if headers and not numeric:
-        name, (_, dtype) = next(iter(headers.items()))
+        name, (_, _, dtype) = next(iter(headers.items()))
         raise _not_numbers(f"{path}:{name}", dtype)
     return {name: Variable(shape, partial(load, name)) for name, shape in numeric.items()}
 
@@ -85,14 +89,14 @@ def to_numpy(array: ArrayLike | torch.Tensor) -> np.ndarray:
     if not isinstance(array, torch.Tensor):
         return np.asarray(array)
     tensor = array.detach().to_dense()
-    if tensor.is_floating_point() and tensor.element_size() < 4:
+    if tensor.is_floating_point() and tensor.element_size() < 4:  # NumPy has no bfloat16.
         tensor = tensor.float()
     return tensor.numpy(force=True)
 
 
 def list_pt(path: Path) -> Variables:
     """A tensor, or a dictionary of tensors, saved by ``torch.save``."""
-    if zipfile.is_zipfile(path):
+    if zipfile.is_zipfile(path):  # torch.load unpacks the whole archive at once.
         with zipfile.ZipFile(path) as archive:
             check_size(path, (sum(member.file_size for member in archive.infolist()) // 8,))
     try:
@@ -100,7 +104,7 @@ def list_pt(path: Path) -> Variables:
             held = torch.load(stream, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise InputError(
-            f"{path} is damaged, or holds pickled objects other than tensors, which are never "
+            f"{path} holds something other than tensors, and other pickled objects are never "
             "loaded. Save a tensor or a dictionary of tensors."
         ) from None
     named = held if isinstance(held, dict) else {"tensor": held}
@@ -112,16 +116,20 @@ def list_pt(path: Path) -> Variables:
 
 
 def list_safetensors(path: Path) -> Variables:
+    """The tensors of a ``.safetensors`` file."""
+
     def load(name: str) -> np.ndarray:
         with safetensors.safe_open(path, framework="pt") as tensors:
             return to_numpy(tensors.get_tensor(name)).copy()
 
     try:
         with safetensors.safe_open(path, framework="pt") as tensors:
-            shapes = {name: tensors.get_slice(name).get_shape() for name in list(tensors.keys())}
+            return {
+                name: Variable(tuple(tensors.get_slice(name).get_shape()), partial(load, name))
+                for name in list(tensors.keys())
+            }
     except safetensors.SafetensorError as error:
         raise InputError(
             f"{path} is truncated, or its header declares more than it holds ({error}); {LIMIT}. "
             "Copy or save it again."
         ) from None
-    return {name: Variable(tuple(shape), partial(load, name)) for name, shape in shapes.items()}

@@ -1,5 +1,8 @@
-"""The datasets of an HDF5 file. Links and datasets that lead out of the file are not followed."""
+"""The datasets of an HDF5 file, with those that its links and virtual datasets lead to."""
 
+import contextlib
+import importlib
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -7,43 +10,133 @@ from typing import Any
 import h5py
 import numpy as np
 
+from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.io.arrays.binary import MAP_ABOVE_BYTES
-from unrolled_vamp.io.arrays.variables import Variable, Variables, check_size
+from unrolled_vamp.io.arrays.variables import Variable, Variables, check_size, map_file
+
+with contextlib.suppress(ImportError):  # Importing it registers bitshuffle, LZ4, Blosc and others.
+    importlib.import_module("hdf5plugin")
 
 
-def list_hdf5(path: Path) -> Variables:
-    """Every dataset of numbers, by its path. A large, plainly stored one is mapped."""
-    variables = {}
+def list_hdf5(path: Path, wanted: str = "") -> Variables:
+    """Every dataset of numbers, by its paths. A large one that is stored plainly is mapped.
 
-    def add(name: str, node: Any) -> None:
-        if not isinstance(node, h5py.Dataset) or node.shape is None or not _holds_numbers(node):
-            return
-        offset = node.id.get_offset()
-        if node.nbytes > MAP_ABOVE_BYTES and offset and not node.dtype.names:
-            mapped = partial(np.memmap, path, node.dtype, "c", offset, node.shape)
-            variables[name] = Variable(node.shape, mapped, is_mapped=True)
-        else:
-            variables[name] = Variable(node.shape, partial(load, name))
+    Data that cannot be read is listed too, so that its neighbour never passes for the only array.
+    ``wanted`` is the path of a dataset that must be listed under that very path if it exists.
+    """
 
     def load(name: str) -> np.ndarray:
         with h5py.File(path, "r") as file:
-            return read_dataset(path, file, file[name])
+            return read_dataset(path, file[name])
 
+    variables: Variables = {}
+    by_address: dict[tuple[Path, int], Variable] = {}
     with h5py.File(path, "r") as file:
-        file.visititems(add)
+        for name, node, link in _walk(file, wanted.lstrip("/").rpartition("/")[0]):
+            variable = Variable(getattr(node, "shape", None) or (), partial(load, name))
+            if node is None:
+                target = f"{getattr(link, 'filename', path.name)}:{getattr(link, 'path', name)}"
+                variables[name] = variable._replace(
+                    obstacle=f"a link to {target}, which is missing"
+                )
+            elif _dtype(node).names == ("head", "traj", "data"):
+                variables[name] = variable._replace(
+                    obstacle="ISMRMRD raw data, which is a list of readouts: sort them into a "
+                    "k-space array first, for example with the ismrmrd package"
+                )
+            elif node.shape is not None and _holds_numbers(node):
+                holder, offset = Path(node.file.filename).resolve(), node.id.get_offset()
+                if node.nbytes > MAP_ABOVE_BYTES and offset and node.dtype.kind in "fc":
+                    mapped = partial(map_file, holder, node.dtype, node.shape, offset)
+                    variable = Variable(node.shape, mapped, is_mapped=True)
+                address = holder, h5py.h5o.get_info(node.id).addr
+                variables[name] = by_address.setdefault(address, variable)
     return variables
 
 
+def _walk(file: Any, first_group: str) -> Iterator[tuple[str, Any, Any]]:
+    """The path, the dataset and the link of each member. A broken link has None as its dataset.
+
+    Links may form cycles, so each group is entered once, under the first path that reaches it.
+    """
+    paths, entered = [first_group, ""], set()
+    for path in paths:  # The list grows as groups are found.
+        group = _follow(file, path or "/")
+        if not isinstance(group, h5py.Group) or group in entered:
+            continue
+        entered.add(group)
+        for key in group:
+            name, node = f"{path}/{key}".lstrip("/"), _follow(group, key)
+            if isinstance(node, h5py.Dataset | None):
+                yield name, node, group.get(key, getlink=True)
+            else:
+                paths.append(name)
+
+
+def _follow(group: Any, name: str) -> Any:
+    """What a name leads to, or None if it is a soft or external link that leads nowhere."""
+    try:
+        return group[name]
+    except (KeyError, RuntimeError):  # RuntimeError: a link that leads back to itself.
+        if "/" not in name and isinstance(group.get(name, getlink=True), h5py.HardLink):
+            raise
+        return None
+
+
+def _dtype(dataset: Any) -> np.dtype:
+    """The dataset's type, or "object" for one that NumPy lacks, such as a time stamp."""
+    with contextlib.suppress(TypeError):
+        return dataset.dtype
+    return np.dtype(object)
+
+
 def _holds_numbers(dataset: Any) -> bool:
-    return dataset.dtype.kind in "biufc" or dataset.dtype.names == ("real", "imag")
+    return _dtype(dataset).kind in "biufc" or _dtype(dataset).names == ("real", "imag")
 
 
-def read_dataset(path: Path, file: Any, dataset: Any) -> np.ndarray:
-    """The values of a dataset of this open file."""
+def read_dataset(path: Path, dataset: Any) -> np.ndarray:
+    """The values of a dataset that was reached from the file ``path``."""
     check_size(path, dataset.shape)
-    if dataset.external or dataset.is_virtual or dataset.file != file:
-        raise ValueError(f"{dataset.name} keeps its data in another file")
     if not _holds_numbers(dataset):
         raise ValueError(f"{dataset.name} does not hold numbers")
+    _check_storage(dataset)
     values = np.asarray(dataset[()])
     return values["real"] + 1j * values["imag"] if values.dtype.names else values
+
+
+def _check_storage(dataset: Any) -> None:
+    """Refuse a dataset that HDF5 would fail to decode, or would fill with made-up values."""
+    holder, settings = Path(dataset.file.filename), dataset.id.get_create_plist()
+    place = f"{holder}:{dataset.name}"
+    if dataset.external:  # It could name any file of the user's, and pass its bytes off as data.
+        raise InputError(
+            f"{place} keeps its values as raw bytes in another file, {dataset.external[0][0]}, "
+            "which is not read. Copy them into the HDF5 file, as h5repack does."
+        )
+    for code, *_ in map(settings.get_filter, range(settings.get_nfilters())):
+        if not h5py.h5z.filter_avail(code):
+            raise InputError(
+                f"{place} is compressed by HDF5's plug-in filter {code}. To read the usual "
+                "plug-ins, such as bitshuffle, LZ4 and Blosc: pip install hdf5plugin."
+            )
+    sources = dataset.virtual_sources() if dataset.is_virtual else ()
+    for file_name, name in dict.fromkeys(source[1:3] for source in sources):
+        if "%b" in file_name + name:  # A numbered series ends with the last source that exists.
+            continue
+        # HDF5 looks for a source in these places, and silently fills in if it finds none.
+        stored = Path(holder.name if file_name == "." else file_name.replace("%%", "%"))
+        local = Path(stored.name if stored.is_absolute() else stored)
+        places = (
+            holder.parent / stored,
+            holder.parent / local,
+            local,
+            holder.resolve().parent / local,
+        )
+        found = next(filter(Path.is_file, places), None)
+        with h5py.File(found, "r") if found else contextlib.nullcontext({}) as file:
+            if file.get(name) is None:
+                raise InputError(
+                    f"{place} is a virtual dataset, and its source {stored}:{name} is missing. "
+                    f"Put that file beside {holder.name}."
+                )
+            _check_storage(file[name])

@@ -9,6 +9,7 @@ import numpy as np
 import scipy.io
 import scipy.sparse
 
+from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.io.arrays.hdf5 import read_dataset
 from unrolled_vamp.io.arrays.variables import Variable, Variables, densify
 
@@ -21,14 +22,14 @@ def list_mat(path: Path) -> Variables:
     """The numeric variables of a ``.mat`` file, oriented as MATLAB shows them."""
     if h5py.is_hdf5(path):
         with h5py.File(path, "r") as file:
-            # A link could lead out of the file.
-            names = [n for n in file if isinstance(file.get(n, getlink=True), h5py.HardLink)]
-            shapes = {name: _hdf5_shape(file[name]) for name in names}
-        return {
-            name: Variable(shape, partial(_load_hdf5, path, name))
-            for name, shape in shapes.items()
-            if shape is not None
-        }
+            return {
+                name: Variable(shape, partial(_load_hdf5, path, name, shape))
+                for name, node in file.items()
+                if (shape := _hdf5_shape(node)) is not None
+            }
+    with path.open("rb") as stream:
+        if stream.read(20).startswith(b"# Created by Octave"):
+            raise InputError(f"{path} is in Octave's text format. Save it again with save -v7.")
     return {
         name: Variable(tuple(shape), partial(_load_classic, path, name))
         for name, shape, kind in scipy.io.whosmat(path, appendmat=False)
@@ -54,14 +55,12 @@ def _hdf5_shape(node: Any) -> tuple[int, ...] | None:
     return (0, 0) if node.attrs.get("MATLAB_empty") else node.shape[::-1]
 
 
-def _load_hdf5(path: Path, name: str) -> np.ndarray:
+def _load_hdf5(path: Path, name: str, shape: tuple[int, ...]) -> np.ndarray:
     with h5py.File(path, "r") as file:
-        node, values = file[name], partial(read_dataset, path, file)
-        shape = _hdf5_shape(node)
-        assert shape is not None
+        node, values = file[name], partial(read_dataset, path)
         if "MATLAB_sparse" not in node.attrs:
-            return values(node).T
-        if "data" not in node:
+            return values(node).T  # MATLAB stores its arrays in column-major order.
+        if "data" not in node:  # A sparse matrix of zeros stores no values.
             return np.zeros(shape)
         rows, starts = (values(node[part]).ravel().astype(np.int64) for part in ("ir", "jc"))
         return densify(scipy.sparse.csc_array((values(node["data"]).ravel(), rows, starts), shape))
