@@ -11,7 +11,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from unrolled_vamp.operators.base import Operator
-from unrolled_vamp.training.sections import Choice
+from unrolled_vamp.training.sections import TaggedSection
 
 TRAINING, VALIDATION, LOSS, MODEL = range(4)  # independent random streams under one seed
 
@@ -27,7 +27,7 @@ class Batch(NamedTuple):
     """What else is known of each signal, for a loss that passes it on."""
 
 
-class Data(Choice):
+class Data(TaggedSection):
     """A source of batches. A subclass sets `kind`, declares its settings and writes `draw`."""
 
     validation_size: int = Field(default=2000, ge=1, le=10**6)

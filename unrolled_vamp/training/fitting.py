@@ -145,9 +145,9 @@ def fit(
         network.to(home).train(was_training).zero_grad()
         for part, setting in was_checkpointing.items():
             part.activation_checkpointing = setting
-    network.recipe, ledger = loop.record(), loop.ledger  # type: ignore[assignment]
+    network.recipe, state = loop.record(), loop.state  # type: ignore[assignment]
     path = loop.folder and loop.folder / MODEL_FILE
-    return Run(network, path, ledger.best_db, ledger.untrained_db, ledger.skipped)
+    return Run(network, path, state.best_db, state.untrained_db, state.skipped)
 
 
 @contextlib.contextmanager

@@ -14,12 +14,12 @@ from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.layers.amp import LearnedAdjoint, amp_step
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.training.data import Batch, Data
-from unrolled_vamp.training.sections import Choice
+from unrolled_vamp.training.sections import TaggedSection
 
 _DIAGONAL_WEIGHT = 30.0
 
 
-class Loss(Choice):
+class Loss(TaggedSection):
     """A loss. A subclass sets `kind`, declares its settings and writes ``__call__``."""
 
     error_name: ClassVar[str] = "NMSE"

@@ -52,7 +52,7 @@ class Section(BaseModel):
         return {name: _describe(getattr(self, name)) for name in type(self).model_fields}
 
 
-class Choice(Section):
+class TaggedSection(Section):
     """A section that comes in several kinds. Any subclass that sets `kind` is known to recipes."""
 
     kind: ClassVar[str] = ""
@@ -60,7 +60,7 @@ class Choice(Section):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if vars(cls).get("kind"):
-            family = next(base for base in cls.__mro__ if Choice in base.__bases__)
+            family = next(base for base in cls.__mro__ if TaggedSection in base.__bases__)
             registry.enter(family, cls.kind, cls)
 
     @classmethod

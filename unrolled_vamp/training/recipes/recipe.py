@@ -17,7 +17,7 @@ from unrolled_vamp.training.data import MODEL, Data, derive_seed
 from unrolled_vamp.training.fitting import FitOptions, Run, fit, preparing
 from unrolled_vamp.training.recipes.changes import Changes
 from unrolled_vamp.training.recipes.yaml_text import read_tree
-from unrolled_vamp.training.sections import Choice, Section, build
+from unrolled_vamp.training.sections import Section, TaggedSection, build
 from unrolled_vamp.training.stages import Stage
 
 
@@ -25,7 +25,7 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, dict | Stage) else value
 
 
-class Fit(Choice):
+class FittedPart(TaggedSection):
     """A part of a model that is fitted to the recipe's data first, written ``{fit: KIND}``."""
 
     @abstractmethod
@@ -74,7 +74,7 @@ class Recipe(Section):
         if not isinstance(tree, dict):
             return tree
         if set(tree) == {"fit"}:
-            return Fit.choose(tree["fit"])(self.model, self.data)
+            return FittedPart.choose(tree["fit"])(self.model, self.data)
         return {key: self._fitted(value) for key, value in tree.items()}
 
     def train(self, **options: Unpack[FitOptions]) -> Run:

@@ -26,8 +26,8 @@ from unrolled_vamp.training.losses import Loss, Reconstruction
 from unrolled_vamp.training.module import NetworkModule
 from unrolled_vamp.training.run.devices import Hardware
 from unrolled_vamp.training.run.folder import LOG_FOLDER, STATE_FILE
-from unrolled_vamp.training.run.ledger import Ledger, restore, snapshot
 from unrolled_vamp.training.run.monitor import Monitor
+from unrolled_vamp.training.run.state import TrainingState, restore, snapshot
 from unrolled_vamp.training.stages import Stage
 
 BREAK_EVEN = 1e9
@@ -37,7 +37,7 @@ BREAK_EVEN = 1e9
 class TrainingLoop(Callback):
     """Runs stages, and keeps the best weights and the run's files up to date as their callback.
 
-    Every rank validates on the same data and keeps the same ledger. The first alone writes.
+    Every rank validates on the same data and keeps the same state. The first alone writes.
     """
 
     def __init__(
@@ -61,13 +61,13 @@ class TrainingLoop(Callback):
 
         self.batches = validation_batches(network.to(self.device), data, self.seed)
         errors, weights = self.validate(), snapshot(network)
-        self.ledger = Ledger(
+        self.state = TrainingState(
             recipe, _fingerprint(self.batches[0]), errors, errors, weights, weights
         )
         if folder is not None and resuming:
-            self.ledger = self.ledger.resumed_from(folder)
+            self.state = self.state.resumed_from(folder)
         if self.folder is not None:
-            self.ledger.adopt_model(self.folder)
+            self.state.adopt_model(self.folder)
         if self.folder is not None and resume:
             for left_by_a_kill in self.folder.glob(".partial-*"):
                 shutil.rmtree(left_by_a_kill)
@@ -76,39 +76,37 @@ class TrainingLoop(Callback):
     @property
     def steps_done(self) -> int:
         """Optimizer steps so far, over all stages."""
-        return sum(stage.steps for stage in self.stages[: self.ledger.stage]) + self.ledger.step
+        return sum(stage.steps for stage in self.stages[: self.state.stage]) + self.state.step
 
     def run(self, show_bar: bool) -> None:
         """Train to the end, and leave the best weights in the network."""
-        ledger, network = self.ledger, self.network
+        state, network = self.state, self.network
         logs = self.folder and self.folder / LOG_FOLDER
         steps = sum(stage.steps for stage in self.stages)
         self.monitor = Monitor(logs, show_bar and self.leads, self.steps_done, steps)
         try:
-            restore(network, ledger.best)
+            restore(network, state.best)
             self._write(with_model=True)
             with self.monitor:
                 if self.steps_done == 0:
-                    self.monitor.validated(
-                        0, ledger.best_db, ledger.best_db[-1], network, self.data
-                    )
-                restore(network, ledger.weights)
-                while ledger.stage < len(self.stages):
-                    self._train(self.stages[ledger.stage])
-                restore(network.to(self.device).eval(), ledger.best)
+                    self.monitor.validated(0, state.best_db, state.best_db[-1], network, self.data)
+                restore(network, state.weights)
+                while state.stage < len(self.stages):
+                    self._train(self.stages[state.stage])
+                restore(network.to(self.device).eval(), state.best)
                 self.monitor.show_shrinkers(steps, network, self._on_device(self.batches[0]))
             self._write(with_model=True)
         finally:
-            restore(network, ledger.best)
+            restore(network, state.best)
 
     def _train(self, stage: Stage) -> None:
-        ledger, network = self.ledger, self.network
+        state, network = self.state, self.network
         data = stage.data or self.data
         module = NetworkModule(network.train(), stage, data, self._compiles(stage))
-        module.first_step, module.skipped = ledger.step, ledger.skipped
-        remaining = stage.steps - ledger.step
+        module.first_step, module.skipped = state.step, state.skipped
+        remaining = stage.steps - state.step
         batches = DataModule(
-            network, data, stage.batch_size, remaining, self.seed, ledger.stage, ledger.step
+            network, data, stage.batch_size, remaining, self.seed, state.stage, state.step
         )
         trained = {p for group in stage.parameter_groups(network) for p in group["params"]}
         resting = [p for p in network.parameters() if p.requires_grad and p not in trained]
@@ -132,29 +130,29 @@ class TrainingLoop(Callback):
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         optimizer = trainer.optimizers[0]
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": self.ledger.optimizer})
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": self.state.optimizer})
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
-        self._seed_torch(self.ledger.stage, trainer.global_rank, self.ledger.step)
+        self._seed_torch(self.state.stage, trainer.global_rank, self.state.step)
 
     def on_train_batch_end(
         self, trainer: Trainer, module: LightningModule, outputs: Any, *_: Any
     ) -> None:
         assert isinstance(module, NetworkModule)
-        ledger, stage = self.ledger, module.stage
-        ledger.step += 1
+        state, stage = self.state, module.stage
+        state.step += 1
         self.monitor.stepped(self.steps_done, outputs["loss"])
-        if not stage.validates_after(ledger.step):
+        if not stage.validates_after(state.step):
             return
         errors = trainer.strategy.broadcast(self.validate())
-        ledger.weights, ledger.skipped = snapshot(self.network), module.skipped
-        ledger.optimizer = trainer.optimizers[0].state_dict()["state"]
-        if improved := errors[-1] < ledger.best_db[-1]:
-            ledger.best, ledger.best_db, ledger.best_step = ledger.weights, errors, self.steps_done
-        if ledger.step == stage.steps:
-            ledger.stage, ledger.step, ledger.optimizer = ledger.stage + 1, 0, {}
+        state.weights, state.skipped = snapshot(self.network), module.skipped
+        state.optimizer = trainer.optimizers[0].state_dict()["state"]
+        if improved := errors[-1] < state.best_db[-1]:
+            state.best, state.best_db, state.best_step = state.weights, errors, self.steps_done
+        if state.step == stage.steps:
+            state.stage, state.step, state.optimizer = state.stage + 1, 0, {}
         self._write(with_model=improved)
-        self.monitor.validated(self.steps_done, errors, ledger.best_db[-1], self.network, self.data)
+        self.monitor.validated(self.steps_done, errors, state.best_db[-1], self.network, self.data)
         self.network.train()
 
     @torch.no_grad()
@@ -170,23 +168,23 @@ class TrainingLoop(Callback):
 
     def record(self) -> dict[str, Any]:
         """The checkpoint's recipe: what was asked for, and what came of it."""
-        ledger = self.ledger
+        state = self.state
         result = {
-            "nmse_db": [value if math.isfinite(value) else None for value in ledger.best_db],
+            "nmse_db": [value if math.isfinite(value) else None for value in state.best_db],
             "error_name": self.judge.error_name,
-            "best_step": ledger.best_step,
-            "skipped_steps": ledger.skipped,
-            "finished": ledger.stage == len(self.stages),
+            "best_step": state.best_step,
+            "skipped_steps": state.skipped,
+            "finished": state.stage == len(self.stages),
         }
-        return self.familiar | ledger.recipe | {"result": result}
+        return self.familiar | state.recipe | {"result": result}
 
     def _write(self, with_model: bool) -> None:
         if self.folder is None:
             return
         if with_model:
-            self.ledger.write_with_model(self.folder, self.owns_folder, self.network, self.record())
+            self.state.write_with_model(self.folder, self.owns_folder, self.network, self.record())
         else:
-            self.ledger.write(self.folder, self.owns_folder)
+            self.state.write(self.folder, self.owns_folder)
         self.owns_folder = True
 
     def _on_device(self, batch: Batch) -> Batch:

@@ -16,7 +16,7 @@ from unrolled_vamp.tasks.signals.learned import LearnedPrior, levels_of
 from unrolled_vamp.tasks.signals.neural import NeuralDenoiser
 from unrolled_vamp.tasks.signals.training.examples import Examples
 from unrolled_vamp.training.data import Data
-from unrolled_vamp.training.recipes.recipe import Fit
+from unrolled_vamp.training.recipes.recipe import FittedPart
 from unrolled_vamp.training.sections import build
 from unrolled_vamp.training.sources import PairData, SignalData
 
@@ -76,7 +76,7 @@ def _targets(centred: Tensor) -> Iterator[Tensor]:
         yield (basis.T * abs2(matmul(centred, basis.mH)).mean(0)) @ basis.conj()
 
 
-class FitNeural(Fit):
+class FitNeural(FittedPart):
     """``{fit: neural}``: an untrained neural prior on that Gaussian, for the loss ``posterior``."""
 
     kind = "neural"
@@ -87,7 +87,7 @@ class FitNeural(Fit):
         return LearnedPrior(neural, examples.signals.shape[1], levels_of(examples.signals))
 
 
-class FitGaussian(Fit):
+class FitGaussian(FittedPart):
     """``{fit: gaussian}``: the Gaussian of :func:`fit_gaussian`, for the recipe's signals."""
 
     kind = "gaussian"

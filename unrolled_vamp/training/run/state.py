@@ -38,7 +38,7 @@ def restore(network: nn.Module, weights: dict[str, Tensor]) -> None:
 
 
 @dataclass
-class Ledger:
+class TrainingState:
     """Everything that the rest of a run depends on. Batches need no state: steps seed them."""
 
     recipe: dict[str, Any]
@@ -85,14 +85,14 @@ class Ledger:
                 )
             self.models = [digest]
 
-    def resumed_from(self, folder: Path) -> "Ledger":
+    def resumed_from(self, folder: Path) -> "TrainingState":
         """The folder's state, once it is seen to belong to the run that this one starts."""
         path = folder / STATE_FILE
         try:
             with zipfile.ZipFile(path) as archive:  # torch.load does not verify the checksums
                 if archive.testzip() is not None:
                     raise zipfile.BadZipFile
-            saved = Ledger(**torch.load(path, map_location="cpu", weights_only=True))
+            saved = TrainingState(**torch.load(path, map_location="cpu", weights_only=True))
             changed = self._differences(saved)
         except (pickle.UnpicklingError, zipfile.BadZipFile, RuntimeError, TypeError, ValueError):
             raise InputError(
@@ -106,7 +106,7 @@ class Ledger:
             )
         return saved
 
-    def _differences(self, other: "Ledger") -> list[str]:
+    def _differences(self, other: "TrainingState") -> list[str]:
         changed = [key for key, value in self.recipe.items() if other.recipe.get(key) != value]
         shapes = [{name: t.shape for name, t in each.weights.items()} for each in (self, other)]
         sums = zip(self.fingerprint, other.fingerprint, strict=True)
