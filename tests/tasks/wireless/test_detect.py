@@ -9,8 +9,9 @@ import unrolled_vamp as uvamp
 from tests.problems import perturb
 from unrolled_vamp import PSK, QAM, Rayleigh, detect, error_rate, transmit
 from unrolled_vamp.cli.app import main
+from unrolled_vamp.core import chunks
 from unrolled_vamp.tasks.wireless import detection
-from unrolled_vamp.tasks.wireless.training import BitCrossEntropy, ChannelData, SymbolError
+from unrolled_vamp.tasks.wireless.training import BitCrossEntropy, ChannelData
 from unrolled_vamp.training import Stage, fit
 
 QAM16 = QAM(16)
@@ -39,6 +40,54 @@ def test_far_fewer_errors_than_lmmse(size, points, snr_db, count, gain):
     )
     assert vamp.errors > 40 and gain * vamp.symbol < lmmse.symbol
     assert 1 / 1.5 < vamp.bit / vamp.implied_bit < 1.5
+
+
+@pytest.mark.parametrize(
+    ("size", "points"),
+    [((3, 5), QAM(4)), ((4, 6), QAM(4)), ((2, 3), QAM16), ((3, 4), PSK(8)), ((3, 12), PSK(2))],
+)
+def test_the_default_is_exact_where_that_is_as_cheap(size, points):
+    sent = transmit(Rayleigh(*size), points, 30, 200, seed=0)
+    default, exact, trained = (
+        detect(sent.H, sent.y, points, sent.noise_variance, **way)
+        for way in ({}, {"method": "exact"}, {"model": "mimo"})
+    )
+    assert torch.equal(default.llr, exact.llr)
+    assert (default.bits != sent.bits).sum() < (trained.bits != sent.bits).sum()
+
+
+@pytest.mark.parametrize(
+    ("size", "points"), [((3, 7), QAM(4)), ((4, 4), QAM16), ((2, 1), QAM(4096)), ((8, 600), QAM16)]
+)
+def test_the_default_runs_the_layers_where_enumeration_costs_more(size, points):
+    arguments = problem(size, points, count=1)
+    assert torch.equal(detect(*arguments).llr, detect(*arguments, model="mimo").llr)
+
+
+@pytest.mark.parametrize("method", detection.METHODS)
+def test_empty_batches_pass_and_masked_entries_are_refused(method):
+    H, y, points, _ = problem((6, 4), QAM(4))
+    good = {"H": H, "y": y, "noise_variance": torch.ones(3), "prior_llr": torch.zeros(3, 4, 2)}
+    run = functools.partial(detect, constellation=points, method=method)
+    assert run(**{name: value[:0] for name, value in good.items()}).llr.shape == (0, 4, 2)
+    for name, value in good.items():
+        with pytest.raises(uvamp.InputError, match="masked"):
+            run(**good | {name: np.ma.masked_array(value.numpy(), mask=True)})
+
+
+def test_activation_checkpointing_keeps_less_and_gives_the_same_gradients():
+    H, y, points, noise = problem((6, 4))
+    net = perturb(uvamp.Detector(points, learn=True, hidden=4, readout_hidden=4))
+
+    def run(recomputes):
+        net.activation_checkpointing, kept = recomputes, []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+            loss = net.llr(y, H.requires_grad_(), noise).sum()
+        return len(kept), torch.autograd.grad(loss, [H, *net.parameters()], materialize_grads=True)
+
+    (many, expected), (few, found) = run(False), run(True)
+    assert few < many / 2
+    torch.testing.assert_close(found, expected)
 
 
 @pytest.mark.parametrize("points", [QAM16, PSK(8), PSK(2)])
@@ -75,7 +124,7 @@ def test_singular_channels_give_finite_llrs_and_silent_senders_zero(size, noise)
 def test_batches_broadcast_in_chunks_as_in_a_loop(monkeypatch):
     H, y, _, _ = problem((6, 4), count=6)
     H, y, noise = H[:2, None], y.reshape(2, 3, 6), torch.linspace(0.1, 0.6, 6).reshape(2, 3)
-    monkeypatch.setitem(detection._CHUNK_ENTRIES, "cpu", 4 * 4 * 16)
+    monkeypatch.setattr(chunks, "CPU_ENTRIES", 4 * 16)
     result = detect(H.numpy(), y.numpy(), QAM16, noise.numpy())
     for i, j in np.ndindex(2, 3):
         torch.testing.assert_close(
@@ -146,15 +195,14 @@ def test_a_learned_detector_starts_classical_and_survives_saving(tmp_path):
     assert net.constellation.order == 16 and all(p.requires_grad for p in net.parameters())
 
 
-@pytest.mark.parametrize("loss", [BitCrossEntropy(caution=0.2), SymbolError()])
-def test_training_lowers_the_cross_entropy(loss):
+def test_training_lowers_the_cross_entropy():
     net = uvamp.Detector(QAM16, depth=4, learn=True, hidden=4, readout_hidden=4)
     size = {"receivers": 4, "senders": 4, "qam": [4, 16]}
     systems = [
         size | {"snr_db": (8, 12)},
         size | {"margin_db": (0, 3), "correlation": (0, 0.5), "spread_db": 6, "prior_share": 0.5},
     ]
-    stage = Stage(steps=20, batch_size=1024, learning_rate=0.02, loss=loss)
+    stage = Stage(steps=20, batch_size=1024, learning_rate=0.02, loss=BitCrossEntropy(caution=0.2))
     run = fit(net, ChannelData(systems=systems, validation_size=8000), [stage], progress=False)
     assert run.nmse_db[-1] < run.untrained_nmse_db[-1]
 

@@ -65,6 +65,25 @@ def test_a_vector_does_not_depend_on_the_rest_of_the_batch(way):
         torch.testing.assert_close(alone, together[i], atol=1e-2, rtol=1e-3)
 
 
+@pytest.mark.parametrize("snr_db", [0, 40, 80])
+def test_exact_llrs_in_single_precision_are_those_in_double(snr_db):
+    sent = transmit(Rayleigh(3, 5), QAM(4), snr_db, 50, seed=0)
+    single, double = (
+        detect(sent.H, y, QAM(4), sent.noise_variance, method="exact").llr
+        for y in (sent.y, sent.y.cdouble())
+    )
+    torch.testing.assert_close(single, double.float(), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("method", ["auto", "vamp", "lmmse", "exact"])
+def test_autocast_changes_nothing_on_a_real_channel(method):
+    """Autocast leaves complex products alone, so only real ones show a missing guard."""
+    H, y = random(5, 20, 16, dtype=torch.float32), random(5, 20, dtype=torch.float32, seed=1)
+    expected = detect(H, y, uvamp.PSK(2), 1.0, method=method).llr
+    with torch.autocast("cpu"):
+        assert torch.equal(detect(H, y, uvamp.PSK(2), 1.0, method=method).llr, expected)
+
+
 @pytest.mark.parametrize("way", WAYS, ids=str)
 def test_results_do_not_depend_on_how_torch_multiplies(way):
     sent = transmit(Rayleigh(32, 32), QAM16, 26, 20, seed=0)

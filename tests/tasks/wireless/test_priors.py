@@ -33,14 +33,16 @@ def alphabet(points):
         ("exact", (3, 2), QAM(16)),
         ("exact", (2, 3), PSK(2)),
         ("exact", (2, 3), PSK(8)),
+        ("exact", (2, 1), QAM(16)),
         ("auto", (4, 4), QAM(4)),
+        ("auto", (3, 5), QAM(4)),
         ("lmmse", (6, 4), QAM(64)),
         ("lmmse", (3, 5), PSK(8)),
     ],
 )
 def test_llrs_equal_numpy(method, size, points, has_prior):
     sent, prior = send(size, points)
-    prior[:, 0], prior[:, 1, 0] = known(sent)[:, 0], -known(sent)[:, 1, 0]
+    prior[:, 0], prior[:, -1, 0] = known(sent)[:, 0], -known(sent)[:, -1, 0]
     prior = prior.double().numpy() if has_prior else np.zeros(prior.shape)
     H, y, noise = sent.H.cdouble().numpy(), sent.y.cdouble().numpy(), sent.noise_variance
     plain = reference.lmmse if method == "lmmse" else reference.exhaustive

@@ -1,14 +1,16 @@
-"""Sums over all patterns of some bits, in logarithms.
+"""Sums of probabilities over all patterns of some bits, computed in the log domain.
 
-Patterns and bits lie along the first axis, since a short axis is summed much faster in front.
+A score is a log-probability up to a constant. Patterns and bits lie along the first axis of every
+tensor here, because torch sums a short axis much faster when it comes first.
 """
 
 import torch
 from torch import Tensor
 
 NEGLIGIBLE = -40.0
-"""The log of a share that no sum can notice. Smaller ones turn subnormal, which is slow."""
-_CERTAIN = 1e30  # stands in for an infinite LLR, so that no sum meets ∞ − ∞
+"""The floor on the log of a term relative to the largest in its sum. exp(−40) is below the
+rounding error of float64, and much smaller terms become subnormal numbers, which are slow."""
+_CERTAIN_LLR = 1e30  # Replaces an infinite LLR, so that no sum meets ∞ − ∞.
 
 
 def binary(indices: Tensor, bits: int) -> Tensor:
@@ -22,25 +24,26 @@ def log_add(a: Tensor, b: Tensor) -> Tensor:
 
 
 def log_sum(terms: Tensor) -> Tensor:
-    """``logsumexp`` over the first axis, likewise faster."""
+    """``logsumexp`` over the first axis, which is also faster where terms underflow."""
     top = terms.detach().amax(0)
-    return top + (terms - top).clamp_min(NEGLIGIBLE).exp().sum(0).log()
+    return top + (terms - top).clamp_min_(NEGLIGIBLE).exp_().sum(0).log()
 
 
 def bit_scores(llr: Tensor) -> Tensor:
     """log P(0) and log P(1), shaped (bits, 2, ...), from LLRs (bits, ...), up to a constant.
 
-    The likelier value scores exactly 0, so a huge LLR rounds nothing away that it is added to.
+    The likelier value scores exactly 0. Adding it to another score then loses no digits of that
+    score, however large the LLR is.
     """
-    llr = llr.clamp(-_CERTAIN, _CERTAIN)
+    llr = llr.clamp(-_CERTAIN_LLR, _CERTAIN_LLR)
     zero = llr.clamp(max=0)
     return torch.stack([zero, zero - llr], 1)
 
 
 def pattern_scores(scores: Tensor) -> Tensor:
     """The log-probabilities (2^bits, ...) of independent bits with these :func:`bit_scores`."""
-    total, *rest = scores
-    for bit in rest:
+    total = scores.new_zeros(1, *scores.shape[2:])
+    for bit in scores:
         total = (total.unsqueeze(1) + bit).flatten(0, 1)
     return total
 
@@ -54,17 +57,17 @@ def bit_llrs(scores: Tensor, priors: Tensor | None = None) -> Tensor:
     tensor([3.0000, 1.6667])
     """
 
-    def without(bit: int, zero: Tensor, one: Tensor) -> Tensor:
+    def sum_out(bit: int, zero: Tensor, one: Tensor) -> Tensor:
         if priors is None:
             return log_add(zero, one)
         return log_add(zero + priors[bit, 0], one + priors[bit, 1])
 
+    # On entering each round, all earlier bits are already summed out of the scores.
     count, ratios = len(scores).bit_length() - 1, []
     for bit in range(count):
         sums = halves = scores.unflatten(0, (2, -1))
         for later in range(bit + 1, count):
-            sums = without(later, *sums.chunk(2, 1))
+            sums = sum_out(later, *sums.chunk(2, 1))
         ratios.append(sums[0, 0] - sums[1, 0])
-        if bit < count - 1:
-            scores = without(bit, *halves)
+        scores = sum_out(bit, *halves) if bit < count - 1 else scores
     return torch.stack(ratios)

@@ -1,4 +1,4 @@
-"""A small matrix whose solve keeps one variance for each entry of the signal."""
+"""A small matrix whose LMMSE solve takes a separate variance for each entry of the signal."""
 
 from typing import NamedTuple
 
@@ -12,32 +12,37 @@ from unrolled_vamp.operators.matrices.matrix import Matrix, adjoint_times, times
 
 
 class EachEntry(Groups):
-    """Every entry has a variance of its own."""
+    """Groups of one entry each, so that no variance is averaged."""
 
     def mean(self, field: Tensor) -> Tensor:
         return field
 
 
 class NormalEquations(NamedTuple):
-    """AᴴA, Aᴴy and y, with a factorization for the next solve's variances if one is at hand."""
+    """AᴴA and Aᴴy, and optionally a factorization that already fits the next solve's variances."""
 
     gram: Tensor
     matched: Tensor
-    y: Tensor
     factorization: "Factorization | None" = None
 
 
 class Factorization(NamedTuple):
-    """(AᴴA + diag(σ²/t))⁻¹ = Wᴴ W for W = ``whitener``, with each α and 1 − α."""
+    """The part of a solve that depends on the variances t and not on the message's value.
+
+    Attributes:
+        whitener: the triangular W with Wᴴ W = (AᴴA + diag(σ²/t))⁻¹.
+        divergence: α for each entry.
+        complement: 1 − α for each entry.
+        ratio: σ²/t for each entry.
+    """
 
     whitener: Tensor
     divergence: Tensor
     complement: Tensor
     ratio: Tensor
-    """σ²/t."""
 
     def overlap(self) -> Tensor:
-        """Terms that sum to the log determinant of the posterior's correlation matrix."""
+        """Terms, one for each entry, that sum to log det of the posterior correlation matrix."""
         pivots = self.whitener.diagonal(dim1=-2, dim2=-1).real
         return (pivots.square() * self.ratio / self.divergence).log()
 
@@ -46,8 +51,8 @@ class Factorization(NamedTuple):
 class Channel(Matrix):
     """Matrices (*batch, M, N) solved with a variance tₙ for each entry: expectation propagation.
 
-    A few antennas do not average out as a large matrix does, so one shared variance is a poor
-    guide there. The price is a Cholesky factorization, of order N³, whenever the variances change.
+    With few antennas, the entries' errors differ too much for one shared variance to describe them.
+    The price is a Cholesky factorization, of order N³, whenever the variances change.
 
     >>> channel = Channel([[1.0, 0.0], [0.0, 3.0]])
     >>> prepared = channel.prepare(torch.zeros(2))
@@ -61,16 +66,17 @@ class Channel(Matrix):
 
     def prepare(self, y: Tensor) -> NormalEquations:
         matrix = to_precision(self.entries, y)
-        return NormalEquations(matmul(matrix.mH, matrix), self.adjoint_product(y), y)
+        return NormalEquations(matmul(matrix.mH, matrix), self.adjoint_product(y))
 
     def balanced(self) -> "Channel":
         return self
 
-    def observe(self, prepared: NormalEquations, y: Tensor) -> NormalEquations:
-        return prepared._replace(matched=self.adjoint_product(y), y=y)
-
     def rounding(self, prepared: NormalEquations) -> Tensor:
-        """The rounding error of AᴴA in each column: σ²/t must exceed it for a factor to exist."""
+        """A bound on the rounding error of AᴴA in each column, shaped (*batch, N).
+
+        The Cholesky factorization may fail unless σ²/t exceeds it. That error grows in proportion
+        to N, and the two constants were chosen by experiment.
+        """
         gains = prepared.gram.diagonal(dim1=-2, dim2=-1).real
         return gains * ((16 + 2 * self.columns) * torch.finfo(gains.dtype).eps)
 
@@ -79,12 +85,13 @@ class Channel(Matrix):
     ) -> Factorization:
         """The part of :meth:`solve` that depends on the variances alone.
 
-        If an entry may be so ``sure`` that 1 − α is near rounding, that takes a product of its own.
+        Set ``sure`` if some variance may be so small that α is within rounding error of 1. Then
+        1 − α is computed by a matrix product instead of by a subtraction.
         """
         ratio = torch.maximum(noise_variance / variance, self.rounding(prepared))
         system = prepared.gram + torch.zeros_like(ratio, dtype=prepared.gram.dtype)[..., None]
         system.diagonal(dim1=-2, dim2=-1).add_(ratio)
-        # Transposed views are in LAPACK's own order, which saves it a transposing copy each way.
+        # Transposed views are in LAPACK's own order, which avoids a copy of input and output.
         upper = torch.linalg.cholesky_ex(system.mT, upper=True).L
         identity = torch.eye(self.columns, dtype=upper.dtype, device=upper.device)
         whitener = torch.linalg.solve_triangular(upper.mT, identity, upper=False, left=False)
@@ -104,7 +111,8 @@ class Channel(Matrix):
         whitener, divergence, complement, _ = prepared.factorization or self.factorize(
             message.variance.expand(message.value.shape), prepared, noise_variance
         )
-        # From the residual, so that the rounding of a strong sender spares the weak ones.
+        # Solving for the step from the residual, and not for x itself, keeps the rounding error of
+        # a strong sender out of the weak ones.
         residual = prepared.matched - times(prepared.gram, message.value)
         return Correction(
             adjoint_times(whitener, times(whitener, residual)), divergence, complement

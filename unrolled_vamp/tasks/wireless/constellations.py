@@ -1,4 +1,4 @@
-"""Symbol alphabets whose points carry bits."""
+"""Constellations: symbol alphabets in which each point is labelled with bits."""
 
 import math
 from typing import NamedTuple
@@ -24,24 +24,24 @@ from unrolled_vamp.tasks.wireless.bits import (
 
 
 class Beliefs(NamedTuple):
-    """A-priori LLRs in the form that a :class:`Constellation` takes as side information.
+    """A-priori LLRs as the side information that a :class:`Constellation` takes as a denoiser.
 
-    A symbol has P independent parts (2 for QAM, or else 1), each with b bits and 2ᵇ levels.
+    A symbol has P independent parts: the real and the imaginary one for QAM, and otherwise just the
+    symbol itself. Each part carries b bits, and so takes one of 2ᵇ levels.
     """
 
     bits: Tensor
     """log P(0) and log P(1), shaped (b, 2, P, *batch, N), up to a constant."""
     levels: Tensor
-    """The levels' log-probabilities, (2ᵇ, P, *batch, N), likewise."""
-
-
-def _leading(points: Tensor, like: Tensor) -> Tensor:
-    return points.reshape(-1, *(1,) * like.ndim)
+    """The levels' log-probabilities, shaped (2ᵇ, P, *batch, N), also up to a constant."""
 
 
 @register
 class Constellation(Discrete):
     """2ᵇ equally likely points. ``values[k]`` carries the bits of k, most significant first.
+
+    As a denoiser it is the posterior mean over the points. ``spacing`` is the least distance
+    between two points, and ``energy`` is their mean of |x|².
 
     >>> pulses = Constellation([-3, -1, 3, 1])
     >>> pulses.modulate([[1, 0], [0, 1]]), pulses.demodulate([2.6, -0.8]).tolist()
@@ -49,16 +49,15 @@ class Constellation(Discrete):
     """
 
     parts = 1
-    """How many parts of a symbol are independent of each other. Their bits alternate."""
+    """How many parts of a symbol are independent. Consecutive bits go to alternate parts."""
 
     def __init__(self, values: TensorLike) -> None:
         super().__init__(values)
-        del self.probabilities  # Coded bits are fair, so there is nothing to learn.
+        del self.probabilities  # Coded bits are 0 and 1 equally often, so these are not learned.
         points = self.values.value
         self.order = len(points)
         self.bits_per_symbol = _bits("The number of values", self.order)
-        distances = (points[:, None] - points).abs().fill_diagonal_(math.inf)
-        self.spacing = float(distances.min())
+        self.spacing = float((points[:, None] - points).abs().fill_diagonal_(math.inf).min())
         self.energy = float(abs2(points).mean())
         if self.spacing == 0:
             raise InputError("A constellation's values must all differ.")
@@ -102,7 +101,7 @@ class Constellation(Discrete):
         return binary(distances.argmin(-1), self.bits_per_symbol)
 
     def beliefs(self, llr: Tensor) -> Beliefs:
-        """The side information that a-priori LLRs, (*batch, N, bits_per_symbol), give."""
+        """Convert a-priori LLRs, shaped (*batch, N, bits_per_symbol), to side information."""
         bits = bit_scores(llr.movedim(-1, 0).unflatten(0, (-1, self.parts)).contiguous())
         return Beliefs(bits, pattern_scores(bits))
 
@@ -110,11 +109,11 @@ class Constellation(Discrete):
         """Each part's levels and their log-likelihoods, (2ᵇ, P, *r.shape), for r = x + N(0, t)."""
         r = message.value.unsqueeze(0)
         half = 1.0 if r.is_complex() or self.is_complex else 0.5
-        levels = _leading(self.values.like(r), r)
+        levels = self.values.like(r).reshape(-1, *(1,) * r.ndim)
         return levels, abs2(r - levels) * (-half / message.variance)
 
     def join(self, parts: Tensor) -> Tensor:
-        """The symbols that have these P parts."""
+        """Put symbols together from their P parts, which lie along the first axis."""
         return parts[0]
 
     def posterior(self, message: Message, side: Beliefs | None = None) -> Posterior:
@@ -157,7 +156,7 @@ class QAM(Constellation):
                 f"QAM's order must be 4, 16, 64, 256, 1024 or 4096, not {order}. Use PSK({order}), "
                 "or Constellation(values) for points of your own."
             )
-        scale = math.sqrt(1.5 / (order - 1))
+        scale = math.sqrt(1.5 / (order - 1))  # This gives the grid of odd integers unit energy.
         labels = binary(torch.arange(order), bits)
         real, imaginary = (scale * _amplitudes(labels[:, part::2]) for part in (0, 1))
         super().__init__(torch.complex(real, imaginary))
@@ -167,7 +166,7 @@ class QAM(Constellation):
     def scores(self, message: Message) -> tuple[Tensor, Tensor]:
         r = to_complex(message.value)
         parts = torch.stack([r.real, r.imag])
-        levels = _leading(self.levels.like(r), parts)
+        levels = self.levels.like(r).reshape(-1, *(1,) * parts.ndim)
         return levels, (parts - levels).square() * (-1 / message.variance)
 
     def join(self, parts: Tensor) -> Tensor:
@@ -192,6 +191,7 @@ class PSK(Constellation):
 
 
 def _bits(name: str, order: int) -> int:
+    """log₂ of a constellation's order, which must be a power of 2."""
     bits = check_count(name, order, low=2, high=MAX_COMPONENTS).bit_length() - 1
     if order != 2**bits:
         raise InputError(f"{name} must be a power of 2, not {order}.")
@@ -199,7 +199,10 @@ def _bits(name: str, order: int) -> int:
 
 
 def _amplitudes(labels: Tensor) -> Tensor:
-    """Gray-labelled odd integers: the first bit is the sign, and each later one folds the rest."""
+    """The odd integer that each row of Gray-coded bits stands for on one axis of QAM.
+
+    With sᵢ = 1 − 2 bᵢ, three bits give s₀ (4 − s₁ (2 − s₂)), and other lengths likewise.
+    """
     amplitudes = torch.zeros(len(labels), dtype=torch.float64)
     for place, bit in enumerate(labels.flip(1).T):
         amplitudes = (1 - 2 * bit) * (2**place - amplitudes)

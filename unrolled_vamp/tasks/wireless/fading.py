@@ -1,5 +1,6 @@
 """Random wireless channels."""
 
+import itertools
 import math
 
 import torch
@@ -50,8 +51,7 @@ class Rayleigh(IIDGaussian):
         channels = torch.randn(shape, dtype=dtype.to_complex(), generator=seeded(seed, "channels"))
         for axis, correlation in zip((1, 2), self.correlation, strict=True):
             # A first-order autoregression along the array has exactly this correlation.
-            antennas = channels.unbind(axis) if correlation else ()
-            for before, antenna in zip(antennas, antennas[1:], strict=False):  # noqa: RUF007
+            for before, antenna in itertools.pairwise(channels.unbind(axis) if correlation else ()):
                 antenna.mul_(math.sqrt(1 - correlation**2)).add_(before, alpha=correlation)
         return channels.div_(math.sqrt(self.rows))
 

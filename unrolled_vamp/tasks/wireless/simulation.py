@@ -21,8 +21,10 @@ from unrolled_vamp.tasks.wireless.fading import Rayleigh
 from unrolled_vamp.theory.evolution.quadrature import noisy_nodes
 from unrolled_vamp.theory.evolution.recursion import state_evolution
 
-_BATCH_ENTRIES = 2**20
-_LARGE = 16  # senders, below which the large-system limit says little
+# A simulation draws at most this many vectors, and this many channel entries, at a time. They set
+# the order of the random draws and where a simulation stops, so they are the same on any device.
+_BATCH_VECTORS, _BATCH_ENTRIES = 4096, 2**20
+_FEWEST_SENDERS = 16  # Chosen by experiment: with fewer, state evolution is a poor guide.
 
 Detect = Callable[[Tensor, Tensor, Constellation, float], Detection]
 
@@ -42,7 +44,7 @@ class ErrorRate(NamedTuple):
 
     symbol: float
     standard_error: float
-    """Of the symbol error rate. Errors come in bursts, so it is taken from whole vectors."""
+    """That of the symbol error rate. Errors cluster within a vector, so a vector is one sample."""
     bit: float
     implied_bit: float
     """The bit error rate that the LLRs claim: the mean of 1 / (1 + exp|LLR|)."""
@@ -87,34 +89,37 @@ def error_rate(
 ) -> ErrorRate:
     """Simulate until ``errors`` symbols are wrong, or ``max_vectors`` have been sent.
 
-    With one seed, every detector and every SNR meets the same channels, bits and noise.
+    With one seed, every detector and every SNR is tested on the same channels, bits and noise.
 
     >>> error_rate(Rayleigh(8, 4), QAM(4), snr_db=0).errors >= 200
     True
     """
     errors, left = check_count("errors", errors), check_count("max_vectors", max_vectors)
     generator = seeded(seed, "error rate")
-    batch = max(1, min(4096, _BATCH_ENTRIES // (channels.rows * channels.columns)))
-    totals = torch.zeros(5, dtype=torch.float64)
-    while left and totals[1] < errors:
+    batch = max(1, min(_BATCH_VECTORS, _BATCH_ENTRIES // (channels.rows * channels.columns)))
+    totals = torch.zeros(4, dtype=torch.float64)
+    while left and totals[0] < errors:
         sent = transmit(channels, constellation, snr_db, min(batch, left), generator)
         left -= len(sent.y)
         found = detector(sent.H.to(device), sent.y.to(device), constellation, sent.noise_variance)
-        wrong = found.bits.cpu() != sent.bits
-        symbols = wrong.any(-1).sum(-1)
-        implied = (-found.llr.abs()).sigmoid().sum()
-        sums = (len(symbols), symbols.sum(), symbols.square().sum(), wrong.sum(), implied)
-        totals += torch.tensor([float(part) for part in sums], dtype=torch.float64)
-    vectors, total, squares, wrong_bits, implied_bits = totals.tolist()
+        is_wrong = found.bits.cpu() != sent.bits
+        symbols, implied = is_wrong.any(-1).sum(-1), (-found.llr.abs()).sigmoid().cpu()
+        totals += torch.stack(
+            [part.double().sum() for part in (symbols, symbols**2, is_wrong, implied)]
+        )
+    (wrong_symbols, squares, wrong_bits, implied_bits), vectors = (
+        totals.tolist(),
+        max_vectors - left,
+    )
     symbols_sent = vectors * channels.columns
     bits_sent = symbols_sent * constellation.bits_per_symbol
     return ErrorRate(
-        total / symbols_sent,
-        math.sqrt(max(squares - total**2 / vectors, 0)) / symbols_sent,
-        wrong_bits / bits_sent,
-        implied_bits / bits_sent,
-        int(total),
-        int(vectors),
+        symbol=wrong_symbols / symbols_sent,
+        standard_error=math.sqrt(max(squares - wrong_symbols**2 / vectors, 0)) / symbols_sent,
+        bit=wrong_bits / bits_sent,
+        implied_bit=implied_bits / bits_sent,
+        errors=int(wrong_symbols),
+        vectors=int(vectors),
     )
 
 
@@ -130,20 +135,23 @@ def predicted_error_rate(
     '3e-03'
     """
     spectrum = channels.spectrum()
-    if channels.columns < _LARGE:
-        raise OutsideTheory(f"State evolution is for large systems, of {_LARGE} senders or more.")
+    if channels.columns < _FEWEST_SENDERS:
+        raise OutsideTheory(
+            f"State evolution is for large systems, of {_FEWEST_SENDERS} senders or more."
+        )
     noise = channels.noise_variance(snr_db) * constellation.energy
     if isinstance(constellation, QAM):
-        axis = _wrong(Discrete(constellation.levels.value), noise / 2, spectrum, depth)
+        # The real and the imaginary part are two independent real problems.
+        axis = _decision_error(Discrete(constellation.levels.value), noise / 2, spectrum, depth)
         return axis * (2 - axis)
-    if constellation.is_complex:
-        return _wrong(constellation, noise, spectrum, depth)
-    stacked = IIDGaussian(2 * channels.rows, channels.columns)
-    return _wrong(constellation, noise / 2, stacked.spectrum(), depth)
+    if not constellation.is_complex:
+        # Each complex receiver gives two real measurements of real symbols.
+        noise, spectrum = noise / 2, IIDGaussian(2 * channels.rows, channels.columns).spectrum()
+    return _decision_error(constellation, noise, spectrum, depth)
 
 
-def _wrong(prior: Prior, noise_variance: float, spectrum: Spectrum, depth: int) -> float:
-    """How often the likeliest point is not the one sent, at the last denoiser's input."""
+def _decision_error(prior: Prior, noise_variance: float, spectrum: Spectrum, depth: int) -> float:
+    """The probability that the most likely point, given the last denoiser's input, is wrong."""
     net = VAMP(None, prior, noise_variance, depth)
     variance = state_evolution(net, prior, matrix=spectrum).true_variances[-1:]
     nodes = noisy_nodes(prior, variance, prior, variance, prior.is_complex)
