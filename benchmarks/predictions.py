@@ -14,7 +14,7 @@ import unrolled_vamp as uvamp
 from unrolled_vamp import theory
 from unrolled_vamp.core.tensors import decibels
 from unrolled_vamp.evaluation.measured import nmse_db
-from unrolled_vamp.theory.evolution.gaussian_process import second_moments
+from unrolled_vamp.theory.evolution.covariances import second_moments
 
 PRIOR, NOISE = uvamp.BernoulliGaussian(0.1, 1.0), 2e-5
 

@@ -8,7 +8,7 @@ import unrolled_vamp as uvamp
 from tests.problems import SPARSE, perturb
 from unrolled_vamp import theory
 from unrolled_vamp.operators.random.lazy import LazyGaussian, LazyGOE, LazyHaar
-from unrolled_vamp.theory.evolution.gaussian_process import second_moments
+from unrolled_vamp.theory.evolution.covariances import second_moments
 
 N = 2**16
 

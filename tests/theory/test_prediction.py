@@ -10,7 +10,7 @@ import unrolled_vamp as uvamp
 from tests.problems import NOISE, SPARSE, perturb
 from unrolled_vamp.operators.random.lazy import LazyGaussian, LazyHaar
 from unrolled_vamp.theory import innovation_variances, simulate, stopping_depth
-from unrolled_vamp.theory.evolution.gaussian_process import second_moments
+from unrolled_vamp.theory.evolution.covariances import second_moments
 
 N = 2**17
 ILL = uvamp.Haar(N // 2, N, condition_number=100)

@@ -16,8 +16,8 @@ from .design.optimal import BayesOptimal as BayesOptimal
 from .design.optimal import bayes_optimal as bayes_optimal
 from .design.phase import minimax_threshold as minimax_threshold
 from .design.phase import phase_transition as phase_transition
-from .evolution.innovations import innovation_variances as innovation_variances
-from .evolution.innovations import stopping_depth as stopping_depth
+from .evolution.covariances import innovation_variances as innovation_variances
+from .evolution.covariances import stopping_depth as stopping_depth
 from .evolution.prediction import Prediction as Prediction
 from .evolution.recursion import state_evolution as state_evolution
 from .general.limit import GaussianLimit as GaussianLimit
@@ -28,5 +28,5 @@ from .general.reductions import amp_as_rectangular as amp_as_rectangular
 from .general.reductions import rectangular_as_symmetric as rectangular_as_symmetric
 from .general.reductions import vamp_as_orthogonal as vamp_as_orthogonal
 from .general.symmetric import SymmetricRecursion as SymmetricRecursion
-from .general.synchronization import synchronization as synchronization
-from .general.synchronization import synchronization_overlaps as synchronization_overlaps
+from .general.symmetric import synchronization as synchronization
+from .general.symmetric import synchronization_overlaps as synchronization_overlaps

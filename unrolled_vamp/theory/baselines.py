@@ -1,4 +1,4 @@
-"""Estimators to compare a network with: linear, told the support, or of the ISTA family."""
+"""Estimators to compare a network with: linear ones, a support oracle, ISTA, and plain AMP."""
 
 from collections.abc import Iterator
 
@@ -6,7 +6,15 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.tensors import TensorLike, abs2, as_tensor, matmul, seeded, to_double
+from unrolled_vamp.core.tensors import (
+    TensorLike,
+    abs2,
+    as_tensor,
+    full_precision,
+    matmul,
+    seeded,
+    to_double,
+)
 from unrolled_vamp.networks.amp import AMP
 from unrolled_vamp.networks.baselines.ista import ISTA
 from unrolled_vamp.operators.base import Operator
@@ -20,7 +28,9 @@ def dense_matrix(operator: Operator) -> Tensor:
     return operator.product(identity).T
 
 
-def best_linear(matrix: Tensor, y: Tensor, noise_variance: float, examples: Tensor) -> Tensor:
+def best_linear(
+    matrix: TensorLike, y: TensorLike, noise_variance: float, examples: TensorLike
+) -> Tensor:
     """x̂ = μ + C Aᴴ (A C Aᴴ + σ² I)⁻¹ (y − A μ), with the mean and covariance of the examples.
 
     ``y`` is (*batch, M) and ``examples`` is (count, N). The result is in double precision.
@@ -29,7 +39,7 @@ def best_linear(matrix: Tensor, y: Tensor, noise_variance: float, examples: Tens
     >>> best_linear(torch.tensor([[1.0, 0.0]]), torch.tensor([3.0]), 0.0, examples).tolist()
     [3.0, 3.0]
     """
-    matrix, examples = to_double(matrix), to_double(examples)
+    matrix, y, examples = _doubles(matrix=matrix, y=y, examples=examples)
     mean = examples.mean(0)
     centred = examples - mean
     measured = matmul(centred, matrix.T)
@@ -37,18 +47,21 @@ def best_linear(matrix: Tensor, y: Tensor, noise_variance: float, examples: Tens
     gram.diagonal().add_(noise_variance)
     cross = matmul(measured.mH, centred) / len(examples)
     weights = torch.linalg.pinv(gram, hermitian=True) @ cross
-    return mean + matmul(to_double(y) - matmul(mean, matrix.T), weights)
+    return mean + matmul(y - matmul(mean, matrix.T), weights)
 
 
-def known_support(matrix: Tensor, y: Tensor, noise_variance: float, x: Tensor) -> Tensor:
-    """The LMMSE estimate of each of (count, N) signals, told which of its entries are not zero.
+def known_support(
+    matrix: TensorLike, y: TensorLike, noise_variance: float, x: TensorLike
+) -> Tensor:
+    """The oracle LMMSE estimate of signals x, (count, N), given their supports and y, (count, M).
 
     >>> matrix, x = torch.tensor([[1.0, 2.0]]), torch.tensor([[0.0, 3.0]])
     >>> known_support(matrix, x @ matrix.T, 0.0, x).round().tolist()
     [[0.0, 3.0]]
     """
-    y = to_double(y)
-    matrix = to_double(matrix).to(y.dtype)
+    matrix, y, x = _doubles(matrix=matrix, y=y, x=x)
+    matrix = matrix.to(y.dtype)
+    # The floor keeps the systems regular where there is no noise.
     ridge = max(
         noise_variance / float(abs2(x[x != 0]).mean()), 1e-14 * float(abs2(matrix).sum(0).mean())
     )
@@ -61,10 +74,15 @@ def known_support(matrix: Tensor, y: Tensor, noise_variance: float, x: Tensor) -
     return estimates
 
 
+def _doubles(**arrays: TensorLike) -> list[Tensor]:
+    return [to_double(as_tensor(array, name)) for name, array in arrays.items()]
+
+
 def best_penalty(kind: type[ISTA], operator: Operator, depth: int, x: Tensor, y: Tensor) -> float:
     """The penalty with which ISTA or FISTA of this depth recovers (count, N) signals best.
 
-    It sees the true signals, which favours the baseline.
+    It is chosen on the true signals, which favours the baseline. The candidates halve from
+    ‖Aᴴy‖∞, which is the least penalty at which the estimate is zero.
     """
     penalties = float(operator.adjoint(y).abs().max()) * 0.5 ** torch.arange(1, 15)
     errors = [abs2(kind(operator, float(penalty), depth)(y) - x).sum() for penalty in penalties]
@@ -76,8 +94,8 @@ def fresh_matrix_estimates(
 ) -> Iterator[Tensor]:
     """Each layer's estimate when every step measures the signals anew: z = Aₖ(x − x̂) + w.
 
-    Each signal meets a new Gaussian matrix at each step, so there is no Onsager term, and yet the
-    error follows AMP's state evolution. ``signals`` and each estimate are (count, N).
+    Each signal gets a new Gaussian matrix at each step. The iteration has no Onsager term, and
+    yet its error follows AMP's state evolution. ``signals`` and each estimate are (count, N).
 
     >>> from unrolled_vamp import BernoulliGaussian
     >>> prior = BernoulliGaussian(0.1)
@@ -93,10 +111,13 @@ def fresh_matrix_estimates(
     noise = sample_noise(noise_variance, x.new_empty(len(x), rows), generator)
     for layer in net.layers:
         draw = int(torch.randint(2**62, (), generator=generator))
-        matrix = LazyGaussian(rows, x.shape[1], draw, is_complex=x.is_complex(), matrices=len(x))
-        measurement = net.make_problem(matrix(x) + noise, matrix)
-        state = state or net.start(measurement)
-        assert state.output is not None
-        residual = measurement.y - matrix(state.estimate)
-        state = layer(state._replace(output=state.output._replace(value=residual)), measurement)
+        matrix = LazyGaussian(
+            rows, x.shape[1], draw, is_complex=x.is_complex(), matrices=max(1, len(x))
+        )
+        with full_precision(x):
+            problem = net.make_problem(matrix(x) + noise, matrix)
+            state = state or net.start(problem)
+            assert state.output is not None
+            residual = state.output._replace(value=problem.y - matrix(state.estimate))
+            state = layer(state._replace(output=residual), problem)
         yield state.estimate

@@ -1,1 +1,1 @@
-"""How far a run at a finite N strays from state evolution."""
+"""How far a run at a finite N deviates from state evolution."""

@@ -1,4 +1,4 @@
-"""What a concentration study found: rates, tails and the size that a tolerance needs."""
+"""The results of a concentration study: rates, tails and the size that a tolerance needs."""
 
 import math
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from torch import Tensor
 from unrolled_vamp.core.checks import check_positive
 from unrolled_vamp.core.errors import InputError, OutsideTheory
 
-_RESAMPLES = 200
+_RESAMPLES = 200  # A bootstrap standard error from this many is itself accurate to about 5%.
 
 
 class Fitted(NamedTuple):
@@ -36,9 +36,9 @@ class Concentration:
 
     sizes: tuple[int, ...]
     predicted: Tensor
-    """(depth,)"""
+    """The loss that state evolution predicts, shaped (depth,)."""
     losses: Tensor
-    """(sizes, trials, depth)"""
+    """Each run's mean loss, shaped (sizes, trials, depth)."""
 
     @property
     def deviations(self) -> Tensor:
@@ -57,7 +57,7 @@ class Concentration:
 
         def fit(deviations: Tensor) -> Tensor:
             scaled, probability = _survival(self._scaled(deviations).flatten(0, 1))
-            # The bulk is not the tail, and the last few runs are mostly chance.
+            # The fit uses the outer half of the runs, without the last few, which are too noisy.
             tail = (probability <= 0.5) & (probability >= 5 / len(probability))
             intercept, slope = _line(scaled[tail], probability[tail, None].log())
             return torch.stack([intercept.exp(), -slope])
@@ -82,7 +82,8 @@ class Concentration:
         tolerance = check_positive("tolerance", tolerance)
         scaled = self._scaled(self.deviations).flatten(0, 1)
         check_probability(probability, len(scaled))
-        # Otherwise a bias that no size removes would be extrapolated away.
+        # The extrapolation assumes the slope −½, and would hide a bias that no size removes. The
+        # limit of −0.35 leaves room for small sizes, and was chosen by experiment.
         stalled = ~(self.slope.value - 2 * self.slope.error < -0.35) & scaled.ne(0).any(0)
         if stalled.any():
             layer = int(stalled.nonzero()[0])
@@ -95,6 +96,7 @@ class Concentration:
         return (scaled.quantile(probability, dim=0) / width**2).ceil().clamp(min=min(self.sizes))
 
     def _scaled(self, deviations: Tensor) -> Tensor:
+        """N ε², whose distribution does not depend on N once N is large."""
         return torch.tensor(self.sizes)[:, None, None] * deviations.square()
 
     def _bootstrap(self, statistic: Callable[[Tensor], Tensor]) -> Fitted:
@@ -108,7 +110,7 @@ class Concentration:
 
 
 def check_probability(probability: float, runs: int) -> None:
-    """Refuse a probability that so few runs cannot resolve."""
+    """Refuse a probability unless at least two of the runs are expected to fall outside it."""
     if not 0 < probability < 1:
         raise InputError(f"probability must lie between 0 and 1, but it is {probability}.")
     needed = math.ceil(round(2 / (1 - probability), 6))
@@ -120,8 +122,8 @@ def check_probability(probability: float, runs: int) -> None:
 
 
 def _survival(values: Tensor) -> tuple[Tensor, Tensor]:
-    count = len(values)
-    return values.sort(0).values, torch.arange(count, 0, -1, dtype=values.dtype) / count
+    """The values sorted along the first axis, and the share that is at least as large as each."""
+    return values.sort(0).values, torch.arange(len(values), 0, -1).to(values) / len(values)
 
 
 def _line(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""How far one run at a finite N strays from state evolution."""
+"""Simulations at a finite N, to measure how far single runs deviate from state evolution."""
 
 import copy
 from collections.abc import Sequence
@@ -17,13 +17,15 @@ from unrolled_vamp.operators.random.ensembles import Spectrum
 from unrolled_vamp.operators.random.lazy import LazyGaussian, LazyHaar, spectrum_quantiles
 from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.theory.concentration.deviations import Concentration, check_probability
-from unrolled_vamp.theory.evolution.matrices import has_complex_signals, matrix_law
+from unrolled_vamp.theory.evolution.matrices import has_complex_signals, matrix_law, mean_square
 from unrolled_vamp.theory.evolution.noise import Noise, noise_power, sample_noise
 from unrolled_vamp.theory.evolution.prediction import Loss, apply_loss, squared_loss
 from unrolled_vamp.theory.evolution.recursion import is_separable, resolve_problem, state_evolution
 
 SIZES = (1024, 2048, 4096, 16384, 32768)
 TRIALS = 200
+# Runs are simulated in batches of this many entries. It sets the order of the random draws, so it
+# is the same on any device.
 _BATCH_ENTRIES = 2**15
 _MAX_SIZE = 2**24
 _MAX_TRIALS = 100_000
@@ -75,18 +77,21 @@ def simulate(
     law, generator = matrix_law(matrix, net.solves), seeded(seed, f"runs at {size}")
     is_complex = prior.is_complex or net.is_complex or has_complex_signals(matrix)
     dtype, device = torch.complex128 if is_complex else torch.float64, next(net.parameters()).device
-    # Without its own matrix the network takes any other, whatever gains it has learned.
+    # The copy has no matrix of its own, so it accepts any other even if it has learned gains.
     net = copy.deepcopy(net, {id(net.operator): None} if net.operator else {})
-    told = noise_power(noise) if net.noise_variance is None else None
-    # A lazy Gaussian matrix has unit columns, and AMP would scale y to match.
-    scale = 1.0 if net.solves else float(law.weights @ law.singular_values.square()) ** -0.5
+    given_noise = noise_power(noise) if net.noise_variance is None else None
+    # AMP scales A to unit columns and y with it. A lazy Gaussian matrix has unit columns already,
+    # so only the noise needs that scaling.
+    scale = 1.0 if net.solves else mean_square(law) ** -0.5
     losses = []
     for batch in torch.arange(trials).split(max(1, _BATCH_ENTRIES // size)):
         draw = int(torch.randint(2**62, (), generator=generator))
         operator = _lazy(law, size, net.solves, draw, is_complex, len(batch)).to(device)
         x = prior.sample((len(batch), size), generator, dtype).to(device)
         y = operator(x)
-        estimates = net.estimates(y + scale * sample_noise(noise, y, generator), operator, told)
+        estimates = net.estimates(
+            y + scale * sample_noise(noise, y, generator), operator, given_noise
+        )
         losses.append(torch.stack([apply_loss(loss, each, x).mean(-1) for each in estimates], 1))
     return torch.cat(losses).cpu()
 
@@ -94,6 +99,7 @@ def simulate(
 def _lazy(
     law: Spectrum, size: int, haar: bool, seed: int, is_complex: bool, matrices: int
 ) -> Operator:
+    """A batch of lazy matrices with ``size`` columns and the shape and spectrum of ``law``."""
     rows = max(1, round(law.ratio * size))
     if not haar:
         return LazyGaussian(rows, size, seed, is_complex=is_complex, matrices=matrices)
@@ -130,7 +136,7 @@ def concentration_study(
     check_count("trials", trials, low=10, high=_MAX_TRIALS)
     problem = net, prior, noise_variance, matrix
     predicted = state_evolution(*problem).expectation(loss).cpu()
-    # The largest first, so that one which does not fit in memory fails at once.
+    # The largest size runs first, so that a lack of memory shows at once.
     losses = [simulate(*problem, size=n, trials=trials, loss=loss, seed=seed) for n in sizes[::-1]]
     return Concentration(tuple(sizes), predicted, torch.stack(losses[::-1]))
 
@@ -149,7 +155,7 @@ def finite_size_band(
 ) -> Band:
     """The central range that holds one run's loss with this ``probability``, at N = ``size``.
 
-    Its ends are quantiles of :func:`simulate`, so it is as lopsided as a small N makes it.
+    Its ends are quantiles of :func:`simulate`, so it need not be symmetric about the prediction.
 
     >>> from unrolled_vamp import VAMP, BernoulliGaussian, IIDGaussian
     >>> prior = BernoulliGaussian(density=0.1)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from unrolled_vamp.core.checks import check_number, check_positive
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.tensors import TensorLike, as_tensor
+from unrolled_vamp.core.tensors import TensorLike, as_tensor, full_precision
 from unrolled_vamp.networks.baselines.lasso import violation
 from unrolled_vamp.operators.convert import as_operator
 from unrolled_vamp.priors.base import Prior
@@ -28,7 +28,7 @@ def lasso_risk(prior: Prior, ratio: float, noise_variance: Noise, penalty: float
     >>> round(lasso_risk(BernoulliGaussian(0.1), 0.5, noise_variance=0.01, penalty=0.11811), 6)
     0.007057
     """
-    problem = _Problem(prior, ratio, noise_variance)
+    problem = _SoftThresholdEvolution(prior, ratio, noise_variance)
     return problem.fixed_point(problem.threshold(penalty))[0]
 
 
@@ -39,7 +39,7 @@ def lasso_threshold(prior: Prior, ratio: float, noise_variance: Noise, penalty: 
     >>> round(lasso_threshold(BernoulliGaussian(0.1), 0.5, 0.01, penalty=0.11811), 2)
     1.4
     """
-    return _Problem(prior, ratio, noise_variance).threshold(penalty)
+    return _SoftThresholdEvolution(prior, ratio, noise_variance).threshold(penalty)
 
 
 def lasso_penalty(prior: Prior, ratio: float, noise_variance: Noise, threshold: float) -> float:
@@ -49,7 +49,7 @@ def lasso_penalty(prior: Prior, ratio: float, noise_variance: Noise, threshold: 
     >>> round(lasso_penalty(BernoulliGaussian(0.1), 0.5, 2e-5, threshold=1.1402), 3)
     0.003
     """
-    problem = _Problem(prior, ratio, noise_variance)
+    problem = _SoftThresholdEvolution(prior, ratio, noise_variance)
     penalty = problem.fixed_point(check_number("threshold", threshold, low=0))[1]
     if penalty < 0:
         raise InputError(
@@ -68,12 +68,15 @@ def lasso_violation(operator: Any, y: TensorLike, estimate: TensorLike, penalty:
     [0.0, 0.5]
     """
     operator, x = as_operator(operator, False), as_tensor(estimate, "estimate")
-    return violation(
-        operator, operator.check_measurements(y), x, check_positive("penalty", penalty)
-    )
+    with full_precision(x):
+        return violation(
+            operator, operator.check_measurements(y), x, check_positive("penalty", penalty)
+        )
 
 
-class _Problem:
+class _SoftThresholdEvolution:
+    """The state evolution of AMP with a soft threshold, in closed form for a Gaussian mixture."""
+
     def __init__(self, prior: Prior, ratio: float, noise: Noise) -> None:
         if not isinstance(prior, Prior) or prior.is_complex:
             raise InputError("The LASSO's theory needs a real prior, such as BernoulliGaussian.")
@@ -84,7 +87,10 @@ class _Problem:
         self.scale = check_positive("The power of y", float(prior.power().detach()) + self.noise)
 
     def denoise(self, threshold: float, variance: float) -> tuple[float, float]:
-        """The soft threshold's MSE, by Stein's lemma, and the share of entries that it keeps."""
+        """The soft threshold's MSE at r = x + N(0, τ), and the share of entries that it keeps.
+
+        By Stein's lemma, the MSE is E[(r − x̂)²] + τ (2 P(x̂ ≠ 0) − 1).
+        """
         edge, mean = threshold * math.sqrt(variance), self.means
         deviation = np.sqrt(self.variances + variance)
         ends = (np.array([[-edge], [edge]]) - mean) / deviation
@@ -96,12 +102,16 @@ class _Problem:
         return max(float(self.weights @ removed) + variance * (2 * share - 1), 0.0), share
 
     def fixed_point(self, threshold: float) -> tuple[float, float]:
-        """The MSE and the penalty where τ = σ² + MSE/δ. Divergence gives a negative one."""
+        """The MSE and the penalty at the fixed point τ = σ² + MSE/δ.
+
+        If the recursion diverges, the MSE is infinite and the penalty is negative.
+        """
 
         def growth(log_variance: float) -> float:
             variance = math.exp(log_variance)
             return (self.noise + self.denoise(threshold, variance)[0] / self.ratio) / variance - 1
 
+        # Below this range τ counts as zero, and above it the recursion counts as diverged.
         low, high = math.log(self.scale * 1e-13), math.log(self.scale * 1e10 / self.ratio)
         if growth(high) >= 0:
             return math.inf, -math.exp(high / 2)
@@ -112,6 +122,7 @@ class _Problem:
         return mse, threshold * math.sqrt(variance) * (1 - kept / self.ratio)
 
     def threshold(self, penalty: float) -> float:
+        """The threshold whose fixed point has this penalty. The penalty grows with it."""
         penalty, high = check_positive("penalty", penalty, high=1e100), 2.0
         while self.fixed_point(high)[1] < penalty:
             high *= 2

@@ -14,7 +14,7 @@ from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.theory.evolution.noise import Noise
 from unrolled_vamp.theory.evolution.recursion import state_evolution
 
-_MOST_ROWS_PER_COLUMN = 8
+_MOST_ROWS_PER_COLUMN = 8  # The search gives up at this M/N.
 
 
 class TargetOutOfReach(InputError):
@@ -33,9 +33,14 @@ def fewest_measurements(
 ) -> int:
     """The least M at which the network's predicted NMSE is at most ``target_db``.
 
-    It bisects on state evolution, so it speaks of the typical signal: about half of the runs at
-    a finite N fall short. ``prior`` may be true signals, (count, N). ``ensemble(M, N)`` gives the
-    kind of matrix. ``errors`` is filled with the NMSE in dB at each M that was tried.
+    It bisects on state evolution, so the answer is for the typical signal: about half of the
+    runs at a finite N fall short.
+
+    Args:
+        prior: the true prior, or true signals shaped (count, N).
+        columns: N.
+        ensemble: ``ensemble(M, N)`` gives the kind of matrix.
+        errors: a dictionary to fill with the NMSE in dB at each M that is tried.
 
     >>> from unrolled_vamp import VAMP, BernoulliGaussian
     >>> prior = BernoulliGaussian(density=0.1)
@@ -44,6 +49,7 @@ def fewest_measurements(
     """
     target_db = check_number("target_db", target_db)
     most = check_count("columns", columns, high=2**26)
+    # There are at most N orthogonal rows, and simulating an exact network is slow at a large M.
     most *= 1 if ensemble is RowOrthogonal else 2 if net.is_exact else _MOST_ROWS_PER_COLUMN
     errors = {} if errors is None else errors
 

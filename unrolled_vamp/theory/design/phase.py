@@ -8,7 +8,7 @@ from scipy.optimize import brentq
 
 from unrolled_vamp.core.checks import check_positive
 
-_LARGEST_THRESHOLD = 38.0  # Φ(−a) underflows just beyond
+_LARGEST_THRESHOLD = 38.0  # Just above this, Φ(−a) underflows in float64.
 
 
 class PhaseTransition(NamedTuple):
@@ -29,7 +29,8 @@ def phase_transition(ratio: float) -> PhaseTransition:
     [0.3857, 0.8769]
     """
     ratio = check_positive("ratio", ratio, high=1)
-    # At the maximum δ = 2ϕ/(a + 2(ϕ − aΦ)) and ρ = 1 − aΦ/ϕ: a root is found more exactly.
+    # At the maximum δ = 2ϕ/(a + 2(ϕ − aΦ)) and ρ = 1 − aΦ/ϕ, with Φ = Φ(−a). Solving the
+    # first equation for a is more accurate than maximizing.
     a = _threshold_where(lambda a: 2 * _density(a) / (a + 2 * _excess(a)), ratio)
     return PhaseTransition(_excess(a) / _density(a), a)
 
@@ -47,11 +48,14 @@ def minimax_threshold(density: float) -> float:
 
 
 def _threshold_where(falling: Callable[[float], float], value: float) -> float:
-    value = max(value, 1e-300)
-    return float(brentq(lambda a: falling(a) - value, 0.0, _LARGEST_THRESHOLD, xtol=1e-14))
+    """The a at which a decreasing function takes this value."""
+    return float(
+        brentq(lambda a: falling(a) - max(value, 1e-300), 0.0, _LARGEST_THRESHOLD, xtol=1e-14)
+    )
 
 
 def _density(a: float) -> float:
+    """The standard normal density ϕ(a)."""
     return math.exp(-a * a / 2) / math.sqrt(2 * math.pi)
 
 

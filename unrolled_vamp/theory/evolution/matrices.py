@@ -1,4 +1,4 @@
-"""All that the theory needs of a matrix: its spectrum, once it is seen to be random enough."""
+"""The spectrum of a matrix, which is all that the theory uses, and checks that the theory holds."""
 
 from typing import Any
 
@@ -10,22 +10,36 @@ from unrolled_vamp.operators.diagnosis import iid_mismatch, spectrum_mismatch
 from unrolled_vamp.operators.random.ensembles import Ensemble, Spectrum, marchenko_pastur
 from unrolled_vamp.operators.random.lazy import LazyGaussian, LazyHaar
 
-_EXACT_NODES = 2048
-_AMP_NODES = 256  # Its layers are polynomials in s², which these integrate exactly.
+_VAMP_NODES = 2048  # Longer spectra are binned. At a condition number of 1e4, a bin is 0.5% wide.
+_AMP_NODES = 256  # AMP's layers are polynomials in s², which these nodes integrate exactly.
 
 
 def matrix_law(matrix: Any, solves: bool, rows_too: bool = False) -> Spectrum:
-    """The spectrum for VAMP (``solves``) or for AMP, in a size that is free of N."""
+    """The matrix's spectrum, on a number of nodes that does not grow with N.
+
+    Args:
+        solves: True for VAMP, which needs random right singular vectors. False for AMP, which
+            needs independent entries.
+        rows_too: whether the left singular vectors must be random too, as under a likelihood.
+
+    Raises:
+        OutsideTheory: if the matrix visibly lacks what is needed.
+    """
     if solves:
-        return condensed(_spectrum(matrix, rows_too), _EXACT_NODES)
-    ratio, mean_square = _amp_shape(matrix)
+        return condensed(_spectrum(matrix, rows_too), _VAMP_NODES)
+    ratio, column_energy = _amp_shape(matrix)
     values, weights, _ = marchenko_pastur(ratio, _AMP_NODES)
-    return Spectrum(values * mean_square**0.5, weights, ratio)
+    return Spectrum(values * column_energy**0.5, weights, ratio)
 
 
 def has_complex_signals(matrix: Any) -> bool:
-    """Whether an operator or ensemble makes the signals complex. A spectrum does not say."""
+    """Whether an operator or an ensemble makes the signals complex. It is False for a spectrum."""
     return getattr(matrix, "is_complex", False) and not getattr(matrix, "real_signals", False)
+
+
+def mean_square(spectrum: Spectrum) -> float:
+    """E[s²], which equals the mean squared norm of the matrix's columns."""
+    return float(spectrum.weights @ spectrum.singular_values.square())
 
 
 def _spectrum(matrix: Any, rows_too: bool = False) -> Spectrum:
@@ -40,8 +54,7 @@ def _amp_shape(matrix: Any) -> tuple[float, float]:
         return matrix.rows / matrix.columns, 1.0
     if isinstance(matrix, Spectrum | Ensemble | LazyHaar):
         spectrum = _spectrum(matrix)
-        reason, ratio = spectrum_mismatch(spectrum), spectrum.ratio
-        mean_square = float(spectrum.weights @ spectrum.singular_values.square())
+        reason, ratio, energy = spectrum_mismatch(spectrum), spectrum.ratio, mean_square(spectrum)
     else:
         operator = as_operator(matrix, False)
         if operator.batch_shape:
@@ -51,17 +64,17 @@ def _amp_shape(matrix: Any) -> tuple[float, float]:
                 "AMP's state evolution does not cover real signals under a complex A."
             )
         reason, ratio = iid_mismatch(operator), operator.rows / operator.columns
-        mean_square = float(operator.energy(torch.zeros(1, dtype=torch.float64))) / operator.columns
+        energy = float(operator.energy(torch.zeros(1, dtype=torch.float64))) / operator.columns
     if reason:
         raise OutsideTheory(
             f"AMP's state evolution needs a matrix with independent entries, but {reason}. "
             "VAMP's holds for any spectrum."
         )
-    return ratio, mean_square
+    return ratio, energy
 
 
 def condensed(spectrum: Spectrum, nodes: int) -> Spectrum:
-    """The spectrum with its values merged in bins of equal width in their logarithm."""
+    """The spectrum on about ``nodes`` bins of equal width in log s. E[s²] stays the same."""
     values, weights, ratio = spectrum
     if len(values) <= nodes:
         return spectrum

@@ -1,6 +1,7 @@
 """Measurement noise of any distribution.
 
-The matrix mixes it, so only its mean square enters a prediction. Its tails show in a simulation.
+A random matrix mixes the noise's entries, so a prediction depends only on their mean square. The
+rest of the distribution matters only to a simulation at a finite size.
 """
 
 import math
@@ -38,7 +39,7 @@ def sample_noise(noise: Noise, like: Tensor, generator: torch.Generator | None) 
     if not isinstance(noise, Distribution):
         normal = torch.randn(like.shape, generator=generator, dtype=like.dtype)
         return math.sqrt(noise_power(noise)) * normal.to(like.device)
-    with torch.random.fork_rng(devices=[]):  # a Distribution takes no generator
+    with torch.random.fork_rng(devices=[]):  # A Distribution takes no generator.
         torch.default_generator.manual_seed(int(torch.randint(2**62, (), generator=generator)))
         parts = noise.sample(torch.Size((1 + like.is_complex(), *like.shape))).to(like.real)
     return torch.complex(*parts) / math.sqrt(2) if like.is_complex() else parts[0]

@@ -1,4 +1,4 @@
-"""What state evolution predicts."""
+"""The result of state evolution: errors, other losses, and covariances across layers."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Message
 from unrolled_vamp.core.tensors import abs2
+from unrolled_vamp.theory.evolution.covariances import innovation_variances, stopping_depth
 from unrolled_vamp.theory.evolution.driver import Evolution
-from unrolled_vamp.theory.evolution.innovations import innovation_variances, stopping_depth
 from unrolled_vamp.theory.evolution.quadrature import WeightedNodes
 from unrolled_vamp.theory.evolution.signals import prior_samples
 
 Loss = Callable[[Tensor, Tensor], Tensor]
-"""φ(x̂, x), entry by entry."""
+"""A loss φ(x̂, x) that returns one value for each entry."""
 
 
 def squared_loss(estimate: Tensor, x: Tensor) -> Tensor:
@@ -24,7 +24,7 @@ def squared_loss(estimate: Tensor, x: Tensor) -> Tensor:
 
 
 def apply_loss(loss: Loss, estimate: Tensor, x: Tensor) -> Tensor:
-    """A user's loss at each entry, checked."""
+    """A user's loss at each entry, in double precision, after a check of what it returns."""
     values = loss(estimate, x)
     if not isinstance(values, Tensor) or values.shape != x.shape or values.is_complex():
         found = (values.dtype, tuple(values.shape)) if isinstance(values, Tensor) else type(values)
@@ -43,10 +43,10 @@ class Prediction:
         nmse: the MSE over E|x|².
         signal_mse: (depth, count), the MSE of each given signal; one column for a prior.
         true_variances: τ, the variance of r − x at the denoiser's input.
-        assumed_variances: t, the variance that the denoiser is told.
+        assumed_variances: t, the variance that the denoiser assumes.
         divergences: the denoiser's α.
-        method: "state evolution", or "simulation" for an exact posterior mean, which has no layers
-            to follow.
+        method: "state evolution", or "simulation" for a network that returns the exact posterior
+            mean, and so has no iteration for state evolution to follow.
 
     >>> from unrolled_vamp import VAMP, BernoulliGaussian, IIDGaussian, state_evolution
     >>> prior = BernoulliGaussian(density=0.1)
@@ -64,9 +64,14 @@ class Prediction:
         sources: Sequence[nn.Module] = (),
         method: str = "state evolution",
     ) -> None:
-        self.method = method
-        self._runs, self._rerun, self._sources = runs, rerun, sources
-        self._weights = self._current_weights()
+        """Average the ``runs``, each of which covers some of the signals.
+
+        If they lack the covariances across layers, ``rerun`` computes those on demand. ``sources``
+        are the modules whose weights must not have changed by then.
+        """
+        self.method, self._runs, self._rerun = method, runs, rerun
+        self._sources = nn.ModuleList(sources)
+        self._weights = [weight.detach().clone() for weight in self._sources.parameters()]
         self.signal_mse = torch.cat([run.mse for run in runs], 1)
         self.mse = self.signal_mse.mean(1)
         self.nmse = self.mse / torch.cat([run.signals.power.flatten() for run in runs]).mean()
@@ -90,12 +95,12 @@ class Prediction:
 
     @cached_property
     def input_covariance(self) -> Tensor:
-        """(depth, depth): the covariance of the Gaussians r − x that the denoisers meet."""
+        """(depth, depth): the covariance of the Gaussians r − x at the denoisers' inputs."""
         return self._covariance(1)
 
     @cached_property
     def linear_covariance(self) -> Tensor:
-        """(depth, depth): that of the errors which enter the linear steps, r₂ − x in VAMP."""
+        """(depth, depth): the covariance of the errors at the linear stages' inputs, r₂ − x."""
         return self._covariance(2)
 
     @property
@@ -104,7 +109,7 @@ class Prediction:
         return innovation_variances(self.input_covariance)
 
     def stopping_depth(self, tolerance: float) -> int | None:
-        """The first layer at which either side's τ or ρ is below ``tolerance``, if any."""
+        """The first layer at which τ or ρ, of either stage's input, is below ``tolerance``."""
         return stopping_depth(self.input_covariance, self.linear_covariance, tolerance=tolerance)
 
     def __repr__(self) -> str:
@@ -113,19 +118,14 @@ class Prediction:
 
     @cached_property
     def _joint(self) -> list[Evolution]:
-        """Runs that know how the layers' errors are correlated, made only when needed."""
+        """Runs that hold the joint law of all layers' errors. They are costly, and so made late."""
         if self._rerun is None or self._runs[0].covariances is not None:
             return self._runs
         self._check_unchanged()
         return [self._rerun()]
 
-    def _current_weights(self) -> list[Tensor]:
-        return [
-            weight.detach().clone() for module in self._sources for weight in module.parameters()
-        ]
-
     def _check_unchanged(self) -> None:
-        if not all(map(torch.equal, self._weights, self._current_weights())):
+        if not all(map(torch.equal, self._weights, self._sources.parameters())):
             raise InputError("The weights have changed since this prediction. Make a new one.")
 
     def _covariance(self, which: int) -> Tensor:
@@ -135,6 +135,7 @@ class Prediction:
 
     def _expectation(self, loss: Loss, layer: int) -> Tensor:
         run = self._runs[0]
+        # Where x̂ is a known function of x + N(0, τ), fresh samples can also reach rare errors.
         if (prior := run.signals.prior) is not None and (denoiser := run.direct[layer]) is not None:
             self._check_unchanged()
             x, z, weights = prior_samples(prior, run.signals.x.is_complex(), widened=True)
@@ -143,11 +144,11 @@ class Prediction:
             return noisy.groups.mean(apply_loss(loss, denoiser(noisy).value, x))[0]
         means = []
         for run in self._joint:
-            x = run.signals.x
-            values = apply_loss(loss, x + run.errors[layer], x)
+            values = apply_loss(loss, run.signals.x + run.errors[layer], run.signals.x)
             means.append(run.signals.groups.mean(values).reshape(1, -1))
         return _mean(means)[0]
 
 
 def _mean(columns: list[Tensor]) -> Tensor:
+    """The mean over all signals of a statistic that each run gives as (depth, count)."""
     return torch.cat(columns, 1).mean(1)

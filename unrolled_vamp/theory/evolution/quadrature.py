@@ -1,4 +1,4 @@
-"""Expectations over r = x + N(0, τ), as a weighted message that any separable denoiser can take."""
+"""Quadrature over r = x + N(0, τ). The nodes form a message that a separable denoiser can take."""
 
 import math
 
@@ -10,15 +10,17 @@ from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.messages import Groups, Message
 from unrolled_vamp.priors.base import Prior
 
-# Panel edges, in deviations. The odd spacing keeps them off round thresholds.
+# The edges of the panels, in standard deviations: out to 12 on the real line, and to a radius of 9
+# in the complex plane. The spacings are not round, so that no edge falls on a round threshold.
 _REAL_EDGES = torch.arange(51, dtype=torch.float64) * 0.2377
 _COMPLEX_EDGES = torch.arange(20, dtype=torch.float64) * 0.4753
+# The numbers of points in a panel and of angles in the plane were chosen by experiment.
 _ABSCISSAE, _WEIGHTS = (torch.from_numpy(part) for part in np.polynomial.legendre.leggauss(6))
 _ANGLES = 48
 
 
 class WeightedNodes(Groups):
-    """Quadrature nodes in place of a signal's entries: their mean is an expectation."""
+    """A group whose entries are quadrature nodes, so that its mean is an expectation."""
 
     def __init__(self, weights: Tensor) -> None:
         super().__init__()
@@ -36,12 +38,12 @@ def noisy_nodes(
     is_complex: bool,
     scale: Tensor | float = 1.0,
 ) -> Message:
-    """Nodes for r = x + N(0, ``variance``), as the message that tells the denoiser ``assumed``.
+    """Nodes for r = x + N(0, ``variance``), as a message whose variance is ``assumed``.
 
     Each of the prior's components gets Gauss-Legendre panels in the distance from its mean. They
     are split at the denoiser's kinks, and refined wherever the denoiser or the true posterior
-    turns on a smaller scale. Fixed Gauss-Hermite nodes miss both by up to 1 dB. The denoiser is
-    to meet ``scale`` times the nodes.
+    varies on a smaller scale than the component. Fixed Gauss-Hermite nodes miss both, which moves
+    the result by up to 1 dB. The kinks are placed for a denoiser whose input is ``scale`` times r.
     """
     grid = (_COMPLEX_EDGES if is_complex else _REAL_EDGES).to(variance.device)
     weights, means, variances = prior.components()
@@ -51,16 +53,17 @@ def noisy_nodes(
     kinks = denoiser.kinks(assumed) / scale
     directions = grid.new_tensor([1.0, -1.0])
     if is_complex:
-        circular = not centres.any()
-        turns = torch.arange(1 if circular else _ANGLES, dtype=grid.dtype, device=grid.device)
+        # With every centre at 0 the integrand depends on |r| alone, so one angle is enough.
+        turns = torch.arange(_ANGLES if centres.any() else 1, dtype=grid.dtype, device=grid.device)
         directions = torch.exp(2j * math.pi * (turns + 0.5) / _ANGLES)
     nodes, masses = [], []
     for weight, mean, spread in zip(weights, means, variances + variance, strict=True):
         own = grid * spread.detach().sqrt()
+        # A region gets panels of its own if it is under half as wide as this component.
         narrow = widths < own[1] / grid[1] / 2
         offsets = torch.cat([-grid, grid]) * widths[narrow, None]
         refined = ((centres[narrow, None] - mean.detach()).abs() + offsets).abs().flatten()
-        # The kinks keep their gradient: a threshold moves the divergence only through them.
+        # The kinks are not detached: a threshold affects the divergence only by moving them.
         edges = torch.cat([torch.cat([own, refined]).unique(), (kinks - mean).abs()])
         radii, lengths = _panels(edges[edges <= own[-1]].sort().values)
         if is_complex:
@@ -73,6 +76,7 @@ def noisy_nodes(
 
 
 def _panels(edges: Tensor) -> tuple[Tensor, Tensor]:
+    """The Gauss-Legendre points and weights for the intervals between sorted edges."""
     half = edges.diff().unsqueeze(-1) / 2
     points = edges[:-1, None] + half * (1 + _ABSCISSAE.to(edges.device))
     return points.flatten(), (half * _WEIGHTS.to(edges.device)).flatten()

@@ -1,16 +1,16 @@
 """The limit of a Haar matrix: it keeps inner products, and makes every new direction Gaussian."""
 
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-_ROUNDING = 1e-13
-
 
 class Space:
-    """Tensors (draws, count, *shape) as ``count`` real vectors, under ⟨a, b⟩ = Σ w Re(a* b)."""
+    """An inner-product space of tensors shaped as ``like``, (draws, count, *shape).
+
+    Each such tensor holds ``count`` vectors, with ⟨a, b⟩ = Σ w Re(a* b) for the ``weights`` w.
+    """
 
     def __init__(self, like: Tensor, weights: Tensor | float) -> None:
         self.shape, self.dtype = like.shape, like.dtype
@@ -18,7 +18,7 @@ class Space:
         self.inverses = torch.where(self.roots > 0, 1 / self.roots, 0)
 
     def flat(self, values: Tensor) -> Tensor:
-        """(count, n), in which the inner product is the plain one."""
+        """The vectors as real rows, (count, n), scaled so that ⟨a, b⟩ is their dot product."""
         values = (values.to(self.dtype) * self.roots).expand(self.shape).transpose(0, 1)
         return (torch.view_as_real(values) if values.is_complex() else values).flatten(1)
 
@@ -36,31 +36,56 @@ def dot(left: Tensor, right: Tensor) -> Tensor:
 
 
 def root(square: Tensor) -> Tensor:
-    """√, with a finite gradient at 0."""
+    """The square root, with a finite gradient at 0. A negative argument counts as 0."""
     return square.clamp_min(1e-300).sqrt()
 
 
 def split(basis: Tensor, vector: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Coordinates in orthonormal rows (count, k, n), and the length and direction of the rest."""
+    """One Gram-Schmidt step, for flat vectors (count, n) and orthonormal rows (count, k, n).
+
+    Returns the coordinates in the basis, (count, 1, k), and the length and unit direction of the
+    part that is orthogonal to it. Both are zero if that part is only rounding error.
+    """
     coordinates, rest = 0 * basis[..., :1].mT, vector.unsqueeze(1)
-    for _ in range(2):  # Once more, for the digits that cancellation took.
+    for _ in range(2):  # The second pass restores the orthogonality that cancellation loses.
         more = rest @ basis.mT
         coordinates, rest = coordinates + more, rest - more @ basis
     length = root(dot(rest, rest))[:, 0]
-    is_new = length > _ROUNDING * root(dot(vector, vector)) + 1e-140
+    # 1e-13 allows for the rounding of float64, and 1e-140 exceeds the floored root of a zero.
+    is_new = length > 1e-13 * root(dot(vector, vector)) + 1e-140
     return coordinates, length * is_new, rest[:, 0] * (is_new / length)
 
 
-class Rotation:
-    """An isometry from particles to modes, fixed one direction at a time as it is asked.
+class Axes:
+    """An iterator over unit vectors in the space of modes, one coordinate axis after another.
 
-    A vector of modes holds a few coordinates for each singular value. A new direction among the
-    particles becomes a new coordinate, the same for all singular values and so independent of them.
-    A new direction among the modes becomes a fresh Gaussian from ``draw``.
+    A vector of modes has ``count`` coordinates for each of ``nodes`` singular values. ``used`` is
+    the number of axes that have been handed out.
+    """
+
+    def __init__(self, count: int, nodes: int, device: torch.device) -> None:
+        self.axis_of_entry = torch.arange(count, device=device).repeat_interleave(nodes)
+        self.used = 0
+
+    def __next__(self) -> Tensor:
+        self.used += 1
+        return (self.axis_of_entry == self.used - 1).double()
+
+
+class Rotation:
+    """A random isometry from particles to singular modes, built up one direction at a time.
+
+    It stores orthonormal ``directions`` among the particles and their ``images`` among the modes.
+    The part of an input that lies in their span is mapped accordingly. The rest is a new direction:
+
+    - Going forward, its image is the next of the ``axes``. That vector is the same for every
+      singular value, and so is independent of the singular values, as under a Haar matrix.
+    - Going backward, its preimage is a fresh Gaussian vector, ``draw(k)`` for the k-th of them.
+      ``drawn`` lists the places of these Gaussians among the directions.
     """
 
     def __init__(
-        self, particles: Space, modes: Space, axes: "Axes", draw: Callable[[int], Tensor]
+        self, particles: Space, modes: Space, axes: Axes, draw: Callable[[int], Tensor]
     ) -> None:
         self.particles, self.modes, self.axes, self.draw = particles, modes, axes, draw
         self.directions, self.images = (
@@ -70,44 +95,28 @@ class Rotation:
         self.drawn: list[int] = []
 
     def forward(self, values: Tensor) -> Tensor:
+        """Map particles to modes."""
         coordinates, length, direction = split(self.directions, self.particles.flat(values))
-        result = (coordinates @ self.images)[:, 0]
         if length.any():
-            image = self.modes.flat(next(self.axes)) * (length > 0)
-            self._append(direction, image)
-            result = result + length * image
-        return self.modes.shaped(result)
+            self._append(direction, self.modes.flat(next(self.axes)) * (length > 0))
+            coordinates = torch.cat([coordinates, length.unsqueeze(1)], -1)
+        return self.modes.shaped((coordinates @ self.images)[:, 0])
 
     def backward(self, coefficients: Tensor) -> Tensor:
+        """Map modes to particles."""
         coordinates, length, image = split(self.images, self.modes.flat(coefficients))
-        result = (coordinates @ self.directions)[:, 0]
         if length.any():
             gaussian = self.particles.flat(self.draw(len(self.drawn)))
-            direction = split(self.directions, gaussian)[2] * (length > 0)
             self.drawn.append(self.directions.shape[1])
-            self._append(direction, image)
-            result = result + length * direction
-        return self.particles.shaped(result)
+            self._append(split(self.directions, gaussian)[2] * (length > 0), image)
+            coordinates = torch.cat([coordinates, length.unsqueeze(1)], -1)
+        return self.particles.shaped((coordinates @ self.directions)[:, 0])
 
     def _append(self, direction: Tensor, image: Tensor) -> None:
         self.directions = torch.cat([self.directions, direction.unsqueeze(1)], 1)
         self.images = torch.cat([self.images, image.unsqueeze(1)], 1)
 
     def forget(self) -> None:
-        """Keep only the first direction, the true signal's: as if the rest were drawn again."""
+        """Redraw the matrix, except for its action on the first direction, the true signal's."""
         self.directions, self.images = self.directions[:, :1], self.images[:, :1]
         self.drawn = [index for index in self.drawn if index == 0]
-
-
-class Axes(Iterator[Tensor]):
-    """The unit vectors along each of ``count`` coordinates in turn, over ``nodes`` modes."""
-
-    def __init__(self, count: int, nodes: int, device: torch.device) -> None:
-        self.index = torch.arange(count, device=device).repeat_interleave(nodes)
-        self.restart(0)
-
-    def restart(self, first: int) -> None:
-        self.numbers = itertools.count(first)
-
-    def __next__(self) -> Tensor:
-        return (self.index == next(self.numbers)).double()

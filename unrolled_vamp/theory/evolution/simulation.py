@@ -1,4 +1,4 @@
-"""The error of an exact posterior mean, which has no layers to follow and holds at any N."""
+"""The error of an exact posterior mean, by simulation. It has no iteration to follow."""
 
 import math
 from typing import Any
@@ -14,9 +14,10 @@ from unrolled_vamp.theory.evolution.driver import Evolution
 from unrolled_vamp.theory.evolution.noise import Noise, noise_power, sample_noise
 from unrolled_vamp.theory.evolution.signals import Signals
 
+# These limits on a simulation's cost were chosen by experiment.
 _MOST_DRAWS = 8
-_ENTRIES = 2**18
-_MATRIX_WORK = 2**27  # M² N, over all the matrices that are drawn
+_ENTRIES = 2**18  # The number of signal entries over all draws, under one fixed matrix.
+_MATRIX_WORK = 2**27  # The sum of M² N over all matrices that are drawn from an ensemble.
 
 
 def simulate(

@@ -12,16 +12,20 @@ from unrolled_vamp.operators.base import Problem
 from unrolled_vamp.operators.random.ensembles import Spectrum
 from unrolled_vamp.operators.spectral import Residual, SpectralOperator, wiener_filter
 from unrolled_vamp.theory.evolution.rotation import Axes, Rotation, Space
-from unrolled_vamp.theory.evolution.signals import Signals, affordable
+from unrolled_vamp.theory.evolution.signals import Signals, affordable, sobol_normals
 
-_NOMINAL_COLUMNS = 10**12
+_NOMINAL_COLUMNS = 10**12  # The N that it reports: so large that every term in 1/N vanishes.
 
 
 class StandIn(SpectralOperator):
-    """U diag(s) Vᴴ on the particles of ``signals``, with V a :class:`Rotation` of ``axes`` axes.
+    """A = U diag(s) Vᴴ, acting on the particles of ``signals``. V is a :class:`Rotation`.
 
-    With a likelihood (``rotates``) U is one too, onto particles for the entries of A x. Without,
-    only y's second moments matter, so y stays among the modes.
+    Args:
+        signals: the particles that represent x.
+        spectrum: the singular values, as quadrature nodes with weights.
+        axes: the most independent directions that a run can show to the matrix.
+        rotates: whether U is a rotation too, onto particles for the entries of A x. A likelihood
+            needs that. Under additive noise only y's second moments matter, so U is the identity.
     """
 
     is_stand_in = isotropic = True
@@ -30,12 +34,9 @@ class StandIn(SpectralOperator):
         x, self.ratio = signals.x, spectrum.ratio
         values, weights = (field.to(x.device) for field in spectrum[:2])
         values, weights, null = values[values > 0], weights[values > 0], weights[values == 0].sum()
-        self.seen, self.count, outputs = (
-            float(weights.sum()),
-            axes,
-            max(2**10, affordable(axes) // x.shape[1]),
-        )
-        # The last node is the null space of V, and that of U.
+        self.rank_ratio, self.count = float(weights.sum()), axes
+        outputs = max(2**10, affordable(axes) // x.shape[1])
+        # One more node, with s = 0, stands for the null spaces of A and of Aᴴ.
         values = torch.cat([values, values.new_zeros(1)]).repeat(axes)
         right = torch.cat([weights, null[None]]).repeat(axes)
         left = torch.cat([weights, (self.ratio - weights.sum()).relu()[None]]).repeat(axes)
@@ -48,7 +49,7 @@ class StandIn(SpectralOperator):
         self.left = None
         if rotates:
             particles = Space(x.new_empty(1, x.shape[1], outputs), 1 / outputs)
-            draw = functools.partial(_even_gaussian, outputs, x)
+            draw = functools.partial(_quasi_gaussian, outputs, x)
             self.left = Rotation(particles, Space(modes, self.left_weights), self.axes, draw)
 
     @property
@@ -61,13 +62,13 @@ class StandIn(SpectralOperator):
 
     @property
     def rank(self) -> int:
-        return round(self.seen * _NOMINAL_COLUMNS)
+        return round(self.rank_ratio * _NOMINAL_COLUMNS)
 
     def forget(self) -> None:
-        """Lose all memory of the layers so far. The axes of the signal and the noise stay."""
+        """Redraw the matrix, except for its first two axes: those of the signal and the noise."""
         for rotation in filter(None, (self.right, self.left)):
             rotation.forget()
-        self.axes.restart(2)
+        self.axes.used = 2
 
     def analyze(self, x: Tensor) -> Tensor:
         return self.right.forward(x)
@@ -82,6 +83,7 @@ class StandIn(SpectralOperator):
         return coefficients if self.left is None else self.left.backward(coefficients)
 
     def _mean(self, field: Tensor) -> Tensor:
+        """The mean over the spectrum of a function of s, which is the same on every axis."""
         return (field * self.right_weights).sum(-1, keepdim=True) / self.count
 
     def energy(self, like: Tensor) -> Tensor:
@@ -97,9 +99,10 @@ class StandIn(SpectralOperator):
         return gains, self._mean(divergence), self._mean(complement)
 
     def unreachable(self, problem: Problem) -> Any:
-        return None  # It is the last node.
+        return None  # The part of y outside the range of A is in the node with s = 0.
 
     def fit_noise(self, message: Message, problem: Problem, unreachable: Tensor | None) -> Problem:
+        """The base class's update of σ², with its sums over modes as weighted sums."""
         noise, residual = problem.noise_variance, self.residual(message.value, problem.prepared)
         share = noise / (
             self.singular_values.value.square() * self.signal_mean(message.variance) + noise
@@ -108,16 +111,14 @@ class StandIn(SpectralOperator):
         return problem._replace(noise_variance=misfit / freedom, prepared=Residual(residual))
 
 
-def _even_gaussian(count: int, like: Tensor, index: int) -> Tensor:
-    """The ``index``-th of a set of standard normal vectors that cover their space evenly."""
-    if like.is_complex():
-        parts = (_sobol_normal(count, 2 * index + part) for part in (0, 1))
-        return torch.complex(*parts).to(like.device)
-    return _sobol_normal(count, index).to(like.device)
+def _quasi_gaussian(count: int, like: Tensor, index: int) -> Tensor:
+    """The ``index``-th of a set of quasi-random normal vectors, real or complex as ``like`` is."""
+    if not like.is_complex():
+        return _sobol_coordinate(count, index).to(like.device)
+    return torch.complex(*(_sobol_coordinate(count, 2 * index + k) for k in (0, 1))).to(like.device)
 
 
 @functools.lru_cache(8)
-def _sobol_normal(count: int, dimension: int) -> Tensor:
-    with torch.inference_mode(False):
-        sobol = torch.quasirandom.SobolEngine(dimension + 1, scramble=True, seed=dimension)
-        return torch.special.ndtri(sobol.draw(count, dtype=torch.float64)[:, -1] + 2.0**-31)
+@torch.inference_mode(False)  # A cached tensor must also serve a later run that needs gradients.
+def _sobol_coordinate(count: int, dimension: int) -> Tensor:
+    return sobol_normals(count, dimension + 1, seed=dimension, first=dimension)[0]

@@ -1,1 +1,1 @@
-"""The orthogonal, symmetric and rectangular recursions, of which AMP and VAMP are cases."""
+"""The orthogonal, symmetric and rectangular recursions, of which AMP and VAMP are special cases."""

@@ -1,17 +1,29 @@
 """The recursion behind VAMP, on a Haar matrix (Rangan, Schniter and Fletcher 2017)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.tensors import seeded
-from unrolled_vamp.theory.evolution.gaussian_process import GaussianProcess, Mean
-from unrolled_vamp.theory.general import arguments
-from unrolled_vamp.theory.general.functions import Function, Functions, UserFunctions
-from unrolled_vamp.theory.general.limit import GaussianLimit, GaussianLimits, Iterates
+from unrolled_vamp.core.tensors import full_precision, seeded
+from unrolled_vamp.theory.general.arguments import (
+    SAMPLES,
+    Function,
+    Functions,
+    UserFunctions,
+    operator_for,
+    real_vectors,
+    repeated,
+    side_information,
+)
+from unrolled_vamp.theory.general.limit import (
+    GaussianLimit,
+    GaussianLimits,
+    GaussianProcess,
+    Iterates,
+)
 
 Scale = Callable[[Tensor], Tensor | float]
 Precision = Callable[[Tensor, Tensor], Tensor | float]
@@ -40,7 +52,7 @@ class OrthogonalRecursion(nn.Module):
         depth: the number of iterations.
         scales: C₁ and C₂; by default VAMP's 1/(1 − α).
         precisions: Γ₁ and Γ₂; by default VAMP's γ (1 − α)/α.
-        first: the line that each iteration begins with, so ``start`` is u for "p" and v for "q".
+        first: which of the two lines runs first. ``start`` is u for "p", and v for "q".
 
     >>> from unrolled_vamp.operators.random.lazy import LazyHaar
     >>> f = lambda p, side, precision: torch.sin(p) / 2
@@ -67,20 +79,21 @@ class OrthogonalRecursion(nn.Module):
         for name, pair in (("scales", scales), ("precisions", precisions)):
             if callable(pair) or len(pair) != 2 or not all(map(callable, pair)):
                 raise InputError(f"{name} must be two functions: one for p and one for q.")
-        self.depth = depth
         self.f_p, self.f_q = UserFunctions("f_p", f_p, depth), UserFunctions("f_q", f_q, depth)
-        self.scales, self.precisions, self.first = scales, precisions, first
+        self.depth, self.scales, self.precisions, self.first = depth, scales, precisions, first
 
     def forward(
         self, matrix: Any, start: Any, side_p: Any = None, side_q: Any = None, precision: Any = 1.0
     ) -> Iterates:
         """The iterates p and q, each (depth, *batch, N), from ``start`` and its ``precision``."""
-        start = arguments.vector(start)
-        rotations = arguments.products(matrix, start, square=True)[:2]
-        first = rotations[self.first == "q"](start)
-        if not torch.allclose(first.norm(dim=-1), start.norm(dim=-1), rtol=1e-3):
-            raise InputError("The matrix must be orthogonal, but it changes the length of start.")
-        return self._iterate(rotations, arguments.signal_mean, start, (side_p, side_q), precision)
+        start = real_vectors("start", start)
+        operator = operator_for(matrix, start, square=True)
+        rotations = operator, operator.adjoint
+        with full_precision(start):
+            lengths = rotations[self.first == "q"](start).norm(dim=-1)
+            if not torch.allclose(lengths, start.norm(dim=-1), rtol=1e-3):
+                raise InputError("The matrix must be orthogonal, but it changes the norm of start.")
+            return self._iterate(rotations, -1, start, (side_p, side_q), precision)
 
     def state_evolution(
         self,
@@ -89,35 +102,35 @@ class OrthogonalRecursion(nn.Module):
         side_q: Any = None,
         precision: Any = 1.0,
         *,
-        samples: int = arguments.SAMPLES,
+        samples: int = SAMPLES,
         seed: int = 0,
     ) -> GaussianLimits:
         """The laws of both sequences for entries distributed as those of the arguments.
 
         Expectations are means over ``samples`` draws, so they err by about 1/√samples.
         """
-        generator = seeded(seed, "state evolution")
-        gaussians = GaussianProcess(generator), GaussianProcess(generator)
-        start = arguments.repeated(start, samples)
-        p, q = self._iterate(gaussians, torch.mean, start, (side_p, side_q), precision)
-        return GaussianLimits(GaussianLimit(p), GaussianLimit(q))
+        start, generator = repeated(start, samples), seeded(seed, "state evolution")
+        gaussians = [GaussianProcess(generator, start.shape[-1]) for _ in "pq"]
+        iterates = self._iterate(gaussians, None, start, (side_p, side_q), precision)
+        return GaussianLimits(*map(GaussianLimit, iterates))
 
     def _iterate(
         self,
-        rotations: tuple[Function, Function],
-        mean: Mean,
+        rotations: Sequence[Function],
+        axis: int | None,
         vector: Tensor,
         sides: tuple[Any, Any],
         precision: Any,
     ) -> Iterates:
-        sides, functions = arguments.side_information(sides), (self.f_p, self.f_q)
+        """The divergences are means over ``axis``: each signal's entries, or None for all."""
+        sides, functions = side_information(sides), (self.f_p, self.f_q)
         iterates: tuple[list[Tensor], list[Tensor]] = [], []
         for k in range(self.depth):
             for half in (0, 1) if self.first == "p" else (1, 0):
                 precision = torch.as_tensor(precision, dtype=vector.dtype, device=vector.device)
                 rotated = rotations[half](vector)
                 value, slope = functions[half](k, rotated, sides[half], precision)
-                divergence = mean(slope)
+                divergence = slope.mean(axis, keepdim=axis is not None)
                 vector = self.scales[half](divergence) * (value - divergence * rotated)
                 precision = self.precisions[half](precision, divergence)
                 if vector.shape != rotated.shape or not vector.isfinite().all():

@@ -1,17 +1,28 @@
 """AMP on a rectangular Gaussian matrix (Bayati and Montanari 2011; Berthier et al. 2017)."""
 
-import math
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from unrolled_vamp.core.checks import check_count
-from unrolled_vamp.core.tensors import seeded
-from unrolled_vamp.theory.evolution.gaussian_process import GaussianProcess
-from unrolled_vamp.theory.general import arguments
-from unrolled_vamp.theory.general.functions import Functions, UserFunctions
-from unrolled_vamp.theory.general.limit import GaussianLimit, GaussianLimits, Iterates
+from unrolled_vamp.core.tensors import full_precision, seeded
+from unrolled_vamp.theory.general.arguments import (
+    SAMPLES,
+    Function,
+    Functions,
+    UserFunctions,
+    operator_for,
+    real_vectors,
+    repeated,
+    side_information,
+)
+from unrolled_vamp.theory.general.limit import (
+    GaussianLimit,
+    GaussianLimits,
+    GaussianProcess,
+    Iterates,
+)
 
 
 class RectangularRecursion(nn.Module):
@@ -39,18 +50,9 @@ class RectangularRecursion(nn.Module):
 
     def forward(self, matrix: Any, start: Any, side_p: Any = None, side_q: Any = None) -> Iterates:
         """The iterates p¹ … p^depth and q⁰ … q^(depth−1), from p⁰ = ``start``."""
-        p = arguments.vector(start)
-        side_p, side_q = arguments.side_information((side_p, side_q))
-        multiply, transpose, rows, _ = arguments.products(matrix, p, square=False)
-        ps, qs, g = [], [], p.new_zeros(())
-        for k in range(self.depth):
-            e, slope = self.e(k, p, side_p)
-            q = multiply(e) - slope.sum(-1, keepdim=True) / rows * g
-            g, slope = self.g(k, q, side_q)
-            p = transpose(g) - arguments.signal_mean(slope) * e
-            ps.append(p)
-            qs.append(q)
-        return Iterates(torch.stack(ps), torch.stack(qs))
+        p = real_vectors("start", start)
+        operator = operator_for(matrix, p, square=False)
+        return self._iterate(operator, operator.adjoint, p, (side_p, side_q), onsager=True)
 
     def state_evolution(
         self,
@@ -59,22 +61,31 @@ class RectangularRecursion(nn.Module):
         side_p: Any = None,
         side_q: Any = None,
         *,
-        samples: int = arguments.SAMPLES,
+        samples: int = SAMPLES,
         seed: int = 0,
     ) -> GaussianLimits:
         """The laws of both sequences for a matrix of ``rows`` × len(start).
 
         Expectations are means over ``samples`` draws, so they err by about 1/√samples.
         """
-        rows = check_count("rows", rows, high=2**26)
-        p = arguments.repeated(start, samples)
-        side_p, side_q = arguments.side_information((side_p, side_q))
-        generator = seeded(seed, "state evolution")
-        to_q, to_p, ps, qs = GaussianProcess(generator), GaussianProcess(generator), [], []
-        for k in range(self.depth):
-            e = self.e(k, p, side_p)[0]
-            q = to_q(e * math.sqrt(p.shape[-1] / rows), p.new_empty(*p.shape[:-1], rows))
-            p = to_p(self.g(k, q, side_q)[0], p)
-            ps.append(p)
-            qs.append(q)
-        return GaussianLimits(GaussianLimit(torch.stack(ps)), GaussianLimit(torch.stack(qs)))
+        rows, p = check_count("rows", rows, high=2**26), repeated(start, samples)
+        generator, columns = seeded(seed, "state evolution"), p.shape[-1]
+        to_q = GaussianProcess(generator, rows, gain=columns / rows)
+        to_p = GaussianProcess(generator, columns)
+        iterates = self._iterate(to_q, to_p, p, (side_p, side_q), onsager=False)
+        return GaussianLimits(*map(GaussianLimit, iterates))
+
+    def _iterate(
+        self, multiply: Function, transpose: Function, p: Tensor, sides: Any, onsager: bool
+    ) -> Iterates:
+        """The limit is the same recursion, with Gaussians for the products and no Onsager terms."""
+        (side_p, side_q), iterates, g = side_information(sides), [], p.new_zeros(1)
+        with full_precision(p):
+            for k in range(self.depth):
+                e, slope = self.e(k, p, side_p)
+                # g has M entries, except at k = 0, where it is zero.
+                q = multiply(e) - onsager * slope.sum(-1, keepdim=True) / g.shape[-1] * g
+                g, slope = self.g(k, q, side_q)
+                p = transpose(g) - onsager * slope.mean(-1, keepdim=True) * e
+                iterates.append((p, q))
+        return Iterates(*map(torch.stack, zip(*iterates, strict=True)))

@@ -1,26 +1,24 @@
-"""VAMP and AMP written as general recursions, and the rectangular one as a symmetric one."""
+"""VAMP and AMP as cases of the general recursions, and one recursion as a case of another."""
 
 import math
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError, OutsideTheory
 from unrolled_vamp.core.messages import Message
-from unrolled_vamp.core.tensors import TensorLike, abs2, seeded
+from unrolled_vamp.core.tensors import TensorLike, abs2, as_tensor, full_precision, seeded
 from unrolled_vamp.layers.amp import AMPLayer, amp_step
 from unrolled_vamp.layers.vamp import VAMPLayer
 from unrolled_vamp.networks.amp import AMP
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.networks.vamp import VAMP
+from unrolled_vamp.operators.base import Problem
 from unrolled_vamp.operators.matrices.dense import Dense
-from unrolled_vamp.operators.spectral import SpectralOperator
-from unrolled_vamp.theory.baselines import dense_matrix
-from unrolled_vamp.theory.general import arguments
+from unrolled_vamp.theory.general.arguments import operator_for, real_vectors
 from unrolled_vamp.theory.general.orthogonal import OrthogonalRecursion
 from unrolled_vamp.theory.general.rectangular import RectangularRecursion
 from unrolled_vamp.theory.general.symmetric import SymmetricRecursion
@@ -38,7 +36,7 @@ class Reduction(NamedTuple):
         return self.recursion(self.matrix, *self.arguments)
 
     def state_evolution(self, **options: int) -> Any:
-        """Their Gaussian limit."""
+        """The Gaussian limit of the iterates. The options are ``samples`` and ``seed``."""
         rows = (len(self.matrix),) if isinstance(self.recursion, RectangularRecursion) else ()
         return self.recursion.state_evolution(*rows, *self.arguments, **options)
 
@@ -55,32 +53,33 @@ def vamp_as_orthogonal(net: VAMP, x: TensorLike, noise: TensorLike) -> Reduction
     >>> torch.allclose(x + p, net.trace(net.operator(x) + noise).messages)
     True
     """
-    x, noise = _problem(net, VAMPLayer, x, noise)
-    operator = net.operator
-    if not isinstance(operator, Dense):
+    x, noise = _checked(net, VAMPLayer, x, noise)
+    if not isinstance(operator := net.operator, Dense):
         raise InputError("The reduction needs a network with a dense matrix of its own.")
-    measurement = net.make_problem(operator(x) + noise)
-    first = net.start(measurement).message
+    problem = net.make_problem(operator(x) + noise)
+    first = net.start(problem).message
     assert first is not None
-    seen = operator.right.value.T
-    unseen = torch.linalg.qr(seen, mode="complete").Q[:, seen.shape[1] :]
-    padding = (0, unseen.shape[1])
+    # V is completed to a square matrix by a basis of the null space, where s and ξ are zero.
+    right = operator.right.value.T
+    null_space = torch.linalg.qr(right, mode="complete").Q[:, right.shape[1] :]
+    padding = (0, null_space.shape[1])
     side_q = pad(operator.rotate(noise), padding), pad(operator.singular_values.value, padding)
-    f_p, f_q = [], []
-    for layer in net.layers:
-        assert isinstance(layer, VAMPLayer)
-        f_p.append(partial(_denoised_error, layer.denoiser))
-        assumed = _assumed_noise(layer, operator, measurement.noise_variance)
-        f_q.append(partial(_lmmse_error, pad(assumed, padding, value=1.0)))
-    recursion = OrthogonalRecursion(f_p, f_q, net.depth, first="q")
-    start = first.value - x, x, side_q, 1 / first.variance
-    return Reduction(recursion, torch.cat([seen, unseen], 1), start)
+    f_p = [partial(_denoiser_error, layer.get_submodule("denoiser")) for layer in net.layers]
+    f_q = [
+        partial(_lmmse_error, pad(_assumed_noise(layer, operator, problem), padding, value=1.0))
+        for layer in net.layers
+    ]
+    return Reduction(
+        OrthogonalRecursion(f_p, f_q, net.depth, first="q"),
+        torch.cat([right, null_space], 1),
+        (first.value - x, x, side_q, 1 / first.variance),
+    )
 
 
 def amp_as_rectangular(net: AMP, x: TensorLike, noise: TensorLike) -> Reduction:
     """AMP on y = A x + ``noise`` as the rectangular recursion: pᵏ⁺¹ = x − rᵏ and qᵏ = w − zᵏ.
 
-    g(q) = q − w, e₀ = −x and eₖ(p) = ηₖ₋₁(x − p) − x. Each η keeps the variance that it was told
+    g(q) = q − w, e₀ = −x and eₖ(p) = ηₖ₋₁(x − p) − x. Each η keeps the variance that it was given
     in this run, and A and w are first scaled as AMP scales them.
 
     >>> from unrolled_vamp import BernoulliGaussian, IIDGaussian
@@ -90,21 +89,20 @@ def amp_as_rectangular(net: AMP, x: TensorLike, noise: TensorLike) -> Reduction:
     >>> torch.allclose(x - p, net.trace(net.operator(x) + noise).messages)
     True
     """
-    x, noise = _problem(net, AMPLayer, x, noise)
+    x, noise = _checked(net, AMPLayer, x, noise)
     operator = net.operator_for(None)
     states = net.trace(operator(x) + noise).states
 
     def error(k: int, p: Tensor, x: Tensor) -> Tensor:
         if k == 0:
             return -x
-        denoiser, variance = net.layers[k - 1].denoiser, states[k - 1].noisy.variance
-        assert isinstance(denoiser, Denoiser)
-        return _denoised_error(denoiser, -p, x, 1 / variance)
+        denoiser = net.layers[k - 1].get_submodule("denoiser")
+        return _denoiser_error(denoiser, -p, x, 1 / states[k - 1].noisy.variance)
 
     errors = [partial(error, k) for k in range(net.depth)]
     recursion = RectangularRecursion(errors, lambda q, w: q - w, net.depth)
     scale = amp_step(operator, x).sqrt()
-    return Reduction(recursion, scale * dense_matrix(operator), (0 * x, x, scale * noise))
+    return Reduction(recursion, scale * as_tensor(operator), (0 * x, x, scale * noise))
 
 
 def rectangular_as_symmetric(
@@ -127,39 +125,38 @@ def rectangular_as_symmetric(
     >>> torch.allclose(u[1::2, 3:], recursion(matrix, start).p)
     True
     """
-    p = arguments.vector(start)
-    _, transpose, rows, columns = arguments.products(matrix, p, square=False)
-    size = rows + columns
+    p = real_vectors("start", start)
+    operator = operator_for(matrix, p, square=False)
+    with full_precision(p):
+        entries = operator.adjoint(torch.eye(operator.rows).to(p))
+    (rows, columns), size = entries.shape, sum(entries.shape)
     noise = torch.randn(size, size, generator=seeded(seed, "GOE blocks"), dtype=p.dtype)
     blocks = (noise + noise.T).to(p.device) / math.sqrt(2 * rows)
-    blocks[:rows, rows:] = transpose(torch.eye(rows).to(p))
-    blocks[rows:, :rows] = blocks[:rows, rows:].T.clone()
+    blocks[:rows, rows:], blocks[rows:, :rows] = entries, entries.T
 
     def f(step: int, u: Tensor, sides: tuple[Any, Any]) -> Tensor:
-        k, top = divmod(step, 2)
-        if top:
-            value = pad(recursion.g.value(k, u[..., :rows], sides[1]), (0, columns))
-        else:
-            value = pad(recursion.e.value(k, u[..., rows:], sides[0]), (rows, 0))
-        return math.sqrt(size / rows) * value
+        k, is_top = divmod(step, 2)
+        if is_top:
+            return scale * pad(recursion.g.value(k, u[..., :rows], sides[1]), (0, columns))
+        return scale * pad(recursion.e.value(k, u[..., rows:], sides[0]), (rows, 0))
 
-    depth = 2 * recursion.depth
+    depth, scale = 2 * recursion.depth, math.sqrt(size / rows)
     symmetric = SymmetricRecursion([partial(f, step) for step in range(depth)], depth)
-    start_and_sides = pad(p, (rows, 0)), (side_p, side_q)
-    return Reduction(symmetric, math.sqrt(rows / size) * blocks, start_and_sides)
+    return Reduction(symmetric, blocks / scale, (pad(p, (rows, 0)), (side_p, side_q)))
 
 
-def _problem(net: Network, kind: type, x: TensorLike, noise: TensorLike) -> tuple[Tensor, Tensor]:
+def _checked(net: Network, kind: type, x: TensorLike, noise: TensorLike) -> tuple[Tensor, Tensor]:
+    """x and the noise in double precision, if the network is the textbook algorithm."""
     extras = ("final_lmmse", "measure_variance", "self_tuning", "likelihood")
     is_plain = not (any(getattr(net, name, None) for name in extras) or net.outside_theory())
-    for layer in net.layers:
-        if not (is_plain and type(layer) is kind and net.denoiser.separable) or layer.mixes_layers:
-            raise OutsideTheory(
-                f"The reduction covers {kind.__name__}s with separable denoisers, and no damping, "
-                "learned matrices, measured variances, tuning, likelihood or final stage."
-            )
+    is_plain = is_plain and all(type(each) is kind and not each.mixes_layers for each in net.layers)
+    if not (is_plain and net.denoiser.separable):
+        raise OutsideTheory(
+            f"The reduction covers {kind.__name__}s with separable denoisers, and no damping, "
+            "learned matrices, measured variances, tuning, likelihood or final stage."
+        )
     operator = net.operator_for(None)
-    x, noise = arguments.vector(x, "x").double(), arguments.vector(noise, "noise").double()
+    x, noise = real_vectors("x", x).double(), real_vectors("noise", noise).double()
     if operator.is_complex or (x.shape, noise.shape) != ((operator.columns,), (operator.rows,)):
         raise InputError(
             f"The reduction needs a real matrix, one x of {operator.columns} entries and one noise "
@@ -168,14 +165,15 @@ def _problem(net: Network, kind: type, x: TensorLike, noise: TensorLike) -> tupl
     return x, noise
 
 
-def _assumed_noise(layer: VAMPLayer, operator: SpectralOperator, variance: Tensor) -> Tensor:
-    noise = (variance * (1 if layer.lmmse.noise is None else layer.lmmse.noise.value)).expand(
-        operator.singular_values.shape
-    )
-    return noise if layer.lmmse.gains is None else noise * layer.lmmse.gains(operator, noise)
+def _assumed_noise(layer: nn.Module, operator: Dense, problem: Problem) -> Tensor:
+    """The σ² that this layer's LMMSE stage assumes in each mode, with its learned factors."""
+    assert isinstance(layer, VAMPLayer)
+    stage, noise = layer.lmmse, problem.noise_variance.expand(operator.singular_values.shape)
+    noise = noise if stage.noise is None else noise * stage.noise.value
+    return noise if stage.gains is None else noise * stage.gains(operator, noise)
 
 
-def _denoised_error(denoiser: Denoiser, p: Tensor, x: Tensor, precision: Tensor) -> Tensor:
+def _denoiser_error(denoiser: nn.Module, p: Tensor, x: Tensor, precision: Tensor) -> Tensor:
     return denoiser(Message(p + x, 1 / precision)).value - x
 
 

@@ -1,4 +1,4 @@
-"""What each iteration adds to those before it, and when to stop (Cademartori and Rush)."""
+"""Covariances across iterations, their innovations, and Cademartori and Rush's stopping rule."""
 
 import torch
 from torch import Tensor
@@ -6,6 +6,13 @@ from torch import Tensor
 from unrolled_vamp.core.checks import check_finite, check_positive
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.tensors import TensorLike
+
+
+def second_moments(iterates: Tensor) -> Tensor:
+    """The (depth, depth) matrix of ⟨Re(aⱼ* aₖ)⟩, averaged over all later axes of ``iterates``."""
+    rows = iterates.flatten(1)
+    moments = (rows.conj() @ rows.T).real / rows.shape[1]
+    return (moments + moments.T) / 2
 
 
 def innovation_variances(covariance: TensorLike) -> Tensor:
@@ -27,7 +34,7 @@ def innovation_variances(covariance: TensorLike) -> Tensor:
 
 
 def stopping_depth(*covariances: TensorLike, tolerance: float) -> int | None:
-    """The first iteration, counted from 1, whose error is small or that adds nothing new.
+    """The first iteration, counted from 1, whose variance or innovation is small.
 
     The rule fires when a variance τₖ or an innovation variance ρₖ of any of the ``covariances``
     is below ``tolerance``. Returns None if it never does.
@@ -36,14 +43,17 @@ def stopping_depth(*covariances: TensorLike, tolerance: float) -> int | None:
     2
     """
     tolerance = check_positive("tolerance", tolerance)
-    # ρₖ ≤ τₖ, so the innovations decide alone.
+    # Since ρₖ ≤ τₖ, it is enough to test the innovations.
     innovations = [_cholesky_diagonal(covariance)[0].tolist() for covariance in covariances]
     fired = (k for rho in innovations for k, value in enumerate(rho, 1) if value < tolerance)
     return min(fired, default=None)
 
 
 def _cholesky_diagonal(values: TensorLike) -> tuple[Tensor, int]:
-    """The squared diagonal, zero from the first singular iterate on, and the count before it."""
+    """The squared diagonal of the Cholesky factor, and the number of independent iterates.
+
+    The diagonal is set to zero from the first iterate that is a combination of the earlier ones.
+    """
     covariance = check_finite("The covariance", values).double()
     if covariance.ndim != 2 or len(covariance) != covariance.shape[1]:
         raise InputError(f"A covariance must be square, not of shape {tuple(covariance.shape)}.")
@@ -51,8 +61,7 @@ def _cholesky_diagonal(values: TensorLike) -> tuple[Tensor, int]:
         raise InputError("A covariance must be symmetric, and this one is not.")
     factor, failed_at = torch.linalg.cholesky_ex(covariance)
     variances = factor.diagonal().square()
-    regular = variances > 1e-10 * covariance.diagonal()  # anything less is rounding
-    if failed_at > 0:
-        regular[int(failed_at) - 1] = False
-    regular = regular.cumprod(0).bool()
+    # A relative innovation under 1e-10 is rounding error. LAPACK counts the failed row from 1.
+    rows = torch.arange(1, len(variances) + 1, device=variances.device)
+    regular = ((variances > 1e-10 * covariance.diagonal()) & (rows != failed_at)).cumprod(0).bool()
     return variances.where(regular, 0), int(regular.sum())
