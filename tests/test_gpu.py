@@ -72,3 +72,10 @@ def test_commands_take_the_device(command, tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match="0"):
         main([*command.split(), "--device", "cuda"])
     assert torch.cuda.max_memory_allocated() > resting + 10_000
+
+
+@needs_cuda
+def test_a_scanner_follows_the_device_of_its_data():
+    assert uvamp.Radon((8, 8), torch.arange(0, 180, 20).cuda())(torch.ones(8, 8).cuda()).is_cuda
+    kspace = torch.randn(2, 32, 32, generator=torch.Generator().manual_seed(0)).cuda()
+    assert all(field.is_cuda for field in uvamp.whiten_coils(kspace, np.ones((2, 32, 32))))

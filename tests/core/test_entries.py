@@ -1,3 +1,4 @@
+from collections import deque
 from decimal import Decimal
 
 import numpy as np
@@ -11,11 +12,24 @@ from unrolled_vamp.training import SignalData
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*MaskedTensor")
 
+
+class Variable:
+    """Reads as a masked array, as a netCDF variable does."""
+
+    def __init__(self, values):
+        self.values = values
+
+    def __array__(self, dtype=None, copy=None):
+        return self.values
+
+
 VALUES = np.array([[1.0, -999.0], [3.0, 4.0]])
 MASKED = {
     "NumPy": lambda marker: np.ma.masked_equal(VALUES, marker),
     "list": lambda marker: list(np.ma.masked_equal(VALUES, marker)),
     "nested": lambda marker: [list(row) for row in np.ma.masked_equal(VALUES, marker)],
+    "deque": lambda marker: deque(np.ma.masked_equal(VALUES, marker)),
+    "variable": lambda marker: Variable(np.ma.masked_equal(VALUES, marker)),
     "torch": lambda marker: torch.masked.masked_tensor(
         torch.tensor(VALUES), torch.tensor(VALUES) != marker
     ),

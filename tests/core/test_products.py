@@ -26,3 +26,14 @@ def test_onednn_is_not_used_where_it_would_round():
         assert not tensors._suits_onednn(torch.ones(100, 200), torch.ones(200, 200))
     finally:
         convolutions.fp32_precision = before
+
+
+def test_the_choice_of_onednn_does_not_restrict_a_dynamic_batch(monkeypatch):
+    monkeypatch.setattr(tensors, "_PREFERS_ONEDNN", True)
+    generator = torch.Generator().manual_seed(0)
+    rows, matrix = (torch.randn(n, 200, generator=generator) for n in (8, 200))
+    torch._dynamo.mark_dynamic(rows, 0, min=2, max=1024)
+    product = torch.compile(tensors.matmul, backend="eager", fullgraph=True)
+    torch.testing.assert_close(product(rows, matrix), rows @ matrix)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        torch.testing.assert_close(product(matrix.clone(), matrix), matrix @ matrix)

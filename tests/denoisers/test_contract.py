@@ -112,3 +112,28 @@ def test_a_users_module_shares_nothing_across_the_batch():
     torch.testing.assert_close(net(y)[0], net(y[0]))
     with pytest.raises(uvamp.InputError, match="weights are"):
         net(y.float())
+
+
+ROTATION = uvamp.RowOrthogonal(8, 8).sample()
+OF_LENGTH_8 = [
+    *SEPARABLE,
+    uvamp.WaveletShrinkage(),
+    uvamp.TransformedPrior(SPARSE, torch.zeros(8), ROTATION),
+    uvamp.VectorMixture([1, 1], ROTATION[:2], ROTATION.view(2, 4, 8), torch.ones(2, 4), [0.1, 0.2]),
+    uvamp.ModuleDenoiser(lambda r: r.view(len(r), -1) @ ROTATION.to(r)),
+]
+
+
+@pytest.mark.parametrize("denoiser", OF_LENGTH_8, ids=name)
+def test_an_empty_batch_gives_an_empty_estimate(denoiser):
+    value, divergence = denoiser(uvamp.Message(torch.zeros(0, 8), torch.ones(0, 1)))
+    assert value.shape == (0, 8) and divergence.shape == (0, 1)
+
+
+@pytest.mark.parametrize("denoiser", OF_LENGTH_8, ids=name)
+def test_autocast_costs_no_precision(denoiser):
+    message = uvamp.Message(3 * ROTATION[:3].float(), torch.full((3, 1), 0.3))
+    with torch.autocast("cpu"):
+        found = denoiser(message), denoiser.denoise(message)
+    expected = denoiser(message), denoiser.denoise(message)
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-5)

@@ -90,15 +90,11 @@ def test_samples_have_the_posterior_that_it_claims(likelihood, dtype):
 @given(st.floats(-1e9, 1e9), st.floats(0, np.inf), st.floats(1e-9, 1e9))
 def test_truncation_stays_inside_with_finite_gradients(lower, width, deviation):
     shift, scale = double(0.0).requires_grad_(), double(deviation).requires_grad_()
-    result = truncate(lower + shift, lower + width + shift, scale)
+    mean, variance, _ = truncate(lower + shift, lower + width + shift, scale)
     slack = 1e-6 * (1 + abs(lower) / deviation)
-    assert lower / deviation - slack <= result.mean <= (lower + width) / deviation + slack
-    assert 0 <= result.variance <= 1
-    assert (
-        torch.cat(torch.autograd.grad(result.mean + result.variance, (shift, scale)))
-        .isfinite()
-        .all()
-    )
+    assert lower / deviation - slack <= mean <= (lower + width) / deviation + slack
+    assert 0 <= variance <= 1
+    assert torch.cat(torch.autograd.grad(mean + variance, (shift, scale))).isfinite().all()
 
 
 def test_the_best_steps_are_those_of_max():
@@ -111,7 +107,6 @@ def test_the_best_steps_are_those_of_max():
     [
         (uvamp.Sign(), [1, 0.3], "0.3 at index"),
         (uvamp.Sign(), [1, 0, -1], "all ±1 or all 0/1"),
-        (uvamp.Sign(), [1, np.nan], "nan"),
         (uvamp.Sign(), [1 + 1j, 1 + 2j], "both parts"),
         (uvamp.Quantizer(3, 0.5), [0, 7], r"levels\[codes\]"),
         (uvamp.Quantizer(3, 0.5), [0.25, 2.25], "-1.75 to 1.75"),
@@ -119,13 +114,43 @@ def test_the_best_steps_are_those_of_max():
         (uvamp.Logistic(), [0, 2], "all ±1 or all 0/1"),
         (uvamp.Poisson(), [3, -1], r"-1 at index \[1\], but counts are whole"),
         (uvamp.Poisson("identity"), [3, 0.5], "0.5 at index"),
-        (uvamp.Poisson(), [3, np.inf], "inf at index"),
         (uvamp.Poisson(), [3, 1j], "real"),
         (uvamp.Magnitude(), [1, -0.1], "at least 0"),
-        (uvamp.Magnitude(), [1, np.nan], "nan at index"),
         (uvamp.Magnitude(), [1, 1j], r"y.abs\(\)"),
     ],
 )
 def test_measurements_outside_the_alphabet(likelihood, y, words):
     with pytest.raises(uvamp.InputError, match=words):
         uvamp.GeneralizedVAMP(np.eye(len(y)), uvamp.Gaussian(), likelihood)(y)
+
+
+@pytest.mark.parametrize("self_tuning", [False, True])
+@pytest.mark.parametrize(
+    "likelihood",
+    [
+        uvamp.GaussianNoise(0.01),
+        uvamp.Outliers(0.01, 0.1, 1.0),
+        uvamp.Sign(),
+        uvamp.Quantizer(3, 0.5),
+        uvamp.Clipping(1.0),
+        uvamp.Logistic(),
+        uvamp.Poisson(),
+        uvamp.Poisson("identity"),
+        uvamp.Magnitude(1e-4),
+    ],
+    ids=lambda likelihood: type(likelihood).__name__,
+)
+@pytest.mark.filterwarnings("ignore:VAMP diverged")
+def test_signals_that_are_not_finite_leave_the_rest_of_the_batch_alone(likelihood, self_tuning):
+    prior, options = uvamp.Gaussian(), {"likelihood": likelihood, "self_tuning": self_tuning}
+    net = uvamp.VAMP(uvamp.IIDGaussian(40, 10), prior, depth=3, **options)
+    y = likelihood.sample(net.operator(prior.sample((4, 10), 0, torch.float64)), generator=1)
+    expected = net(y[:2])
+    y[2, 5], y[3, 0] = np.nan, np.inf
+    estimate = net(y)
+    torch.testing.assert_close(estimate[:2], expected)
+    assert estimate[2:].isnan().all()
+    assert net(y[:0]).shape == (0, 10)
+    expected = net(y[:2].float())
+    with torch.autocast("cpu"):
+        assert torch.equal(net(y[:2].float()), expected)

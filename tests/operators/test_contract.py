@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from scipy.sparse.linalg import aslinearoperator
 
 import unrolled_vamp as uvamp
 from unrolled_vamp.core.registry import registered_types
@@ -115,3 +116,38 @@ def test_precision_follows_the_input_and_survives_a_checkpoint(operator, tmp_pat
         y = operator(normal(2, *operator.input_shape, dtype=dtype))
         assert y.real.dtype == net(y).real.dtype == dtype
         torch.testing.assert_close(uvamp.load(tmp_path)(y), net(y))
+
+
+UNREGISTERED = {
+    "real dense": lambda: uvamp.RealDense(COMPLEX),
+    "lazy": lambda: uvamp.LazyHaar(WIDE[0].abs(), 12),
+    "functions": lambda: uvamp.MatrixFree(lambda x: x.view(len(x), -1) @ WIDE.T.to(x), shape=9),
+    "SciPy": lambda: uvamp.MatrixFree.wrap(aslinearoperator(WIDE.numpy())),
+    "complex functions": lambda: uvamp.MatrixFree(torch.fft.fft, shape=6, dtype=torch.float32),
+}
+EVERY = OPERATORS | UNREGISTERED
+
+
+@pytest.mark.parametrize("make", EVERY.values(), ids=EVERY)
+def test_an_empty_batch_gives_an_empty_estimate(make):
+    operator = make()
+    y = operator(torch.zeros(0, *operator.input_shape))
+    assert y.shape == (0, *operator.output_shape)
+    assert y.dtype == operator(torch.zeros(operator.input_shape)).dtype
+    estimate = uvamp.VAMP(operator, uvamp.Gaussian(), 0.1, 2)(y)
+    assert estimate.shape == operator.adjoint(y).shape == (0, *operator.input_shape)
+
+
+@pytest.mark.parametrize("make", EVERY.values(), ids=EVERY)
+def test_autocast_costs_no_precision(make):
+    def results():
+        operator = make()
+        x = torch.randn(2, *operator.input_shape, generator=torch.Generator().manual_seed(0))
+        y, ones = operator(x), torch.ones(2, 1)
+        r = operator.adjoint(y)
+        message = uvamp.Message(r, operator.per_signal(ones), operator.groups)
+        return y, r, operator.energy(x), *operator.solve(message, operator.prepare(y), ones)
+
+    with torch.autocast("cpu"):
+        found = results()
+    torch.testing.assert_close(found, results(), rtol=1e-4, atol=1e-4)

@@ -127,10 +127,10 @@ def test_lazy_and_dense_runs_agree_and_a_planted_error_is_caught(is_vamp, monkey
         return stats.ks_2samp(dense, errors(net, lazy, seed=2)).pvalue
 
     def unconditioned(self, direction, adjoint):
-        length = self.tables(adjoint)[1].length
+        length = self.known[adjoint][1].length
         return self._normal(length, direction.device) / self.rows**0.5
 
     assert p_value() > 0.01
-    for kind in (conditioning.HaarMatrix, conditioning.GaussianMatrix):
+    for kind in (conditioning.HaarMatrix, LazyGaussian):
         monkeypatch.setattr(kind, "draw_image", unconditioned)
     assert p_value() < 1e-6

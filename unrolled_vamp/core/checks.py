@@ -5,12 +5,13 @@ import numbers
 from collections.abc import Collection
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from unrolled_vamp.core.entries import MAX_MATRIX_ENTRIES as MAX_MATRIX_ENTRIES
 from unrolled_vamp.core.entries import check_size
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.tensors import as_tensor, is_concrete
+from unrolled_vamp.core.tensors import as_tensor, is_concrete, needs_gradient
 
 
 def check_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
@@ -45,7 +46,7 @@ def check_count(name: str, value: Any, low: int = 1, high: int = 2**31) -> int:
 
 
 def check_flag(name: str, value: Any) -> bool:
-    """True or False. Any text would count as true."""
+    """True or False. Text is refused, because even the word 'false' would count as true."""
     if value not in (True, False):
         raise InputError(f"{name} must be True or False, not {value!r}.")
     return bool(value)
@@ -63,7 +64,7 @@ def check_interval(name: str, value: Any, high: float = math.inf) -> tuple[float
 
 
 def check_names(name: str, value: Any, known: Collection[str]) -> tuple[str, ...]:
-    """One or several of the known names, in their known order."""
+    """One or several of the ``known`` names, as a tuple in the order of ``known``."""
     chosen = [value] if isinstance(value, str) or not isinstance(value, Collection) else value
     for item in chosen:
         if not isinstance(item, str) or item not in known:
@@ -74,10 +75,32 @@ def check_names(name: str, value: Any, known: Collection[str]) -> tuple[str, ...
 def check_finite(name: str, array: Any) -> Tensor:
     """A tensor with no NaN and no infinity."""
     tensor = as_tensor(array, name)
-    # A finite sum settles it in one pass, with no array of flags.
+    # If the sum is finite then every entry is, and a sum is much faster than a test of each.
     if is_concrete(tensor) and not (tensor.detach().sum().isfinite() or tensor.isfinite().all()):
         place = (~tensor.isfinite()).nonzero()[0].tolist()
         raise InputError(f"{name} holds {tensor[tuple(place)].item()} at index {place}.")
+    return tensor
+
+
+def check_nonzero(name: str, array: Any) -> Tensor:
+    """The finite entries of a measurement operator, which must not all be zero."""
+    tensor = check_finite(name, array)
+    if not tensor.any():
+        raise InputError(f"{name} is all zero, so y says nothing about x.")
+    return tensor
+
+
+def check_detached(name: str, array: Any) -> Tensor:
+    """A tensor in which no derivative is wanted, for an operator that keeps a fixed copy of it."""
+    tensor = as_tensor(array, name)
+    if needs_gradient(tensor) or (
+        getattr(array, "has_gradient", False) and torch.is_grad_enabled()
+    ):
+        raise InputError(
+            f"{name} requires a gradient, but this operator keeps a fixed copy that no gradient "
+            "can reach. To hold it fixed, call .detach() on it. To learn it, give the network a "
+            "dense tensor as its matrix, or write the product as a function for MatrixFree."
+        )
     return tensor
 
 
@@ -92,7 +115,7 @@ def check_vector(name: str, array: Any, low: float = -math.inf) -> Tensor:
 
 
 def check_matrix_size(rows: Any, columns: Any) -> tuple[int, int]:
-    """The shape of a matrix that may be formed."""
+    """The shape of a matrix that is small enough to form."""
     rows, columns = check_count("rows", rows), check_count("columns", columns)
     check_size((rows, columns))
     return rows, columns
@@ -104,7 +127,9 @@ def check_matrix(array: Any) -> Tensor:
     if matrix.ndim != 2 or matrix.numel() == 0:
         raise InputError(f"The matrix A must have shape (M, N), not {tuple(matrix.shape)}.")
     check_matrix_size(*matrix.shape)
-    matrix = check_finite("The matrix A", matrix)
-    if not matrix.any():
-        raise InputError("The matrix A is all zero, so y says nothing about x.")
-    return matrix
+    return check_nonzero("The matrix A", matrix)
+
+
+def check_fixed_matrix(array: Any) -> Tensor:
+    """As :func:`check_matrix`, for an operator that cannot pass a gradient on to the matrix."""
+    return check_matrix(check_detached("The matrix A", array))

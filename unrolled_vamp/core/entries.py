@@ -1,8 +1,12 @@
-"""The numbers in what users pass for an array. Other libraries are known by their interfaces."""
+"""Conversion of whatever a user passes as an array into a plain tensor.
 
+Arrays of other libraries are recognized by their methods, so that none of them has to be imported.
+"""
+
+import contextlib
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,14 +14,17 @@ import torch
 from torch import Tensor
 from torch.masked import MaskedTensor
 
+from unrolled_vamp.core.chunks import chunks
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.forming import form_linear_operator, form_operator
 
-MAX_MATRIX_ENTRIES = 2**28
+MAX_MATRIX_ENTRIES = 2**28  # 2 GiB in double precision
+
+Map = Callable[[Tensor], Tensor]
+"""A function from a batch of signals to a batch of signals."""
 
 
 def entries(array: Any, name: str) -> Tensor:
-    """A plain, dense tensor of any dtype."""
+    """The array as a dense tensor of any dtype. ``name`` is what error messages call it."""
     if isinstance(array, Tensor) and not isinstance(array, MaskedTensor):
         if array.layout == torch.strided:
             return array
@@ -34,19 +41,20 @@ def entries(array: Any, name: str) -> Tensor:
         array = array.toarray()
     elif hasattr(array, "matvec"):  # A LinearOperator of SciPy or PyLops
         check_size(array.shape)
-        return form_linear_operator(array)
+        return _scipy_operator_matrix(array)
     elif hasattr(array, "adjoint_product"):  # One of our operators
         check_size((array.rows, array.columns))
-        return form_operator(array, name)
+        return _operator_matrix(array, name)
     elif hasattr(array, "sample") and hasattr(array, "spectrum"):  # One of our ensembles
         return array.sample()
     try:
         values = _numbers(array)
-        return torch.from_numpy(values.astype(values.dtype.newbyteorder("="), order="C"))
     except (TypeError, ValueError) as error:
         raise InputError(
             f"{name} must be a rectangular array of numbers, not this {type(array).__name__}."
         ) from error
+    check_unmasked(values, name)  # A netCDF variable shows its mask only once it has been read.
+    return torch.from_numpy(np.array(values, values.dtype.newbyteorder("="), order="C"))
 
 
 def check_size(shape: Sequence[int]) -> None:
@@ -68,17 +76,19 @@ def check_unmasked(array: Any, name: str) -> None:
 
 
 def _has_masked_entries(array: Any) -> bool:
-    if isinstance(array, list | tuple):
-        is_plain = set(map(type, array)) <= {float, int, complex}  # Far faster than a call each.
+    if isinstance(array, np.ndarray):
+        holds_objects = array.dtype == object
+        return np.ma.is_masked(array) or (holds_objects and _has_masked_entries(list(array.flat)))
+    if isinstance(array, Sequence) and not isinstance(array, str | memoryview):
+        # Comparing the types first is much faster than a recursive call for each number.
+        is_plain = set(map(type, array)) <= {float, int, complex}
         return not is_plain and any(map(_has_masked_entries, array))
-    if isinstance(array, MaskedTensor):
-        return not array.get_mask().to_dense().all()
-    return isinstance(array, np.ma.MaskedArray) and np.ma.is_masked(array)
+    return isinstance(array, MaskedTensor) and not array.get_mask().to_dense().all()
 
 
 def _numbers(array: Any) -> np.ndarray:
-    """NumPy's view of it. Objects, which a frame of mixed columns gives, are read as numbers."""
-    values = np.asarray(array)
+    """The array in NumPy, with its mask if it has one. Python objects are read as numbers."""
+    values = np.asanyarray(array)
     if values.dtype == object:
         if any(item is None or isinstance(item, str | bytes) for item in values.flat):
             raise TypeError("text or None")
@@ -91,7 +101,7 @@ def _numbers(array: Any) -> np.ndarray:
 
 
 def _frame_numbers(table: Any, name: str) -> np.ndarray:
-    """A pandas frame or series. Its columns may be boolean, nullable, categorical or sparse."""
+    """The numbers in a pandas frame or series, also of boolean, nullable or sparse columns."""
     if table.size == 0:
         return np.empty(table.shape)
     if table.ndim == 2:
@@ -111,3 +121,74 @@ def _frame_numbers(table: Any, name: str) -> np.ndarray:
         raise InputError(
             f"{label} holds {table.dtype} values, not numbers. Drop it, or convert it."
         ) from None
+
+
+def _operator_matrix(operator: Any, name: str) -> Tensor:
+    """The (M, N) matrix of one of this library's operators, in double precision."""
+    if operator.batch_shape:
+        raise InputError(f"{name} holds one matrix for each signal, but this takes one for all.")
+
+    def flat(product: Map, shape: tuple[int, ...]) -> Map:
+        return lambda rows: product(rows.to(operator.device).unflatten(1, shape)).flatten(1)
+
+    forward = flat(operator.product, operator.input_shape)
+    adjoint = flat(operator.adjoint_product, operator.output_shape)
+    return _form_matrix(forward, adjoint, math.prod(operator.output_shape), operator.columns)
+
+
+def _scipy_operator_matrix(operator: Any) -> Tensor:
+    """The matrix of a SciPy or PyLops ``LinearOperator``, in the operator's precision."""
+    dtype = torch.complex128 if np.issubdtype(operator.dtype, np.complexfloating) else torch.float64
+    matrix = _form_matrix(
+        lambda x: apply_to_rows(operator.matvec, x.to(dtype)),
+        lambda y: apply_to_rows(operator.rmatvec, y.to(dtype)),
+        *operator.shape,
+    )
+    if operator.dtype in (np.float32, np.complex64):
+        return matrix.to(torch.complex64 if matrix.is_complex() else torch.float32)
+    return matrix
+
+
+def apply_to_rows(function: Callable[[np.ndarray], np.ndarray], rows: Tensor) -> Tensor:
+    """Apply a NumPy function of one vector, such as ``matvec``, to each row of a 2-D tensor.
+
+    SciPy's ``matmat`` would hand the user's function an (N, 1) column, for which many functions
+    silently give a wrong result. The function may overwrite its input or reuse its output.
+    """
+    results = [function(row).flatten() for row in rows.numpy(force=True).copy()]
+    return entries(results, "The operator's output")
+
+
+@torch.no_grad()
+def _form_matrix(forward: Map, adjoint: Map, rows: int, columns: int) -> Tensor:
+    """The matrix of a linear map on flat vectors, from its products with unit vectors.
+
+    A wide matrix takes fewer products row by row, through the adjoint. But the adjoint may be
+    missing, or may drop the imaginary part, so the result is tested on a random vector. If it
+    fails, the matrix is formed column by column.
+    """
+    probe = torch.randn(1, columns, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    expected, matrix = forward(probe), None
+
+    def fits(found: Tensor, tolerance: float) -> bool:
+        error = (probe.to(found) @ found.T - expected).norm()
+        return not error > tolerance * expected.norm()
+
+    if rows < columns:
+        with contextlib.suppress(NotImplementedError):
+            matrix = _unit_responses(adjoint, rows, columns).conj().resolve_conj()
+    if matrix is None or not fits(matrix, 1e-5):
+        matrix = _unit_responses(forward, columns, rows).T
+        if not fits(matrix, 1e-2):
+            raise InputError("The operator is not linear: A (a + b) is not A a + A b.")
+    # A fast transform leaves rounding errors in a column that should be exactly zero.
+    lengths = torch.linalg.vector_norm(matrix, dim=0)
+    return matrix.masked_fill_(lengths < 16 * torch.finfo(lengths.dtype).eps * lengths.norm(), 0)
+
+
+def _unit_responses(product: Map, length: int, other_length: int) -> Tensor:
+    """The products with all unit vectors of this length, one in each row."""
+    places = torch.arange(length)
+    batches = chunks(places, max(length, other_length))
+    responses = torch.cat([product((places == some[:, None]).double()) for some in batches])
+    return responses.to(torch.promote_types(responses.dtype, torch.float64))

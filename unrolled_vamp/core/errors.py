@@ -1,4 +1,7 @@
-"""The errors that a user can mend. Numerical trouble is not among them: it is a trace's flags."""
+"""The errors that a user can mend.
+
+Numerical trouble, such as a run that diverges, raises no error. A trace reports it in its flags.
+"""
 
 
 class InputError(ValueError):

@@ -1,4 +1,7 @@
-"""The closed registry of types that checkpoints and recipes may name."""
+"""The registry of types that checkpoints and recipes may name.
+
+A file holds only names and arguments. Loading it calls registered constructors and no other code.
+"""
 
 import collections
 import functools
@@ -16,8 +19,8 @@ from unrolled_vamp.core.values import FixedArray, Tunable
 
 Registered = TypeVar("Registered", bound=type)
 
+# The classes of each family, by name. The family `object` holds those that checkpoints may name.
 _REGISTRY: dict[type, dict[str, type]] = collections.defaultdict(dict)
-_TYPES = _REGISTRY[object]
 _PACKAGES = ("operators", "priors", "denoisers", "likelihoods", "networks", "training", "tasks")
 
 
@@ -33,7 +36,11 @@ def register(cls: Registered) -> Registered:
 
 
 def enter(family: type, name: str, cls: type) -> None:
-    """Name a class among the types of checkpoints (``object``), or the kinds of a recipe's part."""
+    """Register a class under a name, within a family.
+
+    The family is ``object`` for the types in checkpoints, or the base class of a section of a
+    recipe.
+    """
     taken = _REGISTRY[family].get(name)
     if taken and taken.__module__ != cls.__module__ and _is_built_in(taken):
         raise InputError(f"The name {name} is taken by the library. Choose another.")
@@ -47,7 +54,7 @@ def _is_built_in(cls: type) -> bool:
 @functools.cache
 def registered_types(family: type = object) -> Mapping[str, type]:
     """A family's classes by name. Built-in ones register when their modules are imported."""
-    # A checkpoint must open without Lightning, and anything without scikit-learn.
+    # Opening a checkpoint must not import Lightning, and nothing here may import scikit-learn.
     skipped = ("regression", "training") if family is object else ("regression",)
 
     def import_all(parent: str, name: str) -> None:
@@ -87,7 +94,7 @@ def describe(thing: Any, store: Callable[[Tensor], Any] = _inline) -> Any:
     if isinstance(thing, list | tuple):
         return [describe(item, store) for item in thing]
     name = type(thing).__name__
-    if _TYPES.get(name) is not type(thing):
+    if _REGISTRY[object].get(name) is not type(thing):
         if _is_built_in(type(thing)):
             raise InputError(
                 f"A {name} cannot be saved. If it is the operator, build the network with None "
@@ -143,7 +150,7 @@ def build(tree: Any, fetch: Callable[[dict[str, Any]], Tensor] | None = None) ->
     except TypeError as error:
         raise InputError(f"{name}: {error}. It takes: {', '.join(signature.parameters)}.") from None
     for key, parameter in signature.parameters.items():
-        # Any text is true, so a misspelt "false" would pass unseen.
+        # Any text counts as true, so a misspelt "false" would pass unseen.
         if parameter.annotation is bool and isinstance(arguments.get(key), str):
             raise InputError(f"{name}: {key} must be true or false, not {arguments[key]!r}.")
     return constructor(**arguments)

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from unrolled_vamp.core.checks import check_count, check_finite
+from unrolled_vamp.core.checks import check_count, check_detached, check_finite
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.tensors import TensorLike
 
-MAX_SIGNAL_ENTRIES = 2**26
+MAX_SIGNAL_ENTRIES = 2**26  # a picture of 8192 × 8192
 Shape = int | Sequence[int]
 
 
@@ -27,7 +27,7 @@ def check_shape(name: str, shape: Shape) -> tuple[int, ...]:
 
 def check_mask(mask: TensorLike) -> Tensor:
     """An array of zeros and ones, with at least one 1."""
-    values = check_finite("mask", mask)
+    values = check_finite("mask", check_detached("mask", mask))
     check_shape("the mask's shape", values.shape)
     if values.is_complex() or not ((values == 0) | (values == 1)).all():
         raise InputError("mask must hold only 0 and 1, or False and True. Pass mask > 0.")

@@ -7,16 +7,21 @@ from typing import Any
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 from torch.nn import functional
 
 from unrolled_vamp.core.entries import entries
 
 TensorLike = Tensor | ArrayLike
 DOUBLES = (torch.float64, torch.complex128)
-_SPARED_ENTRIES = 2**13  # Below this, asking takes longer than fresh memory does.
-# Only AMD has SSE4a. There MKL, which is behind `@`, leaves AVX-512 unused, and oneDNN does not.
+# The sizes below were chosen by timing. For a temporary with fewer entries than this, checking
+# whether it may be overwritten takes longer than allocating a new one.
+_MIN_REUSED_ENTRIES = 2**13
+# On AMD processors (the only ones with SSE4a), torch's `@` calls MKL, which leaves AVX-512 unused.
+# oneDNN does use it, but must first repack the matrix. That pays from this many rows on, for a
+# matrix whose number of entries is in this range.
 _PREFERS_ONEDNN = all(map(torch.cpu.get_capabilities().get, ("sse4a", "avx512_f")))
-_ONEDNN_ROWS, _ONEDNN_ENTRIES = 96, (2**15, 2**19)  # where it repays repacking the matrix
+_ONEDNN_ROWS, _ONEDNN_ENTRIES = 96, (2**15, 2**19)
 
 
 def as_tensor(array: Any, name: str = "the array") -> Tensor:
@@ -70,7 +75,7 @@ def decibels(ratio: Tensor) -> Tensor:
 
 
 def matmul(rows: Tensor, matrix: Tensor) -> Tensor:
-    """``rows @ matrix``, where one may be real and the other complex, and never in TF32."""
+    """``rows @ matrix``, where one may be real and the other complex, never in fewer bits."""
     if _rounds_products(rows.is_cuda) and not is_double(rows):
         return to_precision(matmul(to_double(rows), to_double(matrix)), rows)
     if _PREFERS_ONEDNN and rows.ndim == 2 == matrix.ndim and _suits_onednn(rows, matrix):
@@ -83,14 +88,29 @@ def matmul(rows: Tensor, matrix: Tensor) -> Tensor:
 
 
 def _suits_onednn(rows: Tensor, matrix: Tensor) -> bool:
+    """Whether oneDNN computes this product faster than ``@`` does, and as exactly."""
     return (
         not torch.compiler.is_exporting()
-        and rows.shape[0] >= _ONEDNN_ROWS
+        and _is_known_true(rows.shape[0] >= _ONEDNN_ROWS)
         and rows.is_cpu
         and rows.dtype is matrix.dtype is torch.float32
-        and _ONEDNN_ENTRIES[0] <= matrix.numel() <= _ONEDNN_ENTRIES[1]
+        and _is_known_true(matrix.numel() >= _ONEDNN_ENTRIES[0])
+        and _is_known_true(matrix.numel() <= _ONEDNN_ENTRIES[1])
         and _convolves_exactly()
     )
+
+
+def _is_known_true(condition: bool) -> bool:
+    """A condition on sizes. Under compilation, it counts only if it holds for all dynamic sizes.
+
+    Branching on the condition itself would restrict the compiled code to some of those sizes.
+    """
+    if not torch.compiler.is_compiling():
+        return condition
+    # This module imports SymPy, which is slow, so only compilation loads it.
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
 
 
 def _as_convolution(rows: Tensor, matrix: Tensor) -> Tensor:
@@ -105,15 +125,17 @@ def _as_convolution(rows: Tensor, matrix: Tensor) -> Tensor:
 
 @torch.compiler.assume_constant_result
 def _convolves_exactly() -> bool:
+    """Whether oneDNN is enabled, and has not been told to convolve float32 in fewer bits."""
     mkldnn: Any = torch.backends.mkldnn
     return mkldnn.enabled and mkldnn.conv.fp32_precision in ("none", "ieee")
 
 
 @torch.compiler.assume_constant_result
 def _rounds_products(on_gpu: bool) -> bool:
-    """Whether torch has been told to multiply float32 in fewer bits, as Lightning advises."""
+    """Whether torch would multiply float32 in fewer bits: under autocast, or if set to TF32."""
     backend = torch.backends.cuda if on_gpu else torch.backends.mkldnn
-    return backend.matmul.fp32_precision in ("tf32", "bf16")
+    under_autocast = torch.is_autocast_enabled("cuda" if on_gpu else "cpu")
+    return under_autocast or backend.matmul.fp32_precision in ("tf32", "bf16")
 
 
 def is_concrete(tensor: Tensor) -> bool:
@@ -138,27 +160,33 @@ def is_eager_on_cpu(tensor: Tensor) -> bool:
 
 def may_be_differentiated(tensor: Tensor) -> bool:
     """Whether a derivative in this tensor can be asked for, in reverse or in forward mode."""
-    if tensor.requires_grad or not is_concrete(tensor):
-        return True
-    return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+    return tensor.requires_grad or not is_concrete(tensor) or needs_gradient(tensor)
+
+
+def needs_gradient(tensor: Tensor) -> bool:
+    """Whether autograd is tracking this tensor at the moment, in reverse or in forward mode."""
+    in_reverse_mode = tensor.requires_grad and torch.is_grad_enabled()
+    return in_reverse_mode or unpack_dual(tensor).tangent is not None
 
 
 def reusable_buffer(temporary: Tensor, *operands: Tensor) -> Tensor | None:
-    """A temporary that is no longer needed, as the ``out=`` of an operation on it, where allowed.
+    """``temporary`` if it may be overwritten as the ``out=`` of an operation on it, or else None.
 
     Memory that is still in cache makes an elementwise pass several times faster than fresh memory.
-    ``operands`` are the operation's other inputs, unless the temporary was computed from them.
+    But autograd does not support ``out=``, so the answer is None if any input may be
+    differentiated. ``operands`` are the operation's other inputs. Leave out those from which
+    ``temporary`` was computed.
     """
-    if torch.compiler.is_compiling() or temporary.numel() < _SPARED_ENTRIES:
+    if torch.compiler.is_compiling() or temporary.numel() < _MIN_REUSED_ENTRIES:
         return None
     return None if any(map(may_be_differentiated, (temporary, *operands))) else temporary
 
 
 def seeded(seed: int | torch.Generator | None, purpose: str = "") -> torch.Generator | None:
-    """A generator for a seed. A generator, or None for torch's global one, passes through.
+    """A generator for a seed. A generator, or None for torch's global one, is returned as it is.
 
-    Each ``purpose`` has a stream of its own, or a signal and a matrix that are both drawn with
-    seed 0 would hold the same numbers.
+    Each ``purpose`` has a random stream of its own. Otherwise a signal and a matrix that are both
+    drawn with seed 0 would hold the same numbers.
     """
     if seed is None or isinstance(seed, torch.Generator):
         return seed

@@ -1,4 +1,4 @@
-"""Fixed and tunable values that are served in the caller's precision."""
+"""Fixed and learnable values, which a module can ask for in the precision of its input."""
 
 import copy
 import functools
@@ -14,7 +14,7 @@ Module = TypeVar("Module", bound=nn.Module)
 
 
 def twin(module: Module, **parts: Any) -> Module:
-    """A module that shares all of this one's weights and parts, except for those given."""
+    """A shallow copy of ``module`` that shares its weights, with the given attributes replaced."""
     other = copy.copy(module)
     other._modules = dict(module._modules)
     for name, part in parts.items():
@@ -25,7 +25,9 @@ def twin(module: Module, **parts: Any) -> Module:
 class FixedArray(nn.Module):
     """A real or complex constant, kept in both precisions so that no call pays for a cast.
 
-    Complex values are stored as real pairs, which ``.double()`` and ``.to(dtype)`` cannot spoil.
+    The array is detached, so no gradient reaches the original. Complex values are stored as pairs
+    of real ones, because ``module.double()`` skips complex tensors and ``module.to(torch.float32)``
+    drops their imaginary parts.
     """
 
     exact: Tensor
@@ -42,7 +44,7 @@ class FixedArray(nn.Module):
 
     @property
     def value(self) -> Tensor:
-        """The array in the best precision at hand."""
+        """The array in double precision, unless the module has been cast to a lower one."""
         return torch.view_as_complex(self.exact) if self.is_complex else self.exact
 
     def like(self, tensor: Tensor) -> Tensor:
@@ -80,7 +82,11 @@ class Tunable(nn.Module):
         self.theta = nn.Parameter(theta, requires_grad=False)
 
     def number(self, like: Tensor) -> float | None:
-        """The value that :meth:`like` gives, if it is a CPU scalar that nothing traces."""
+        """The current value as a Python number, or None if it has to stay a tensor.
+
+        It has to stay a tensor if it is an array, is on a GPU, needs a gradient, or is being
+        traced.
+        """
         theta, initial = self.theta, self.initial
         if (
             torch.compiler.is_compiling()
@@ -122,7 +128,7 @@ def _tuned(initial: float | Tensor, unit: float | None, theta: Tensor) -> Tensor
 
 @functools.lru_cache(4096)
 def _tuned_number(initial: float, unit: float | None, theta: float, dtype: torch.dtype) -> float:
-    """Rounded as torch rounds it, so that a result does not depend on whether gradients are on."""
+    """The value as torch rounds it, so that results are the same with and without gradients."""
     return _tuned(initial, unit, torch.tensor(theta, dtype=dtype, device="cpu")).item()
 
 
@@ -133,11 +139,12 @@ class Offset(nn.Module):
     """
 
     suits_one_matrix = True
+    """Tells a network that these weights, once trained, are of no use under another matrix."""
 
     def __init__(self, shape: tuple[int, ...], is_complex: bool, unit: float) -> None:
         super().__init__()
         self.is_complex = is_complex
-        # Rounded, so that it is the same when found again from a saved float32 matrix.
+        # The unit is rounded, so that loading finds the same one from a matrix saved in float32.
         self.unit = float(f"{unit:.3g}")
         stored_shape = (*shape, 2) if is_complex else shape
         self.theta = nn.Parameter(torch.zeros(stored_shape), requires_grad=False)

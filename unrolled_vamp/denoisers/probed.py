@@ -1,4 +1,4 @@
-"""Denoisers whose divergence is measured with a probe, a user's own module among them."""
+"""Denoisers whose divergence is estimated by a finite difference, such as a user's module."""
 
 import inspect
 import math
@@ -13,18 +13,19 @@ from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Estimate, Message
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import abs2, is_double
+from unrolled_vamp.core.tensors import abs2, full_precision, is_double
 
-# A prime, so that the probe does not repeat along an image's rows.
+# The probe repeats after this many entries. It is a prime, so that a picture's rows all differ.
 _PROBE_LENGTH = 16411
 
 
 class ProbedDenoiser(Denoiser):
-    """A black box g with α = ⟨p · (g(r + h p) − g(r)) / h⟩, for a fixed ±1 probe p.
+    """A denoiser g with the Monte Carlo divergence α = ⟨p · (g(r + h p) − g(r)) / h⟩.
 
-    Subclasses define :meth:`denoise`. The step h is ``step`` noise deviations: by default 1e-6 in
-    float64 and 0.02 otherwise. A difference asks nothing of g, and works in inference mode and
-    in exported programs.
+    The probe p is a fixed vector of random signs. The step h is ``step`` times the noise's standard
+    deviation; by default ``step`` is 1e-6 in float64 and 0.02 otherwise. Unlike autograd, a finite
+    difference works for any g, in inference mode and in exported programs. Subclasses define
+    :meth:`denoise`.
     """
 
     tied = True
@@ -51,26 +52,29 @@ class ProbedDenoiser(Denoiser):
         r, variance, groups = message
         probe = self.probe(message)
         step = (self.step or (1e-6 if is_double(r) else 0.02)) * variance.sqrt()
-        # A step that r's own rounding swallows would measure nothing.
+        # The step must be larger than the rounding error of r, or r + h p would equal r.
         rounding = 4 * torch.finfo(variance.dtype).eps * groups.mean(abs2(r)).sqrt()
         step = torch.maximum(step, rounding).detach()
-        value = self.denoise(message)
-        change = self.denoise(Message(r + step * probe, variance, groups)) - value
+        with full_precision(r):  # In 16 bits, the difference would be mostly rounding error.
+            value = self.denoise(message)
+            change = self.denoise(Message(r + step * probe, variance, groups)) - value
         return Estimate(value, groups.mean((probe.conj() * change).real / step))
 
 
 @register
 class ModuleDenoiser(ProbedDenoiser):
-    """Any module or function as a denoiser. Networks wrap one in this by themselves.
+    """Any module or function as a denoiser. A network wraps a plain one in this automatically.
 
     It is called as ``module(r)``, or as ``module(r, variance)`` if it needs two arguments, with r
     shaped (B, N) and the variance (B, 1). It runs in evaluation mode, since dropout and batch
-    statistics would spoil the divergence. Say ``separable=True`` if it acts entry by entry.
+    statistics would spoil the divergence. Pass ``separable=True`` if it acts entry by entry.
 
     >>> message = Message(torch.tensor([-1.0, 2.0, 3.0, 4.0]), torch.tensor([1.0]))
     >>> ModuleDenoiser(nn.ReLU())(message).divergence
     tensor([0.7500])
     """
+
+    takes_entry_variances = False  # The module is promised one variance for each signal.
 
     def __init__(
         self, module: Callable[..., Tensor], separable: bool = False, step: float | None = None
@@ -83,15 +87,13 @@ class ModuleDenoiser(ProbedDenoiser):
         self.takes_variance = _takes_variance(module)
         self.train(False)
 
-    @property
-    def takes_entry_variances(self) -> bool:
-        return False  # The module is promised one variance for each signal.
-
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
 
     def denoise(self, message: Message) -> Tensor:
         r, variance, groups = message
+        if r.numel() == 0:  # Many modules fail on an empty batch.
+            return r
         signal, batch = r.shape[-groups.axes :], r.shape[: -groups.axes]
         inputs = [r.reshape(-1, *signal)]
         if self.takes_variance:
@@ -104,7 +106,8 @@ class ModuleDenoiser(ProbedDenoiser):
                 "Convert y, or call .float() or .double() on the network."
             )
         # The copy keeps an in-place module, such as ReLU(inplace=True), from changing r.
-        output = self.module(*(tensor.clone() for tensor in inputs))
+        with full_precision(r):
+            output = self.module(*(tensor.clone() for tensor in inputs))
         if not isinstance(output, Tensor) or output.shape != inputs[0].shape:
             got = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
             raise InputError(
@@ -115,6 +118,7 @@ class ModuleDenoiser(ProbedDenoiser):
 
 
 def _takes_variance(module: Callable[..., Tensor]) -> bool:
+    """Whether the module has a second argument that is required, or is named "variance"."""
     function = module.forward if isinstance(module, nn.Module) else module
     if inspect.isbuiltin(function):
         return False

@@ -1,4 +1,4 @@
-"""Shrinkers: denoisers that scale each entry by a function of its size in noise deviations.
+"""Shrinkage functions, which scale each entry by a factor that depends on |r| / √t.
 
 The learned families follow Borgerding, Schniter and Rangan (2017).
 """
@@ -18,7 +18,10 @@ MAX_KNOTS = 256
 
 
 class Shrinker(Denoiser):
-    """g(r, t) = r f(u) / u with u = |r| / √t, so it keeps the phase and has no units."""
+    """g(r, t) = r f(u) / u, where u = |r| / √t. Subclasses define f in :meth:`profile`.
+
+    It keeps the sign or phase of r, and behaves the same at every scale of the signal.
+    """
 
     separable = True
 
@@ -30,7 +33,7 @@ class Shrinker(Denoiser):
         r = message.value
         factor, slope = self.profile((r.abs() * message.variance.rsqrt()).clamp_min(1e-12))
         if r.is_complex():
-            # The slope acts along r and the factor across it.
+            # The derivative is f′(u) along r and f(u) / u across it. The divergence is their mean.
             slope = (slope + factor) / 2
         return Estimate(r * factor, message.groups.mean(slope))
 
@@ -93,7 +96,10 @@ class PiecewiseLinear(Shrinker):
 
 
 class NotchShrinker(Shrinker):
-    """f(u) = u (β − c B(u / w)): the ``gain`` β less a notch of ``depth`` c and ``width`` w."""
+    """f(u) = u (β − c B(u / w)), with ``gain`` β, ``depth`` c and ``width`` w.
+
+    B is a bump around 0, which subclasses define in :meth:`notch`. It suppresses the small entries.
+    """
 
     def __init__(self, width: float = 2.0, depth: float = 1.0, gain: float = 1.0) -> None:
         super().__init__()

@@ -36,6 +36,7 @@ class TransformedPrior(Denoiser):
         self.basis = None
         if basis is not None:
             rows = to_double(check_matrix(basis))
+            # Testing Bᴴ B = I on one vector costs N² operations, where the product would cost N³.
             probe = torch.arange(rows.shape[1], device=rows.device).sin().to(rows.dtype)
             if rows.shape != self.offset.shape * 2 or not torch.allclose(
                 probe @ rows.mH @ rows, probe, atol=1e-4
@@ -53,6 +54,7 @@ class TransformedPrior(Denoiser):
         return self._signal(mean), variance
 
     def _signal(self, coefficients: Tensor) -> Tensor:
+        """The x that has these coefficients c."""
         shifted = coefficients + self.offset.like(coefficients)
         return shifted if self.basis is None else matmul(shifted, self.basis.like(shifted))
 

@@ -52,7 +52,7 @@ class VectorMixture(Denoiser):
         check_vector("variances", variances.flatten(), low=0)
         self.count, self.rank, self.length = bases.shape
         self.is_complex = means.is_complex() or bases.is_complex()
-        shares = normalized("weights", check_vector("weights", weights, low=0), self.count)
+        shares = normalized("weights", weights, self.count)
         self.weights, self.means, self.bases, self.variances, self.floors = (
             FixedArray(field) for field in (shares, means, bases, variances, floors)
         )
@@ -110,28 +110,34 @@ class VectorMixture(Denoiser):
             )
         r, t = r.reshape(-1, self.length), message.variance.expand(*batch, 1).reshape(-1, 1)
         bases, variances = self.bases.like(r), self.variances.like(r).unsqueeze(1)
-        # From here on the axes are (component, signal, entry).
+        # From here on the axes are (component, signal, entry). For each component, `noise` is the
+        # posterior mean of r − x, `energy` is dᴴ S⁻¹ d + log det S with d = r − μ and S = C + t I,
+        # and `trace` is the trace of the Wiener filter C S⁻¹.
         centred = r - self.means.like(r).unsqueeze(1)
         coefficients, spread = matmul(centred, bases.mH), variances + t
         noise = matmul(coefficients * (t / spread), bases)
-        surprise = (abs2(coefficients) / spread + spread.log()).sum(-1, keepdim=True)
+        energy = (abs2(coefficients) / spread + spread.log()).sum(-1, keepdim=True)
         trace = (variances / spread).sum(-1, keepdim=True)
-        if others := self.length - self.rank:
+        if unlisted := self.length - self.rank:  # the directions whose variance is the floor
             floors = self.floors.like(r)[:, None, None]
             rest, spread = centred - matmul(coefficients, bases), floors + t
             noise = noise + rest * (t / spread)
-            surprise = surprise + abs2(rest).sum(-1, keepdim=True) / spread + others * spread.log()
-            trace = trace + others * floors / spread
+            energy = energy + abs2(rest).sum(-1, keepdim=True) / spread + unlisted * spread.log()
+            trace = trace + unlisted * floors / spread
         if self.count == 1:
             removed, trace = noise[0], trace[0]
         else:
-            shares = posterior_shares(self.weights.like(r), surprise, noise.is_complex())
+            shares = posterior_shares(self.weights.like(r), energy, noise.is_complex())
             removed = (shares * noise).sum(0)
             trace = (shares * (trace + abs2(noise - removed).sum(-1, keepdim=True) / t)).sum(0)
         value = (r - removed).reshape(*batch, self.length)
         return Estimate(value, trace.reshape(*batch, 1) / self.length)
 
 
-def posterior_shares(weights: Tensor, surprise: Tensor, is_complex: bool) -> Tensor:
-    """P(component | data), (K, count, 1), from ``surprise`` = dᴴ S⁻¹ d + log det S, so shaped."""
-    return torch.softmax(weights.log()[:, None, None] - (1.0 if is_complex else 0.5) * surprise, 0)
+def posterior_shares(weights: Tensor, energy: Tensor, is_complex: bool) -> Tensor:
+    """P(component | data) for Gaussian components, shaped (K, count, 1).
+
+    ``energy`` has that shape too. It is dᴴ S⁻¹ d + log det S, where d is the data minus a
+    component's mean and S is the covariance of d.
+    """
+    return torch.softmax(weights.log()[:, None, None] - (1.0 if is_complex else 0.5) * energy, 0)

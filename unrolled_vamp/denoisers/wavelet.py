@@ -34,7 +34,7 @@ class WaveletShrinkage(Denoiser):
     def forward(self, message: Message) -> Estimate:
         r, variance, groups = message
         axes = min(groups.axes, 2)
-        # A band whose filters wrapped around the signal would not keep the noise's variance.
+        # Limit the levels: a filter longer than the signal would change the noise's variance.
         longest = min(r.shape[-axes:]) // len(self.filters[0])
         cutoff = self.threshold.like(r).square() * variance
         value, slope = self._shrink(r, cutoff, axes, 0, min(self.levels, longest.bit_length()))
@@ -43,6 +43,7 @@ class WaveletShrinkage(Denoiser):
     def _shrink(
         self, coarse: Tensor, cutoff: Tensor, axes: int, level: int, levels: int
     ) -> tuple[Tensor, Tensor]:
+        """Denoise the coarse band of ``level`` recursively. Returns it and its derivative."""
         if level == levels:
             return coarse, torch.ones_like(coarse.real)
         bands = [coarse]
@@ -65,6 +66,7 @@ class WaveletShrinkage(Denoiser):
 
 
 def _garrote(detail: Tensor, cutoff: Tensor) -> tuple[Tensor, Tensor]:
+    """c · max(0, 1 − cutoff / |c|²), and its derivative in c."""
     energy = abs2(detail)
     share = cutoff / torch.maximum(energy, cutoff)
     slope = torch.ones_like(share) if detail.is_complex() else 1 + share

@@ -32,7 +32,7 @@ class GaussianNoise(Likelihood):
     def forward(
         self, y: Tensor, message: Message, noise_variance: Tensor, *fitted: Tensor
     ) -> Message:
-        # The belief cancels from the Onsager step, and so must its rounding error.
+        # The Onsager step gives exactly (y, σ²). Computing it would only add rounding errors.
         return Message(y, noise_variance.expand(message.variance.shape), message.groups)
 
 
@@ -62,33 +62,36 @@ class Outliers(Likelihood):
         return noisy + hit * float(self.outlier_variance) ** 0.5 * normal_like(noisy, generator)
 
     def power(self, y: Tensor, groups: Groups) -> Tensor:
-        """Three rounds of the mean of those squares that are below nine times the last."""
+        """A robust mean square: three rounds of leaving out entries beyond 3 deviations."""
         squares = abs2(y)
-        # The geometric mean of a Gaussian's squares is 0.28 of their mean.
+        # Start from the geometric mean of the squares, which for a Gaussian is 0.28 of their mean.
         level = groups.mean((squares + 1e-12 * groups.mean(squares) + 1e-30).log()).exp() / 0.28
         for _ in range(3):
             kept = (squares <= 9 * level).to(squares.dtype)
             level = groups.mean(kept * squares) / groups.mean(kept)
         return level
 
-    def _weigh(
+    def _classify(
         self, y: Tensor, message: Message, noise: Tensor, odds: Tensor, extra: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """P(outlier | y), P(clean | y), and the share of v that doubt between the two adds."""
+        """P(outlier | y), P(clean | y), and the part of α that is due to not knowing which.
+
+        ``odds`` are the prior odds of an outlier, and ``extra`` is the variance that it adds.
+        """
         narrow = message.variance + noise
         gap = extra / (narrow + extra) / narrow  # 1/narrow − 1/wide
         # Beyond this the entry is an outlier for certain, and the product below would overflow.
-        surprise = (abs2(y - message.value) * gap).clamp(max=1e4)
+        evidence = (abs2(y - message.value) * gap).clamp(max=1e4)
         half = 1.0 if y.is_complex() else 0.5
-        log_odds = odds.log() + half * (surprise - torch.log1p(extra / narrow))
+        log_odds = odds.log() + half * (evidence - torch.log1p(extra / narrow))
         hit, clean = log_odds.sigmoid(), (-log_odds).sigmoid()
-        return hit, clean, hit * clean * surprise * (message.variance * gap)
+        return hit, clean, hit * clean * evidence * (message.variance * gap)
 
     def correct(
         self, y: Tensor, message: Message, noise_variance: Tensor, *fitted: Tensor
     ) -> Correction:
         odds, extra = fitted or (self.odds.like(y), self.outlier_variance.like(y))
-        hit, clean, scatter = self._weigh(y, message, noise_variance, odds, extra)
+        hit, clean, scatter = self._classify(y, message, noise_variance, odds, extra)
         v, narrow = message.variance, message.variance + noise_variance
         wide = narrow + extra
         gain = clean * (v / narrow) + hit * (v / wide)
@@ -98,13 +101,17 @@ class Outliers(Likelihood):
     def refit(
         self, y: Tensor, belief: Message, noise_variance: Tensor, fitted: tuple[Tensor, ...]
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """EM for the two components of y − p. A guess too far off to learn from is brought near."""
+        """One step of EM for σ², the odds of an outlier and its variance, from y − p.
+
+        EM moves very slowly from a poor guess, so the first guess is clipped to a plausible range.
+        All the ranges here were chosen by experiment.
+        """
         mean, narrow = belief.groups.mean, belief.variance + noise_variance
         odds, extra = fitted or (
             self.odds.like(y).clamp(0.01, 0.3),
             self.outlier_variance.like(y).clamp(3 * narrow, 30 * narrow),
         )
-        hit, clean, _ = self._weigh(y, belief, noise_variance, odds, extra)
+        hit, clean, _ = self._classify(y, belief, noise_variance, odds, extra)
         squares = abs2(y - belief.value)
         hits, cleans = mean(hit).clamp_min(1e-12), mean(clean).clamp_min(1e-12)
         noise_variance = noise_variance * (mean(clean * squares) / cleans / narrow).clamp(0.25, 4)

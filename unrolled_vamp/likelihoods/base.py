@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from unrolled_vamp.core.checks import check_number
+from unrolled_vamp.core.chunks import chunks
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Correction, Groups, Message, extrinsic
 from unrolled_vamp.core.tensors import (
@@ -15,31 +16,35 @@ from unrolled_vamp.core.tensors import (
     is_concrete,
     is_eager_on_cpu,
     seeded,
+    to_precision,
 )
 from unrolled_vamp.operators.base import Problem
 
-_PIECE = 2048
+# Quadrature holds several temporaries of up to 64 nodes for each measurement. This figure stands
+# for all of them, and was chosen by experiment.
+_QUADRATURE_ENTRIES = 256
 
 
 class Likelihood(nn.Module):
     """y = f(z + w), entry by entry, for z = A x and Gaussian w of variance ``noise_variance``.
 
     A new likelihood defines :meth:`distort`, which is f and may be random, and :meth:`correct`.
-    Sampling, training and state evolution follow from those two.
+    Sampling, training and state evolution follow from those two. A "belief" is the solver's current
+    Gaussian estimate of z: a message (p, v) that stands for z ~ N(p, v).
     """
 
     keeps_parts: bool = False
-    """Whether the real and the imaginary part of z each give their own part of y."""
+    """Whether f acts separately on the real and on the imaginary part of z."""
     fits_noise: bool = True
-    """Whether y can tell σ², so that self-tuning fits it."""
+    """Whether σ² can be identified from y, so that self-tuning estimates it."""
     keeps_units: bool = True
-    """Whether y is as large as z. If not, :meth:`power` says how large z is."""
+    """Whether y has the scale of z. If it does not, :meth:`power` estimates the scale of z."""
     needs_start: bool = False
-    """Whether y says nothing under a belief centred on 0. If so, it defines :meth:`start`."""
+    """Whether p = 0 is a fixed point, so that the solver needs the initializer :meth:`start`."""
     depth: int = 0
-    """The least depth that it needs, for a network that is given none."""
+    """The least default depth of a network with this likelihood."""
     damping: float = 1.0
-    """The greatest weight of a new message that it bears, for a network that is given none."""
+    """The greatest default ``damping``, the weight of a new message, of such a network."""
 
     def __init__(self, noise_variance: float = 0.0) -> None:
         super().__init__()
@@ -57,7 +62,11 @@ class Likelihood(nn.Module):
         raise NotImplementedError
 
     def check(self, y: Tensor) -> Tensor:
-        """y in the form that :meth:`correct` takes, or an error if f cannot give such values."""
+        """y in the form that :meth:`correct` takes, or an error if f cannot give such values.
+
+        NaN and infinity pass. They make the estimate of their own signal NaN, and leave the rest of
+        the batch alone.
+        """
         return y
 
     def power(self, y: Tensor, groups: Groups) -> Tensor | None:
@@ -65,26 +74,28 @@ class Likelihood(nn.Module):
         return groups.mean(abs2(y))
 
     def start(self, problem: Problem, mean: Tensor) -> Message:
-        """The first belief (p₁, v₁) about z, where it ``needs_start`` and x has this ``mean``."""
+        """The first belief about z, for a likelihood that ``needs_start``. ``mean`` is E[x]."""
         raise NotImplementedError
 
     def aligned(self, estimate: Tensor, x: Tensor, axes: int = 1) -> Tensor:
-        """The estimate with the sign or phase nearest x's, if y cannot tell those.
+        """The estimate times the sign or phase that brings it nearest to x, if y leaves that open.
 
         Signals lie along the last ``axes`` axes.
         """
         return estimate
 
     def misfit(self, y: Tensor, belief: Message, noise_variance: Tensor) -> Tensor:
-        """Each entry's squared distance from the z that fit y, under a vague belief around it."""
+        """How far each entry of the belief's mean is from the z that explain y, squared."""
         return abs2(self.correct(y, belief, noise_variance).step)
 
     def refit(
         self, y: Tensor, belief: Message, noise_variance: Tensor, fitted: tuple[Tensor, ...]
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """A step of EM for each signal: σ² ← σ² ⟨|E[z | y] − p|²⟩ / (v ⟨1 − α⟩), and ``fitted``.
+        """One step of EM for each signal. Returns the new σ² and the new ``fitted``.
 
-        That holds any further arguments of :meth:`correct`. It is empty at first.
+        The step is σ² ← σ² ⟨|E[z | y] − p|²⟩ / (v ⟨1 − α⟩), limited to a factor of 4 either way.
+        ``fitted`` holds any further parameters that a subclass estimates, which are passed on to
+        :meth:`correct`. It is empty at the first layer.
         """
         if not self.fits_noise:
             return noise_variance, fitted
@@ -110,20 +121,34 @@ class Likelihood(nn.Module):
     ) -> Message:
         """The Onsager step from (p₁, v₁) to (p₂, v₂): y, restated as z plus Gaussian noise."""
         step, *shares = self.correct(y, message, noise_variance, *fitted)
+        step = step.where(y.isfinite(), torch.nan)  # A converter would read NaN as some level.
         divergence, complement = (message.groups.mean(s.expand(step.shape)) for s in shares)
-        # Where y widens the belief instead of narrowing it, step well back from α = 1.
+        # The Onsager step divides by 1 − α, which is not positive if y widens the belief. Then α is
+        # set to 0.95, as a denoiser's is: a value nearer to 1 would amplify the step too much.
         usable = complement > torch.finfo(complement.dtype).eps ** 2
         divergence, complement = divergence.where(usable, 0.95), complement.where(usable, 0.05)
         return extrinsic(Correction(step, divergence, complement), message)
 
 
-def in_pieces(moments: Callable[..., Correction], *fields: Tensor) -> Correction:
-    """``moments`` of each entry in float64. On a CPU, a few at a time, to stay in cache."""
+def with_input_noise(moments: Correction, variance: Tensor, noise_variance: Tensor) -> Correction:
+    """The posterior of z, from the ``moments`` of u = z + w, in the precision of ``variance``.
+
+    The belief is z ~ N(p, v), so u ~ N(p, v + σ²). Given u, z is Gaussian with the mean
+    p + g (u − p) and the variance g σ², where g = v / (v + σ²).
+    """
+    step, divergence, complement = (to_precision(moment, variance) for moment in moments)
+    total = variance + noise_variance
+    gain = variance / total
+    return Correction(gain * step, noise_variance / total + gain * divergence, gain * complement)
+
+
+def by_quadrature(moments: Callable[..., Correction], *fields: Tensor) -> Correction:
+    """Apply a costly entrywise function in float64. On a CPU, it runs in cache-sized chunks."""
     fields = torch.broadcast_tensors(*(field.double() for field in fields))
-    if not all(map(is_eager_on_cpu, fields)) or fields[0].numel() <= _PIECE:
+    if not all(map(is_eager_on_cpu, fields)):
         return moments(*fields)
-    pieces = map(moments, *(field.flatten().split(_PIECE) for field in fields))
-    return Correction(*(torch.cat(f).view(fields[0].shape) for f in zip(*pieces, strict=True)))
+    results = map(moments, *(chunks(field.flatten(), _QUADRATURE_ENTRIES) for field in fields))
+    return Correction(*(torch.cat(f).view(fields[0].shape) for f in zip(*results, strict=True)))
 
 
 def normal_like(z: Tensor, generator: torch.Generator | None) -> Tensor:
@@ -131,8 +156,10 @@ def normal_like(z: Tensor, generator: torch.Generator | None) -> Tensor:
     return torch.randn(z.shape, dtype=z.dtype, generator=generator).to(z.device)
 
 
-def refuse(y: Tensor, wrong: Tensor, expected: str) -> None:
-    """Raise an error that shows the first wrong measurement, if there is one."""
+def check_possible(y: Tensor, possible: Tensor, expected: str) -> Tensor:
+    """y, or an error that shows its first finite entry at which ``possible`` is False."""
+    wrong = y.isfinite() & ~possible
     if is_concrete(wrong) and wrong.any():
         place = wrong.nonzero()[0].tolist()
         raise InputError(f"y holds {y[tuple(place)].item():g} at index {place}, but {expected}")
+    return y

@@ -11,10 +11,11 @@ from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Correction, Groups, Message
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.tensors import abs2, to_precision
-from unrolled_vamp.likelihoods.base import Likelihood, refuse
+from unrolled_vamp.likelihoods.base import Likelihood, check_possible, with_input_noise
 from unrolled_vamp.likelihoods.truncation import truncate
 
-_LEVEL_TOLERANCE = 0.05  # in steps: enough for levels that were saved with a few digits
+# How far y may be from a quantizer's level, in steps. It allows for levels saved with few digits.
+_LEVEL_TOLERANCE = 0.05
 
 
 class IntervalLikelihood(Likelihood):
@@ -38,16 +39,11 @@ class IntervalLikelihood(Likelihood):
 
     def correct(self, y: Tensor, message: Message, noise_variance: Tensor) -> Correction:
         p, v = message.value, message.variance
-        total = v + noise_variance
         lower, upper = self.interval(parts_of(y))
-        deviation = (total / len(lower)).sqrt()
-        inside = truncate(lower - parts_of(p), upper - parts_of(p), deviation)
-        gain = v / total
-        return Correction(
-            joined(gain * deviation * inside.mean),
-            noise_variance / total + gain * inside.variance.mean(0),
-            gain * inside.reduction.mean(0),
-        )
+        deviation = ((v + noise_variance) / len(lower)).sqrt()  # of each real part of z + w
+        mean, variance, reduction = truncate(lower - parts_of(p), upper - parts_of(p), deviation)
+        moments = Correction(joined(deviation * mean), variance.mean(0), reduction.mean(0))
+        return with_input_noise(moments, v, noise_variance)
 
 
 def parts_of(values: Tensor) -> Tensor:
@@ -70,7 +66,7 @@ class Sign(IntervalLikelihood):
     tensor([ 1., -1.])
     """
 
-    fits_noise = False  # Signs tell only the size of x beside σ, so the prior alone is fitted.
+    fits_noise = False  # Signs depend only on x / σ, so self-tuning fits the prior and keeps σ.
 
     def convert(self, values: Tensor) -> Tensor:
         return (values > 0).to(values.dtype) * 2 - 1
@@ -84,15 +80,15 @@ class Sign(IntervalLikelihood):
 
     def check(self, y: Tensor) -> Tensor:
         parts = parts_of(y)
-        # All of one call's measurements are in one coding, so a 0 among ±1 is no bit.
+        # One call uses one coding, ±1 or 0/1, so a 0 among ±1 is an error.
         low = torch.where((parts == -1).any(), -1, 0)
-        refuse(
+        check_possible(
             y,
-            ((parts != 1) & (parts != low)).any(0),
+            ((parts == 1) | (parts == low)).all(0),
             "one-bit measurements are all ±1 or all 0/1"
             + (", in both parts." if y.is_complex() else ". For the signs of y, pass y > 0."),
         )
-        return joined(self.convert(parts))
+        return joined(self.convert(parts)).where(y.isfinite(), y)
 
 
 @register
@@ -121,7 +117,7 @@ class Quantizer(IntervalLikelihood):
         super().__init__(noise_variance)
         self.bits = check_count("bits", bits, high=16)
         self.step = check_positive("step", step)
-        self.reach = 2 ** (self.bits - 1)
+        self.reach = 2 ** (self.bits - 1)  # the number of levels on each side of 0
 
     @classmethod
     def for_variance(cls, bits: int, variance: float, noise_variance: float = 0.0) -> Self:
@@ -140,10 +136,11 @@ class Quantizer(IntervalLikelihood):
             step = limit / len(edges)
             lower = step * edges
             upper = torch.cat([lower[1:], lower.new_full((1,), math.inf)])
-            cell = truncate(lower, upper, lower.new_ones(()))
+            mean, scatter, _ = truncate(lower, upper, lower.new_ones(()))
             mass = torch.special.ndtr(-lower) - torch.special.ndtr(-upper)
-            return float((mass * (cell.variance + (cell.mean - lower - step / 2) ** 2)).sum().log())
+            return float((mass * (scatter + (mean - lower - step / 2) ** 2)).sum().log())
 
+        # The search is over the input at which the quantizer saturates, in deviations.
         step = minimize_scalar(error, bounds=(1, 7)).x / len(edges)
         return cls(bits, step * check_positive("variance", variance) ** 0.5, noise_variance)
 
@@ -166,13 +163,12 @@ class Quantizer(IntervalLikelihood):
     def check(self, y: Tensor) -> Tensor:
         parts = parts_of(to_precision(y, y))
         top = (self.reach - 0.5) * self.step
-        refuse(
+        return check_possible(
             y,
-            ~((parts - self.convert(parts)).abs() <= _LEVEL_TOLERANCE * self.step).all(0),
+            ((parts - self.convert(parts)).abs() <= _LEVEL_TOLERANCE * self.step).all(0),
             f"this quantizer's levels run from {-top:g} to {top:g} in steps of {self.step:g}. For "
             "integer codes, pass quantizer.levels[codes]; for one-bit data, use Sign().",
         )
-        return y
 
 
 @register
@@ -195,12 +191,13 @@ class Clipping(IntervalLikelihood):
             )
 
     def correct(self, y: Tensor, message: Message, noise_variance: Tensor) -> Correction:
-        # With exact samples beside lost ones, v falls faster than the error and the run relapses.
+        # Without noise, the unclipped samples are exact. Then v falls faster than the true error,
+        # and the run loses accuracy again after converging. A floor on σ² prevents that.
         least = torch.finfo(noise_variance.dtype).eps * message.groups.mean(abs2(y)).detach()
         return super().correct(y, message, noise_variance.maximum(least))
 
     def _slack(self, edge: float) -> float:
-        # A limit that was saved with six digits, or in single precision, is still the limit.
+        """How far y may be from a limit and still count as clipped, if saved with six digits."""
         return 1e-5 * min(abs(edge), self.high - self.low)
 
     def convert(self, values: Tensor) -> Tensor:
@@ -211,11 +208,10 @@ class Clipping(IntervalLikelihood):
         return lower, y.where(y < self.high - self._slack(self.high), math.inf)
 
     def check(self, y: Tensor) -> Tensor:
-        if y.element_size() < 4:  # Sixteen bits move the limits too.
+        if y.element_size() < 4:  # In half precision the limits are rounded too, so restore them.
             low, high = (float(y.new_tensor(edge)) for edge in (self.low, self.high))
             y = y.float().masked_fill(y == low, self.low).masked_fill(y == high, self.high)
         parts = parts_of(y)
         low, high = self.low - self._slack(self.low), self.high + self._slack(self.high)
         expected = f"clipped measurements lie between {self.low:g} and {self.high:g}."
-        refuse(y, ~((parts >= low) & (parts <= high)).all(0), expected)
-        return y
+        return check_possible(y, ((parts >= low) & (parts <= high)).all(0), expected)

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from unrolled_vamp.core.messages import Correction, Groups, Message
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.likelihoods.base import in_pieces
+from unrolled_vamp.likelihoods.base import by_quadrature, with_input_noise
 from unrolled_vamp.likelihoods.intervals import Sign, joined, parts_of
+from unrolled_vamp.likelihoods.truncation import FAR_TAIL
 
 _NOISE_VARIANCE = math.pi**2 / 3  # of the logistic distribution
-_FAR = 1e3  # deviations past which a tail's variance cancels away even in float64
 
 
 def _scale_mixture() -> tuple[Tensor, Tensor]:
@@ -40,7 +40,7 @@ class Logistic(Sign):
     tensor([ 0.4132, -0.4132])
     """
 
-    depth, damping = 20, 0.8
+    depth, damping = 20, 0.8  # chosen by experiment
     keeps_units = False
 
     def distort(self, noisy: Tensor, generator: torch.Generator | None) -> Tensor:
@@ -49,25 +49,23 @@ class Logistic(Sign):
         return joined(self.convert(u.sigmoid() - chance))
 
     def power(self, y: Tensor, groups: Groups) -> Tensor:
-        """A first guess, since y's own size says nothing: z is as strong as the logistic noise."""
+        """A first guess, since y has no scale: z is taken to be as strong as logistic noise."""
         return groups.mean(torch.full_like(y.real, _NOISE_VARIANCE))
 
     def correct(self, y: Tensor, message: Message, noise_variance: Tensor) -> Correction:
         signs, total = self.convert(parts_of(y)), message.variance + noise_variance
-        moments = in_pieces(_given_one, signs * parts_of(message.value), total / len(signs))
-        step, kept, removed = (each.to(total.dtype) for each in moments)
-        gain = message.variance / total
-        return Correction(
-            gain * joined(signs * step),
-            noise_variance / total + gain * kept.mean(0),
-            gain * removed.mean(0),
-        )
+        # By symmetry, the outcome −1 at p is the outcome 1 at −p.
+        mean, variance = signs * parts_of(message.value), total / len(signs)
+        step, divergence, complement = by_quadrature(_given_one, mean, variance)
+        moments = Correction(joined(signs * step), divergence.mean(0), complement.mean(0))
+        return with_input_noise(moments, message.variance, noise_variance)
 
 
 def _given_one(p: Tensor, v: Tensor) -> Correction:
     """For u ~ N(p, v) and the outcome 1: E[u] − p, Var[u] / v, and one minus that."""
-    # The curve is eᵘ times its mirror image. That turns its far tail, which no mixture of probits
-    # has, into its body.
+    # A mixture of probits matches the sigmoid in its body, but not in its far left tail. Since
+    # sigmoid(u) = eᵘ sigmoid(−u), and eᵘ only shifts a Gaussian by v, a belief in that tail is
+    # equivalent to a mirrored one in the body.
     mirrored = p < -v / 2
     p, own = torch.where(mirrored, -p - v, p).unsqueeze(-1), v.unsqueeze(-1)
     squares = _SQUARES.to(p.device)
@@ -76,8 +74,8 @@ def _given_one(p: Tensor, v: Tensor) -> Correction:
     tail = torch.special.erfcx(a / -math.sqrt(2))
     shares = (_WEIGHTS.to(p.device).log() + tail.log() - a.square() / 2).softmax(-1)
     hazard = math.sqrt(2 / math.pi) / tail
-    is_far, reduction = a < -_FAR, hazard * (hazard + a)
-    variance = torch.where(is_far, a.clamp(max=-_FAR) ** -2, 1 - reduction)
+    is_far, reduction = a < -FAR_TAIL, hazard * (hazard + a)
+    variance = torch.where(is_far, a.clamp(max=-FAR_TAIL) ** -2, 1 - reduction)
     reduction = torch.where(is_far, 1 - variance, reduction)
 
     slopes = hazard / spread.sqrt()

@@ -5,12 +5,16 @@ from torch import Tensor
 
 from unrolled_vamp.core.messages import Correction, Message, extrinsic
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import abs2, to_double, to_precision
-from unrolled_vamp.likelihoods.base import Likelihood, refuse
+from unrolled_vamp.core.tensors import abs2, to_double
+from unrolled_vamp.likelihoods.base import Likelihood, check_possible, with_input_noise
 from unrolled_vamp.likelihoods.spectral_start import spectral_start
 from unrolled_vamp.operators.base import Problem
 
-_LARGE = 1e4  # Past this k, 1 − R is more exact from its series than from the Bessel functions.
+# Beyond this concentration k, the asymptotic series of 1 − R is more exact than the Bessel
+# functions.
+_LARGE = 1e4
+# The least 1 − α, as a share of what y = z + w would give. It was chosen by experiment.
+_MIN_INFORMATION = 0.05
 
 
 @register
@@ -27,7 +31,9 @@ class Magnitude(Likelihood):
     True
     """
 
-    depth, damping = 100, 0.7  # Undamped, it swings between two estimates on complex data.
+    # Both were chosen by experiment. Undamped, a run on complex data alternates between two
+    # estimates.
+    depth, damping = 100, 0.7
     needs_start = True
 
     def distort(self, noisy: Tensor, generator: torch.Generator | None) -> Tensor:
@@ -35,43 +41,39 @@ class Magnitude(Likelihood):
 
     def check(self, y: Tensor) -> Tensor:
         if y.is_complex():
-            refuse(y, y.imag != 0, "magnitudes are real. Pass y.abs().")
-        refuse(
+            check_possible(y, y.imag == 0, "magnitudes are real. Pass y.abs().")
+        return check_possible(
             y,
-            ~(y.real.isfinite() & (y.real >= 0)),
-            "magnitudes are finite and at least 0. For intensities that noise took below 0, pass "
+            y.real >= 0,
+            "magnitudes are at least 0. For intensities that noise took below 0, pass "
             "y.clamp(min=0).sqrt().",
         )
-        return y
 
     def correct(self, y: Tensor, message: Message, noise_variance: Tensor) -> Correction:
         y, p = y.real.double(), to_double(message.value)
         total = message.variance.double() + noise_variance
         # R, the mean cosine between z + w and p, is a function of k = y |p| / total.
         k = y * (abs2(p) + 1e-300).sqrt() / total
-        ratio, doubt = _on_a_circle(k) if p.is_complex() else _at_two_points(k)
-        gain, kept = message.variance / total, y.square() * doubt / total
-        result = (
-            gain * (y.square() * ratio / total - 1) * p,
-            noise_variance / total + gain * kept,
-            gain * (1 - kept),
-        )
-        return Correction(*(to_precision(each, message.value) for each in result))
+        ratio, spread = _on_a_circle(k) if p.is_complex() else _at_two_points(k)
+        divergence = y.square() * spread / total
+        moments = Correction((y.square() * ratio / total - 1) * p, divergence, 1 - divergence)
+        return with_input_noise(moments, message.variance, noise_variance)
 
     def forward(
         self, y: Tensor, message: Message, noise_variance: Tensor, *fitted: Tensor
     ) -> Message:
-        belief = _as_strong_as(y, message, noise_variance)
+        belief = _rescaled_belief(y, message, noise_variance)
         step, *shares = self.correct(y, belief, noise_variance)
         divergence, complement = map(belief.groups.mean, shares)
-        # Near p = 0, 1 − α may even be negative. Hold it to a share of what z + w would give.
-        lack = (0.05 * belief.variance / (belief.variance + noise_variance) - complement).relu()
+        # Near p = 0, 1 − α is tiny or negative, and the Onsager step divides by it.
+        least = _MIN_INFORMATION * belief.variance / (belief.variance + noise_variance)
+        lack = (least - complement).relu()
         return extrinsic(Correction(step, divergence - lack, complement + lack), belief)
 
     def refit(
         self, y: Tensor, belief: Message, noise_variance: Tensor, fitted: tuple[Tensor, ...]
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        return super().refit(y, _as_strong_as(y, belief, noise_variance), noise_variance, fitted)
+        return super().refit(y, _rescaled_belief(y, belief, noise_variance), noise_variance, fitted)
 
     def misfit(self, y: Tensor, belief: Message, noise_variance: Tensor) -> Tensor:
         return (y.real - belief.value.abs()).square()
@@ -85,10 +87,11 @@ class Magnitude(Likelihood):
         return estimate * turn.where(turn != 0, 1)
 
 
-def _as_strong_as(y: Tensor, belief: Message, noise_variance: Tensor) -> Message:
-    """The belief, scaled to the power that y shows.
+def _rescaled_belief(y: Tensor, belief: Message, noise_variance: Tensor) -> Message:
+    """The belief, scaled so that its power ⟨|p|²⟩ + v + σ² equals that of y.
 
-    While it is poor, 1 − α is small, and would turn any error in its size into a larger one.
+    While the belief is poor, 1 − α is small, so the Onsager step would amplify any error in its
+    scale.
     """
     p, v, groups = belief
     factor = (groups.mean(abs2(y)) / (groups.mean(abs2(p)) + v + noise_variance)).clamp_min(1e-12)
@@ -96,13 +99,13 @@ def _as_strong_as(y: Tensor, belief: Message, noise_variance: Tensor) -> Message
 
 
 def _at_two_points(k: Tensor) -> tuple[Tensor, Tensor]:
-    """R / k and 1 − R², for R = tanh(k)."""
+    """R / k and 1 − R² for real z, where z + w is ±y and R = tanh(k)."""
     k = k.clamp_min(1e-10)
     return k.tanh() / k, 4 * (2 * k).sigmoid() * (-2 * k).sigmoid()
 
 
 def _on_a_circle(k: Tensor) -> tuple[Tensor, Tensor]:
-    """R / k and 1 − R², for R = I₁(2k) / I₀(2k)."""
+    """R / k and 1 − R² for complex z, where z + w is on a circle and R = I₁(2k) / I₀(2k)."""
     k = k.clamp_min(1e-10)
     body, tail = 2 * k.clamp(max=_LARGE), 2 * k.clamp(min=_LARGE)
     cosine = torch.special.i1e(body) / torch.special.i0e(body)

@@ -1,4 +1,4 @@
-"""Counts."""
+"""Counts with a Poisson distribution, whose posterior moments are found by quadrature."""
 
 import math
 
@@ -10,10 +10,16 @@ from unrolled_vamp.core.checks import check_names
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Correction, Groups, Message
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.likelihoods.base import Likelihood, in_pieces, refuse
+from unrolled_vamp.likelihoods.base import (
+    Likelihood,
+    by_quadrature,
+    check_possible,
+    with_input_noise,
+)
 
 _ABSCISSAE, _WEIGHTS = map(torch.from_numpy, np.polynomial.legendre.leggauss(16))
-_DROP = 22.0  # of the log density, past which the posterior holds nothing
+# The quadrature ends where the log density is this far below its peak: e⁻²² is about 3e-10.
+_DROP = 22.0
 _LARGEST_DRAWN = 1e15  # Beyond this rate torch's sampler overflows, and the count is the rate.
 
 
@@ -30,7 +36,8 @@ class Poisson(Likelihood):
     tensor([-0.6781,  6.9003])
     """
 
-    depth, damping = 30, 0.6  # A few large counts can outweigh all the others.
+    # Both were chosen by experiment. Damping is needed as a few large counts can outweigh the rest.
+    depth, damping = 30, 0.6
 
     def __init__(self, link: str = "log", noise_variance: float = 0.0) -> None:
         super().__init__(noise_variance)
@@ -44,27 +51,25 @@ class Poisson(Likelihood):
         return counts.where(rate < _LARGEST_DRAWN, rate.round()).to(noisy)
 
     def check(self, y: Tensor) -> Tensor:
-        refuse(
+        return check_possible(
             y,
-            ~((_real(y) >= 0) & (y.frac() == 0)),
+            (_real(y) >= 0) & (y.frac() == 0),
             "counts are whole numbers from 0 up. Pass them raw, and put any gain or exposure into "
             "the model of A x.",
         )
-        return y
 
     def power(self, y: Tensor, groups: Groups) -> Tensor:
         return groups.mean((_real(y) + 0.5).log().square() if self.link == "log" else y * y + 0.25)
 
     def correct(self, y: Tensor, message: Message, noise_variance: Tensor) -> Correction:
         total = message.variance + noise_variance
-        moments = in_pieces(self._moments, y, _real(message.value), total)
-        step, kept, removed = (each.to(total.dtype) for each in moments)
-        gain = message.variance / total
-        return Correction(gain * step, noise_variance / total + gain * kept, gain * removed)
+        moments = by_quadrature(self._moments, y, _real(message.value), total)
+        return with_input_noise(moments, message.variance, noise_variance)
 
     def _moments(self, y: Tensor, p: Tensor, variance: Tensor) -> Correction:
-        """As :meth:`correct`, for z + w, by Gauss-Legendre panels around the posterior's mode."""
-        # Nodes closer than this would be one number. So narrow a belief's moments are linear in v.
+        """The posterior of u = z + w, by Gauss-Legendre quadrature on panels around its mode."""
+        # Under a narrower belief the nodes would round to one number. The moments are linear in the
+        # variance there, so they are computed at this floor and scaled.
         v = variance.maximum((1e-9 * p.detach()).square())
         panels = _log_panels if self.link == "log" else _identity_panels
         lower, upper = panels(y.detach(), p.detach(), v.detach())
@@ -77,14 +82,14 @@ class Poisson(Likelihood):
         shares = (lengths.log() + logs - offsets.square() / (2 * v.unsqueeze(-1))).softmax(-1)
         mean, slope = ((shares * each).sum(-1, keepdim=True) for each in (offsets, slopes))
         moments = shares * (offsets - mean)
-        kept = (moments * (offsets - mean)).sum(-1) / v
+        divergence = (moments * (offsets - mean)).sum(-1) / v
         # Where y moves the belief little, Stein's identity gives the change with no cancellation.
-        is_weak = kept > 0.5
-        removed = (moments * (slope - slopes)).sum(-1) * (variance / v)
+        is_weak = divergence > 0.5
+        complement = (moments * (slope - slopes)).sum(-1) * (variance / v)
         return Correction(
             torch.where(is_weak, variance * slope.squeeze(-1), mean.squeeze(-1)),
-            torch.where(is_weak, 1 - removed, kept),
-            torch.where(is_weak, removed, 1 - kept),
+            torch.where(is_weak, 1 - complement, divergence),
+            torch.where(is_weak, complement, 1 - divergence),
         )
 
     def _log_probability(self, y: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
@@ -106,8 +111,11 @@ def _real(values: Tensor) -> Tensor:
 
 
 def _log_panels(y: Tensor, p: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """Four intervals that hold the posterior, split at its mode and where exp(−eᵘ) bends."""
-    # With s = mode + log v, the mode solves eˢ + s = a. Newton's method comes down to it.
+    """The lower and upper ends of four panels that cover the posterior under the log link.
+
+    The panels meet at the posterior's mode, and at two points where exp(−eᵘ) bends.
+    """
+    # With s = mode + log v, the mode solves eˢ + s = a. Newton's method converges from above.
     a = v.log() + p + v * y
     s = torch.where(a > 1, a.clamp_min(1).log(), a)
     for _ in range(6):
@@ -124,7 +132,11 @@ def _log_panels(y: Tensor, p: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _identity_panels(y: Tensor, p: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """Two intervals around the mode above 0, and two around that below, which only y = 0 has."""
+    """The lower and upper ends of four panels that cover the posterior under the identity link.
+
+    Two lie around the mode at u > 0. The other two lie around the mode at u < 0, and are empty
+    unless y = 0.
+    """
 
     def gaussian_reach(slope: Tensor) -> Tensor:  # The d with slope · d + d²/2v = _DROP
         return 2 * _DROP / (slope + (slope.square() + 2 * _DROP / v).sqrt())

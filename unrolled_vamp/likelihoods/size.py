@@ -1,4 +1,8 @@
-"""What y says of the size of x. Signs say nothing, and outcomes that are all but certain little."""
+"""How well y determines the scale of x.
+
+Noiseless signs do not determine it at all, and logistic outcomes that are nearly certain do so only
+weakly.
+"""
 
 from typing import NamedTuple
 
@@ -9,37 +13,39 @@ from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.operators.base import Problem
 
-_AMPLE = 30.0  # Fisher information, which then tells the size to within a fifth
+# With this much Fisher information the scale is known to about a fifth (1 / √30). With less, a
+# correction of the scale is shrunk towards none.
+_ENOUGH_INFORMATION = 30.0
 
 
 class SizeTest(NamedTuple):
-    """The score and the Fisher information of log c, were x scaled by c. Each is (*batch, 1)."""
+    """The score and Fisher information of log c, for a factor c on x. Each is (*batch, 1)."""
 
     score: Tensor
     information: Tensor
 
     @property
     def spread(self) -> Tensor:
-        """The least NMSE that y allows in the size alone. Infinite for noiseless signs."""
+        """The Cramér-Rao bound on the NMSE due to the scale. It is infinite for noiseless signs."""
         return 1 / self.information
 
     @property
     def offset(self) -> Tensor:
-        """The NMSE, up to 1, by which y shows the size to be off beyond chance."""
+        """The NMSE, at most 1, due to an error of scale that y shows beyond two deviations."""
         information = self.information.clamp_min(1e-10)
         return ((self.score / information).square() - 4 / information).clamp(0, 1)
 
     @property
     def factor(self) -> Tensor:
-        """A bounded step of Fisher's scoring for c, which fades where y says little."""
-        total = self.information + _AMPLE
+        """A corrective factor c: one step of Fisher scoring, shrunk where y says little."""
+        total = self.information + _ENOUGH_INFORMATION
         return (self.score / total * (self.information / total)).clamp(-0.25, 0.25).exp()
 
 
 def size_test(
     likelihood: Likelihood, problem: Problem, belief: Message, *fitted: Tensor
 ) -> SizeTest:
-    """At c = 1, for z ~ N(c p, c² v) with (p, v) the ``belief``."""
+    """The score test of c = 1 in z ~ N(c p, c² v), where (p, v) is the ``belief``."""
     operator, (p, v, _) = problem.operator, belief
     noise = operator.per_measurement(problem.noise_variance)
     step, _, complement = likelihood.correct(problem.y, belief, noise, *fitted)

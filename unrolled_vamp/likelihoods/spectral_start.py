@@ -1,4 +1,4 @@
-"""A first belief about A x from its magnitudes alone."""
+"""The spectral initializer of phase retrieval: a first estimate of A x from its magnitudes."""
 
 from collections.abc import Callable
 
@@ -10,8 +10,11 @@ from unrolled_vamp.core.messages import Message
 from unrolled_vamp.core.tensors import abs2, to_precision
 from unrolled_vamp.operators.base import Operator, Problem
 
+# These three were chosen by experiment. The first is the number of Lanczos steps.
 ITERATIONS = 40
-_OVERLAP = 0.4  # The squared cosine that the start claims. The layers soon correct it.
+# The squared cosine with the true z that is assumed for the start. The layers soon correct it.
+_OVERLAP = 0.4
+# Keeps the weights T above −1 / _SOFTENING.
 _SOFTENING = 0.2
 _TINY = 1e-30
 
@@ -32,7 +35,7 @@ def spectral_start(problem: Problem, mean: Tensor) -> Message:
         )
     power = groups.mean(abs2(problem.y))
     q = abs2(problem.y) / power.clamp_min(_TINY)
-    # Of unit size whatever A's units are.
+    # The factor N / ‖A‖_F² makes the eigenvalues independent of A's scale.
     weights = (q - 1) / (q + _SOFTENING) * operator.per_measurement(1 / operator.energy(power))
     weights = weights * operator.columns
     # Where the mean is 0 or unknown, take it to be positive, as a picture's is.
@@ -40,6 +43,7 @@ def spectral_start(problem: Problem, mean: Tensor) -> Message:
     size = _dot(operator, mean, mean).real
     mean = torch.where(size > 0, mean * size.where(size > 0, 1).rsqrt(), 1)
     places = torch.arange(mean.shape[-len(operator.input_shape) :].numel(), device=mean.device)
+    # A chirp overlaps every eigenvector as a random vector would, with no random draw.
     chirp = to_precision(places.double().square().cos(), mean).reshape(operator.input_shape)
 
     x = _leading_eigenvector(
@@ -53,7 +57,7 @@ def spectral_start(problem: Problem, mean: Tensor) -> Message:
 
 
 def _dot(operator: Operator, left: Tensor, right: Tensor) -> Tensor:
-    """⟨left* right⟩ over each signal."""
+    """The mean of conj(left) · right over each signal."""
     means = operator.groups.mean(left.conj() * right)
     if operator.groups.is_whole or operator.is_stand_in:
         return means
@@ -63,19 +67,19 @@ def _dot(operator: Operator, left: Tensor, right: Tensor) -> Tensor:
 def _leading_eigenvector(
     operator: Operator, hermitian: Callable[[Tensor], Tensor], first: Tensor
 ) -> Tensor:
-    """For each signal, by the Lanczos iteration."""
-    basis, diagonal, beside = [torch.zeros_like(first)], [], []
+    """The leading eigenvector of a Hermitian map, for each signal, by the Lanczos iteration."""
+    basis, diagonal, off_diagonal = [torch.zeros_like(first)], [], []
     rest = first
     for _ in range(ITERATIONS):
-        beside.append(_dot(operator, rest, rest).real.sqrt())
-        basis.append(rest / beside[-1].clamp_min(_TINY))
-        rest = hermitian(basis[-1]) - beside[-1] * basis[-2]
+        off_diagonal.append(_dot(operator, rest, rest).real.sqrt())
+        basis.append(rest / off_diagonal[-1].clamp_min(_TINY))
+        rest = hermitian(basis[-1]) - off_diagonal[-1] * basis[-2]
         diagonal.append(_dot(operator, basis[-1], rest).real)
         rest = rest - diagonal[-1] * basis[-1]
-    upper = torch.stack(beside[1:], -1).double().diag_embed(1)
+    upper = torch.stack(off_diagonal[1:], -1).double().diag_embed(1)
     matrix = torch.stack(diagonal, -1).double().diag_embed() + upper + upper.mT
-    # A high power of the shifted matrix, unlike eigh, is not troubled by the copies of the leading
-    # eigenvalue that rounding makes, and never raises an error.
+    # The tridiagonal matrix's own leading eigenvector comes from repeated squaring. Unlike eigh,
+    # that never raises an error, and is not troubled when rounding repeats the leading eigenvalue.
     shift = matrix.abs().sum(-1).amax(-1)[..., None, None] + _TINY
     matrix = matrix / shift + torch.eye(ITERATIONS, dtype=matrix.dtype, device=matrix.device)
     for _ in range(14):

@@ -1,41 +1,38 @@
 """Moments of a Gaussian restricted to an interval, stable in the tails and on narrow intervals."""
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-_REACH = 25.0  # deviations past which an edge is as good as infinite
-_FAR = 1e3  # deviations past which the tail's moments cancel away even in float64
-_NARROW = 1e-2  # below this change of the log density across the interval, it is a straight line
+from unrolled_vamp.core.messages import Correction
+
+# An edge this many deviations away is as good as infinite.
+_REACH = 25.0
+# This many deviations into a tail, the formula for the variance cancels away even in float64.
+FAR_TAIL = 1e3
+# If the log density changes by less than this across an interval, it is treated as linear there.
+_NARROW = 1e-2
 
 
-class Truncated(NamedTuple):
-    """What restricting N(0, 1) does: the new mean and variance, and one minus that variance."""
+def truncate(lower: Tensor, upper: Tensor, deviation: Tensor) -> Correction:
+    """The mean, the variance and 1 − variance of u / deviation, given lower <= u <= upper.
 
-    mean: Tensor
-    variance: Tensor
-    reduction: Tensor
+    Here u ~ N(0, deviation²). The edges may be infinite or equal. Values and gradients are finite
+    everywhere.
 
-
-def truncate(lower: Tensor, upper: Tensor, deviation: Tensor) -> Truncated:
-    """Moments of u / deviation, for u ~ N(0, deviation²) given lower <= u <= upper.
-
-    The edges may be infinite or equal. Values and gradients are finite everywhere.
-
-    >>> half = truncate(torch.tensor(0.0), torch.tensor(math.inf), torch.tensor(1.0))
-    >>> round(half.mean.item(), 4), round(half.variance.item(), 4)
+    >>> mean, variance, _ = truncate(torch.tensor(0.0), torch.tensor(math.inf), torch.tensor(1.0))
+    >>> round(mean.item(), 4), round(variance.item(), 4)
     (0.7979, 0.3634)
     """
     dtype = deviation.dtype
     lower, upper, deviation = lower.double(), upper.double(), deviation.double()
-    # Infinite edges are brought in before the division, whose gradient they would poison.
+    # Infinite edges are made finite before the division, whose gradient would otherwise be NaN.
     a = torch.maximum(lower, upper.clamp(max=0) - _REACH * deviation) / deviation
     b = torch.minimum(upper, lower.clamp(min=0) + _REACH * deviation) / deviation
     mirrored = a + b < 0
     a, b = torch.where(mirrored, -b, a), torch.where(mirrored, -a, b)
-    shift = (a - _FAR).clamp(min=0)
+    shift = (a - FAR_TAIL).clamp(min=0)
     a, width = a - shift, b - a
 
     middle = a + width / 2
@@ -46,11 +43,14 @@ def truncate(lower: Tensor, upper: Tensor, deviation: Tensor) -> Truncated:
     variance = torch.where(narrow, uniform, 1 - reduction)
     reduction = torch.where(narrow, 1 - uniform, reduction)
     moments = torch.where(mirrored, -mean, mean), variance, reduction
-    return Truncated(*(moment.to(dtype) for moment in moments))
+    return Correction(*(moment.to(dtype) for moment in moments))
 
 
 def _wide(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and one minus the variance on [a, b], |a| <= b, relative to the density at a."""
+    """The mean and 1 − variance of N(0, 1) on [a, b], for |a| <= b.
+
+    All terms are relative to the density at a, so that none underflows in the tail.
+    """
     decay = torch.exp((a - b) * (a + b) / 2)
     mass = _mills_ratio(a) - decay * _mills_ratio(b)
     mean = (1 - decay) / mass

@@ -14,9 +14,9 @@ from unrolled_vamp.denoisers.probed import as_denoiser
 from unrolled_vamp.layers.amp import AMPLayer, LearnedAdjoint, amp_step
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.networks.base import Network
+from unrolled_vamp.networks.diagnosis import amp_warning
 from unrolled_vamp.networks.parts import Names, Parts
 from unrolled_vamp.operators.base import Problem
-from unrolled_vamp.operators.diagnosis import amp_warning
 
 _PARTS = ("denoiser", "noise", "damping", "matrices")
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from unrolled_vamp.core.errors import InputError, OutsideTheory
 from unrolled_vamp.core.messages import Correction, Groups, Kept, Message
-from unrolled_vamp.core.tensors import TensorLike, abs2, as_tensor, to_complex
+from unrolled_vamp.core.tensors import TensorLike, abs2, as_tensor, full_precision, to_complex
 from unrolled_vamp.operators.random.ensembles import Spectrum
 
 # Keeps the noise's fit steady where the residual's degrees of freedom are few, or only estimated.
@@ -166,11 +166,15 @@ class Operator(nn.Module):
 
     def forward(self, x: TensorLike) -> Tensor:
         """A x: (*batch, *input_shape) to (*batch, *output_shape)."""
-        return self.product(_check_shape("x", x, self.input_shape, "columns"))
+        x = _check_shape("x", x, self.input_shape, "columns")
+        with full_precision(x):
+            return self.product(x)
 
     def adjoint(self, y: TensorLike) -> Tensor:
         """Aᴴ y: (*batch, *output_shape) to (*batch, *input_shape)."""
-        return self.adjoint_product(self.check_measurements(y))
+        y = self.check_measurements(y)
+        with full_precision(y):
+            return self.adjoint_product(y)
 
     def check_measurements(self, y: TensorLike) -> Tensor:
         """y as a tensor, or an error that says how its shape disagrees with A's."""

@@ -1,6 +1,5 @@
-"""From what a user passes as A to an operator."""
+"""Conversion of whatever a user passes as A into an operator or a dense matrix."""
 
-import functools
 import math
 from typing import Any
 
@@ -10,13 +9,13 @@ from torch import Tensor
 from unrolled_vamp.core.checks import check_matrix
 from unrolled_vamp.core.tensors import as_tensor, may_be_differentiated
 from unrolled_vamp.operators.base import Operator
-from unrolled_vamp.operators.matrices.dense import Dense
+from unrolled_vamp.operators.matrices.dense import Dense, PlainMatrix
 from unrolled_vamp.operators.matrices.matrix import Matrix
-from unrolled_vamp.operators.matrices.plain import PlainMatrix
 from unrolled_vamp.operators.matrices.sparse import Sparse
 from unrolled_vamp.operators.matrix_free import MatrixFree
-from unrolled_vamp.operators.random.ensembles import Ensemble
 
+# A sparse matrix or LinearOperator with up to this many entries is made dense, since an SVD then
+# takes seconds and gives exact solves. A larger one is solved by conjugate gradients.
 _LARGEST_TO_FORM = 2**22
 
 
@@ -32,9 +31,14 @@ def as_matrix(A: Any) -> Tensor:
     return check_matrix(A).detach()
 
 
-@functools.singledispatch
 def as_operator(matrix: Any, solves: bool = True) -> Operator:
-    """An operator for an array, an ensemble or an operator. Only ``solves`` factorizes."""
+    """An operator for an array, a sparse matrix, a ``LinearOperator``, an ensemble or an operator.
+
+    ``solves`` says whether the LMMSE solve is needed. If it is not, a dense matrix is not
+    factorized.
+    """
+    if isinstance(matrix, Operator):
+        return Dense(matrix.matrix()) if solves and isinstance(matrix, PlainMatrix) else matrix
     if hasattr(matrix, "rmatvec") and not _is_small_matrix(matrix):
         return MatrixFree.wrap(matrix)
     is_torch_sparse = isinstance(matrix, Tensor) and matrix.layout != torch.strided
@@ -47,19 +51,11 @@ def as_operator(matrix: Any, solves: bool = True) -> Operator:
 
 
 def _is_small_matrix(matrix: Any) -> bool:
-    """Whether it is quick to form, and says no more than its entries. PyLops' operators may."""
+    """Whether it is small, and loses nothing by becoming a dense matrix.
+
+    A PyLops operator would lose the shapes of its signals, or that it is linear only over the
+    reals.
+    """
     is_flat = all(len(getattr(matrix, axes, ())) <= 1 for axes in ("dims", "dimsd"))
     is_complex_linear = getattr(matrix, "clinear", True)
     return is_flat and is_complex_linear and math.prod(matrix.shape) <= _LARGEST_TO_FORM
-
-
-@as_operator.register
-def _(matrix: Operator, solves: bool = True) -> Operator:
-    if solves and isinstance(matrix, PlainMatrix):
-        return Dense(matrix.matrix())
-    return matrix
-
-
-@as_operator.register
-def _(matrix: Ensemble, solves: bool = True) -> Operator:
-    return as_operator(matrix.sample(), solves)

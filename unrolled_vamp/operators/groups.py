@@ -65,6 +65,11 @@ class Subbands(Groups):
     def _band_means(
         self, field: Tensor, levels: int, axes_left: int, coarse: bool = True
     ) -> Tensor:
+        """Halve ``field`` along each axis in turn, and go on to the next level in the coarse part.
+
+        ``axes_left`` axes are still to be halved at this level. ``coarse`` says whether ``field``
+        is the low-pass half along all the others.
+        """
         if levels == 0:
             return super().mean(field).expand(field.shape)
         if axes_left == 0:

@@ -1,16 +1,25 @@
 """Operators given by two functions, or by a SciPy or PyLops ``LinearOperator``."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from unrolled_vamp.core.entries import Map, apply_to_rows
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Groups
 from unrolled_vamp.core.shapes import Shape, check_mask, check_shape
-from unrolled_vamp.core.tensors import TensorLike, as_tensor, seeded, to_complex, to_precision
-from unrolled_vamp.operators.adjoints import AutogradAdjoint, Map, check_pair
+from unrolled_vamp.core.tensors import (
+    TensorLike,
+    full_precision,
+    seeded,
+    to_complex,
+    to_precision,
+)
+from unrolled_vamp.operators.adjoints import AutogradAdjoint, LinearMap, check_pair
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.iterative import IterativeOperator
 
@@ -55,10 +64,11 @@ class MatrixFree(IterativeOperator):
             raise InputError("MatrixFree needs the shape of x: MatrixFree(forward, shape=(H, W)).")
         shape = check_shape("shape", shape)
         inside = None if support is None else _check_support(support, shape).to(device)
-        x = torch.randn(batch or 2, *shape, generator=seeded(0, "adjoint"), dtype=dtype)
-        if adjoint is None:
-            adjoint = AutogradAdjoint(forward, x.to(device), may_be_complex=dtype is None)
-        y, back = check_pair(forward, adjoint, x.to(device))
+        x = torch.randn(batch or 2, *shape, generator=seeded(0, "adjoint"), dtype=dtype).to(device)
+        with full_precision(x):
+            if adjoint is None:
+                adjoint = AutogradAdjoint(forward, x, may_be_complex=dtype is None)
+            y, back = check_pair(forward, adjoint, x)
         super().__init__(shape, tuple(y.shape[1:]), iterations, tolerance, groups, inside)
         self.forward_map, self.adjoint_map, self.dtype = forward, adjoint, dtype
         self.is_complex = y.is_complex()
@@ -83,11 +93,12 @@ class MatrixFree(IterativeOperator):
         if np.prod(signal) != columns:
             raise InputError(f"shape {signal} does not hold the operator's {columns} columns.")
         measured = tuple(getattr(operator, "dimsd", (rows,)))
-        forth, back = (operator.matvec, measured), (operator.rmatvec, signal)
+        forth = partial(_apply_numpy, operator.matvec, measured)
+        back = partial(_apply_numpy, operator.rmatvec, signal)
         is_complex = np.issubdtype(operator.dtype, np.complexfloating)
         return cls(
-            lambda x: _NumPyMap.apply(x, forth, back),
-            lambda y: _NumPyMap.apply(y, back, forth),
+            lambda x: LinearMap.apply(x, forth, back),
+            lambda y: LinearMap.apply(y, back, forth),
             signal,
             dtype=torch.complex128 if is_complex else torch.float64,
             **options,
@@ -122,23 +133,16 @@ class MatrixFree(IterativeOperator):
         )
         given = (to_complex(given) if takes_complex else given).reshape(-1, *shape)
         chunks = given.split(self.batch_shape[0]) if self.batch_shape else [given]
-        result = torch.cat([function(chunk) for chunk in chunks])
+        if len(given) == 0:  # Many functions fail on an empty batch, so they get zeros instead.
+            chunks = [given.new_zeros(*(self.batch_shape or (1,)), *shape)]
+        with full_precision(given):
+            result = torch.cat([function(chunk) for chunk in chunks])[: len(given)]
         return to_precision(result, values).reshape(*values.shape[: -len(shape)], *result_shape)
 
 
-class _NumPyMap(torch.autograd.Function):
-    """A linear map on flat NumPy vectors. Its gradient is its adjoint."""
-
-    @staticmethod
-    def forward(context: Any, values: Tensor, there: Any, back: Any) -> Tensor:
-        context.maps = back, there
-        function, shape = there
-        results = [function(row) for row in values.flatten(1).numpy(force=True).copy()]
-        return as_tensor(np.array(results)).to(values).reshape(-1, *shape)
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        return _NumPyMap.apply(gradients[0], *context.maps), None, None
+def _apply_numpy(function: Callable, result_shape: tuple[int, ...], batch: Tensor) -> Tensor:
+    """Apply a function of one flat NumPy vector to each signal of a batch."""
+    return apply_to_rows(function, batch.flatten(1)).to(batch).reshape(-1, *result_shape)
 
 
 def _check_support(support: TensorLike, shape: tuple[int, ...]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Operators whose singular value decomposition is at hand, so that the LMMSE solve is exact."""
+"""Operators with a known singular value decomposition, for which the LMMSE solve is exact."""
 
 from typing import Any, NamedTuple
 
@@ -26,7 +26,9 @@ def wiener_filter(
     if 4 * unseen < columns:  # α may then be small enough to be lost in a subtraction.
         divergence = (unseen + (ratio / spread).sum(-1, True)) / columns
     gains = torch.div(s, spread, out=reusable_buffer(spread))
-    if s.ndim == 1 and not torch.compiler.is_compiling():  # A product cannot be fused.
+    if (
+        s.ndim == 1 and not torch.compiler.is_compiling()
+    ):  # A compiler can fuse a sum, but not this.
         seen = matmul(gains, s).unsqueeze(-1)
     else:
         seen = (gains * s).sum(-1, True)
@@ -35,7 +37,7 @@ def wiener_filter(
 
 
 class Residual(NamedTuple):
-    """Uᴴ(y − A r), in place of Uᴴy for a solve at that r."""
+    """Uᴴ(y − A r). A solve at the same r accepts it in place of Uᴴy, which saves a product."""
 
     value: Tensor
 
@@ -95,11 +97,11 @@ class SpectralOperator(Operator):
         return Correction(step, self.per_signal(divergence), self.per_signal(complement))
 
     def filter(self, s: Tensor, variance: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """:func:`wiener_filter` over its modes."""
+        """:func:`wiener_filter` for this operator. Override it to weigh the modes unequally."""
         return wiener_filter(s, variance, noise, self.columns)
 
     def residual(self, r: Tensor, prepared: Tensor | Residual, s: Tensor | None = None) -> Tensor:
-        """Uᴴ(y − A r), shaped (*batch, R). Pass the singular values if they are at hand."""
+        """Uᴴ(y − A r), shaped (*batch, R). Pass the singular values ``s`` to save a cast."""
         if isinstance(prepared, Residual):
             return prepared.value
         s = self.singular_values.like(r) if s is None else s
@@ -112,7 +114,7 @@ class SpectralOperator(Operator):
         return rest * (self.equations / self.rows)
 
     def fit_noise(self, message: Message, problem: Problem, unreachable: Tensor | None) -> Problem:
-        """Exactly and with no product of its own: mode i leaves the share σ²/(s² t + σ²) of it."""
+        """The EM step for σ², in closed form: σ²/(s² t + σ²) of a mode's residual remains."""
         noise, t = problem.noise_variance, message.variance.flatten(-len(self.input_shape))
         s = self.singular_values.like(noise)
         residual = self.residual(message.value, problem.prepared, s)
@@ -126,7 +128,7 @@ class SpectralOperator(Operator):
         return self.singular_values.like(like)
 
     def unmixed(self, left: bool) -> str | None:
-        """Why its right (or ``left``) singular vectors cannot pass for uniformly random ones."""
+        """Why its right (or ``left``) singular vectors do not look uniformly random, or None."""
         if self.isotropic and not left:
             return None
         return f"a {type(self).__name__} operator is not known to mix its entries"

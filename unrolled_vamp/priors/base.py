@@ -6,10 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from unrolled_vamp.core.checks import check_vector
 from unrolled_vamp.core.denoiser import Denoiser, Limits
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Estimate, Message, Posterior
-from unrolled_vamp.core.tensors import abs2, seeded, to_double, to_precision
+from unrolled_vamp.core.tensors import TensorLike, abs2, seeded, to_double, to_precision
 from unrolled_vamp.priors.fitted import FittedMixture, FittedSparse
 
 
@@ -46,7 +47,11 @@ class Prior(Denoiser):
         return abs2(mean) + variance
 
     def fitted(self, limits: Limits, like: Tensor) -> FittedMixture | FittedSparse:
-        """The prior, scaled to each signal's power unless an atom away from 0 fixes its units."""
+        """The starting point for self-tuning: this prior, scaled to each signal's power.
+
+        A prior with an atom away from 0, such as a constellation, fixes the signal's units and is
+        not scaled.
+        """
         power = limits.power
         weights, means, variances = (to_precision(field, power) for field in self.components())
         has_units = ((variances == 0) & (means != 0)).any()
@@ -75,39 +80,39 @@ class Prior(Denoiser):
         return self.transform(uniform, normal)
 
     def transform(self, uniform: Tensor, normal: Tensor) -> Tensor:
-        """The draws that these numbers give: ``uniform`` ones pick the components."""
+        """Turn uniform and standard normal random numbers into draws from the prior.
+
+        The ``uniform`` numbers pick each entry's component, and the ``normal`` ones its value
+        there.
+        """
         weights, means, variances = (to_precision(f.cpu(), normal) for f in self.components())
         chosen = torch.bucketize(uniform, weights.cumsum(0)[:-1], right=True)
         return torch.addcmul(means.take(chosen), variances.sqrt().take(chosen), normal)
 
+    def _mixture_for(self, message: Message) -> FittedMixture:
+        """The components in the message's precision, shaped to broadcast against it."""
+        shape = (1,) * max(message.value.ndim, message.variance.ndim)
+        fields = (to_precision(field, message.value) for field in self.components())
+        return FittedMixture(*(field.reshape(*shape, -1) for field in fields))
+
     def responsibilities(self, message: Message) -> Tensor:
         """P(component k | r), shaped (*r.shape, K)."""
-        weights, means, variances = (to_precision(f, message.value) for f in self.components())
-        spread = variances + message.variance.unsqueeze(-1)
-        distance = abs2(message.value.unsqueeze(-1) - means) / spread
-        half = 1.0 if message.value.is_complex() or self.is_complex else 0.5
-        return torch.softmax(weights.log() - half * (spread.log() + distance), dim=-1)
+        return self._mixture_for(message).component_posteriors(message)[0].movedim(0, -1)
 
     def posterior(self, message: Message) -> Posterior:
         """The mean and variance of each entry of x, given r = x + N(0, t)."""
-        _, means, variances = (to_precision(f, message.value) for f in self.components())
-        noise = message.variance.unsqueeze(-1)
-        shrink = variances / (variances + noise)
-        centres = means + shrink * (message.value.unsqueeze(-1) - means)
-        shares = self.responsibilities(message)
-        mean = (shares * centres).sum(-1)
-        scatter = abs2(centres - mean.unsqueeze(-1)) + shrink * noise
-        return Posterior(mean, (shares * scatter).sum(-1))
+        return self._mixture_for(message).posterior(message)
 
     def forward(self, message: Message) -> Estimate:
         mean, variance = self.posterior(message)
         return Estimate(mean, message.groups.mean(variance / message.variance))
 
 
-def normalized(name: str, weights: Tensor, count: int) -> Tensor:
-    """Check ``count`` positive weights and scale them to sum to 1."""
+def normalized(name: str, given: TensorLike, count: int) -> Tensor:
+    """Check that there are ``count`` positive weights, and scale them to sum to 1."""
+    weights = to_double(check_vector(name, given, low=0))
     if len(weights) != count:
         raise InputError(f"{name} has {len(weights)} entries, but {count} are needed.")
     if not weights.all():
         raise InputError(f"{name} must be above 0. Leave out the entries whose weight is 0.")
-    return to_double(weights) / to_double(weights).sum()
+    return weights / weights.sum()

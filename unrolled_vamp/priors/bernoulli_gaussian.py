@@ -8,11 +8,11 @@ from unrolled_vamp.core.constants import constant
 from unrolled_vamp.core.denoiser import Limits
 from unrolled_vamp.core.messages import Estimate, Message, Posterior
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import abs2, reusable_buffer
+from unrolled_vamp.core.tensors import reusable_buffer
 from unrolled_vamp.core.values import Tunable
 from unrolled_vamp.priors.base import Components, Prior
 from unrolled_vamp.priors.fitted import FittedSparse
-from unrolled_vamp.priors.inclusion import inclusion, weigh
+from unrolled_vamp.priors.inclusion import inclusion_terms, sparse_posterior
 
 
 @register
@@ -27,10 +27,13 @@ class BernoulliGaussian(Prior):
     tensor([0.0000, 1.9802])
     """
 
+    joint = False
+    """Whether each column of a signal is zero as a whole, as in :class:`JointlySparse`."""
+
     def __init__(self, density: float = 0.1, variance: float = 1.0) -> None:
         super().__init__()
         self.initial_density = check_positive("density", density, high=1.0)
-        # The odds may grow without bound and leave the density below 1.
+        # Training changes the odds ρ / (1 − ρ), since any positive odds give a valid density.
         self.odds = Tunable(self.initial_density / max(1 - self.initial_density, 1e-30))
         self.variance = Tunable(check_positive("variance", variance))
 
@@ -58,23 +61,23 @@ class BernoulliGaussian(Prior):
     def fitted(self, limits: Limits, like: Tensor) -> FittedSparse:
         power = limits.power
         density = self.density.to(power).clamp(limits.least_share, limits.greatest_density)
-        return FittedSparse(density.expand(power.shape), power / density)
+        return FittedSparse(density.expand(power.shape), power / density, self.joint)
 
     def posterior(self, message: Message) -> Posterior:
         r = message.value
-        active, gain = inclusion(message, self.odds.like(r).log(), self.variance.like(r))
-        slab_mean = gain * r
-        variance = active * (gain * message.variance + (1 - active) * abs2(slab_mean))
-        return Posterior(active * slab_mean, variance)
+        return sparse_posterior(message, self.odds.like(r).log(), self.variance.like(r), self.joint)
 
     def forward(self, message: Message) -> Estimate:
-        # ⟨Var[x|r]⟩ / t = k ⟨π + π (1 − π) k |r|² / t⟩, in few passes and with few temporaries.
+        # The divergence is ⟨Var[x|r]⟩ / t = k ⟨π + π (1 − π) k |r|² / t⟩. This is the solver's
+        # inner loop, so it makes few passes over r and reuses one buffer for them.
         r = message.value
-        active, gain, energy, rate = weigh(message, self.odds.like(r).log(), self.variance.like(r))
+        active, gain, energy, rate = inclusion_terms(
+            message, self.odds.like(r).log(), self.variance.like(r)
+        )
         scratch = reusable_buffer(energy, active)
-        doubt = torch.addcmul(energy, energy, active, value=-1, out=scratch)
-        doubt = torch.mul(doubt, rate, out=scratch)
-        divergence = gain * message.groups.mean(torch.addcmul(active, active, doubt, out=scratch))
+        scatter = torch.addcmul(energy, energy, active, value=-1, out=scratch)
+        scatter = torch.mul(scatter, rate, out=scratch)
+        divergence = gain * message.groups.mean(torch.addcmul(active, active, scatter, out=scratch))
         shrink = torch.mul(active, gain, out=scratch)
         estimate = torch.mul(shrink, r, out=None if r.is_complex() else scratch)
         return Estimate(estimate, divergence)

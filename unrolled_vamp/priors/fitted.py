@@ -1,4 +1,7 @@
-"""Priors with one set of parameters per signal, which each use refits by a step of EM."""
+"""Priors that have one set of parameters for each signal, for self-tuning.
+
+Each call of ``denoise`` also takes one step of expectation-maximization (EM) on those parameters.
+"""
 
 from typing import NamedTuple, Self
 
@@ -8,50 +11,47 @@ from torch import Tensor
 from unrolled_vamp.core.denoiser import Limits
 from unrolled_vamp.core.messages import Estimate, Message, Posterior
 from unrolled_vamp.core.tensors import abs2, reusable_buffer
-from unrolled_vamp.priors.inclusion import inclusion, joint_log_odds
+from unrolled_vamp.priors.inclusion import inclusion, sparse_posterior
 
 
 class FittedSparse(NamedTuple):
     """(1 − ρ) δ(x) + ρ N(x; 0, v), with ρ and v shaped as a message's variance.
 
-    If ``joint``, the entries along the last axis but one are zero together.
+    With ``joint``, a signal is (L, N) and each of its columns is zero as a whole.
     """
 
     density: Tensor
     variance: Tensor
     joint: bool = False
 
-    def _weigh(self, noisy: Message) -> tuple[Tensor, Tensor]:
-        if not self.joint:
-            return inclusion(noisy, self.density.logit(), self.variance)
-        active = joint_log_odds(noisy, self.density.logit(), self.variance).sigmoid()
-        return active, self.variance / (self.variance + noisy.variance)
-
     def inclusion(self, noisy: Message) -> Tensor:
-        """P(x ≠ 0 | r)."""
-        return self._weigh(noisy)[0]
+        """π = P(x ≠ 0 | r)."""
+        return inclusion(noisy, self.density.logit(), self.variance, self.joint)[0]
 
     def posterior(self, noisy: Message) -> Posterior:
-        active, gain = self._weigh(noisy)
-        scatter = noisy.variance + (1 - active) * gain * abs2(noisy.value)
-        return Posterior(active * gain * noisy.value, active * gain * scatter)
+        """The mean and variance of each entry of x, given r."""
+        return sparse_posterior(noisy, self.density.logit(), self.variance, self.joint)
 
     def denoise(self, noisy: Message, limits: Limits) -> tuple[Estimate, Self]:
-        """E[x | r], and the refit ρ ← ⟨π⟩, v ← ⟨π (|k r|² + k t)⟩ / ⟨π⟩."""
-        r, t, groups = noisy
-        active, gain = self._weigh(noisy)
+        """E[x | r], and the prior after the EM step ρ ← ⟨π⟩, v ← ⟨π (|k r|² + k t)⟩ / ⟨π⟩.
 
-        def mean(weight: Tensor, field: Tensor) -> Tensor:  # One pass fewer, where t is one number.
-            is_even = t.shape[-1] == 1
-            return weight * groups.mean(field) if is_even else groups.mean(weight * field)
+        Here k = v / (v + t), and the divergence is ⟨k π + k² π (1 − π) |r|² / t⟩.
+        """
+        r, t, groups = noisy
+        active, gain = inclusion(noisy, self.density.logit(), self.variance, self.joint)
+        # If all entries share one t, factors that depend on t alone can be taken out of a mean.
+        shares_t = t.shape[-1] == 1
+
+        def mean(factor: Tensor, field: Tensor) -> Tensor:
+            return factor * groups.mean(field) if shares_t else groups.mean(factor * field)
 
         energy = abs2(r)
-        energy = torch.mul(energy, active, out=reusable_buffer(energy, active))
-        density, square = groups.mean(active), gain.square()
-        kept = gain * density if t.shape[-1] == 1 else None
-        slab = mean(square, energy) + (mean(gain * t, active) if kept is None else kept * t)
-        doubt = torch.addcmul(energy, energy, active, value=-1, out=reusable_buffer(energy))
-        divergence = (mean(gain, active) if kept is None else kept) + mean(square / t, doubt)
+        energy = torch.mul(energy, active, out=reusable_buffer(energy, active))  # π |r|²
+        density, squared_gain = groups.mean(active), gain.square()
+        mean_gain = gain * density if shares_t else mean(gain, active)
+        slab = mean(squared_gain, energy) + (mean_gain * t if shares_t else mean(gain * t, active))
+        scatter = torch.addcmul(energy, energy, active, value=-1, out=reusable_buffer(energy))
+        divergence = mean_gain + mean(squared_gain / t, scatter)
         value = torch.mul(active, gain, out=reusable_buffer(active)) * r
         refit = self._replace(
             density=density.clamp(limits.least_share, limits.greatest_density),
@@ -61,17 +61,20 @@ class FittedSparse(NamedTuple):
 
 
 class FittedMixture(NamedTuple):
-    """Σ wₖ N(x; μₖ, vₖ), with the components along a last axis. Atoms keep their places."""
+    """Σ wₖ N(x; μₖ, vₖ). Each field is shaped as a message's variance, plus a last axis for k.
+
+    A component of variance 0 is an atom, of which EM changes only the weight.
+    """
 
     weights: Tensor
     means: Tensor
     variances: Tensor
 
-    def _components(self, noisy: Message) -> tuple[Tensor, Tensor, Tensor]:
-        """Each component's share, posterior mean and posterior variance, along a first axis."""
+    def component_posteriors(self, noisy: Message) -> tuple[Tensor, Tensor, Tensor]:
+        """P(k | r), E[x | r, k] and Var[x | r, k], with the components k along the first axis."""
         weights, means, variances = (field.movedim(-1, 0) for field in self)
-        half = 1.0 if noisy.value.is_complex() else 0.5
         spread, offset = variances + noisy.variance, noisy.value - means
+        half = 1.0 if offset.is_complex() else 0.5
         logits = (weights.log() - half * spread.log()) - abs2(offset) * (half / spread)
         gain = variances / spread
         return logits.softmax(0), means + gain * offset, gain * noisy.variance
@@ -79,19 +82,17 @@ class FittedMixture(NamedTuple):
     def inclusion(self, noisy: Message) -> Tensor:
         """P(x ≠ 0 | r)."""
         is_zero = ((self.means == 0) & (self.variances == 0)).movedim(-1, 0)
-        return (self._components(noisy)[0] * ~is_zero).sum(0).clamp_max(1)
+        return (self.component_posteriors(noisy)[0] * ~is_zero).sum(0).clamp_max(1)
 
     def posterior(self, noisy: Message) -> Posterior:
-        shares, centres, spreads = self._components(noisy)
-        mean = (shares * centres).sum(0)
-        return Posterior(mean, (shares * (abs2(centres - mean) + spreads)).sum(0))
+        """The mean and variance of each entry of x, given r."""
+        return _mixture_moments(*self.component_posteriors(noisy))
 
     def denoise(self, noisy: Message, limits: Limits) -> tuple[Estimate, Self]:
-        """E[x | r], and the mixture with the posterior's weights, means and variances."""
-        shares, centres, spreads = self._components(noisy)
+        """E[x | r], and the mixture after an EM step on its weights, means and variances."""
+        shares, centres, spreads = self.component_posteriors(noisy)
         mean_of = noisy.groups.mean
-        value = (shares * centres).sum(0)
-        variance = (shares * (abs2(centres - value) + spreads)).sum(0)
+        value, variance = _mixture_moments(shares, centres, spreads)
         weights = mean_of(shares).clamp_min(1e-12)
         means = mean_of(shares * centres) / weights
         variances = limits.variance(mean_of(shares * (abs2(centres - means) + spreads)) / weights)
@@ -103,3 +104,9 @@ class FittedMixture(NamedTuple):
             torch.where(is_atom, 0.0, variances),
         )
         return Estimate(value, mean_of(variance / noisy.variance)), refit
+
+
+def _mixture_moments(weights: Tensor, means: Tensor, variances: Tensor) -> Posterior:
+    """The mean and variance of a mixture whose components lie along the first axis."""
+    mean = (weights * means).sum(0)
+    return Posterior(mean, (weights * (abs2(means - mean) + variances)).sum(0))

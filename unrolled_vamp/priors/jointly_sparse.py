@@ -5,15 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from unrolled_vamp.core.denoiser import Limits
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.messages import Message, Posterior
+from unrolled_vamp.core.messages import Message
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import abs2, seeded
+from unrolled_vamp.core.tensors import seeded
 from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.priors.bernoulli_gaussian import BernoulliGaussian
-from unrolled_vamp.priors.fitted import FittedSparse
-from unrolled_vamp.priors.inclusion import check_two_axes, joint_log_odds
+from unrolled_vamp.priors.inclusion import check_two_axes, inclusion
 
 
 @register
@@ -30,34 +28,17 @@ class JointlySparse(BernoulliGaussian):
     """
 
     separable = False
-    forward = Prior.forward  # through posterior, not the shortcut for independent entries
-
-    @property
-    def takes_entry_variances(self) -> bool:
-        return True
+    joint = takes_entry_variances = True
+    forward = Prior.forward  # The faster formula of BernoulliGaussian needs independent entries.
 
     def check_shape(self, shape: tuple[int, ...]) -> None:
         check_two_axes(len(shape))
 
-    def fitted(self, limits: Limits, like: Tensor) -> FittedSparse:
-        return super().fitted(limits, like)._replace(joint=True)
-
-    def log_odds(self, message: Message) -> Tensor:
-        """log P(active | r) − log P(inactive | r) for each column, shaped (*batch, N)."""
-        r = message.value
-        return joint_log_odds(message, self.odds.like(r).log(), self.variance.like(r)).squeeze(-2)
-
     def activity(self, message: Message) -> Tensor:
-        """P(active | r) for each column, shaped (*batch, N)."""
-        return self.log_odds(message).sigmoid()
-
-    def posterior(self, message: Message) -> Posterior:
-        active = self.activity(message).unsqueeze(-2)
-        v = self.variance.like(message.value)
-        gain = v / (v + message.variance)
-        slab_mean = gain * message.value
-        scatter = gain * message.variance + (1 - active) * abs2(slab_mean)
-        return Posterior(active * slab_mean, active * scatter)
+        """P(column is not zero | r) for each column, shaped (*batch, N)."""
+        r = message.value
+        active, _ = inclusion(message, self.odds.like(r).log(), self.variance.like(r), joint=True)
+        return active.squeeze(-2)
 
     @torch.no_grad()
     def sample(

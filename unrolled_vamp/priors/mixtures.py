@@ -12,7 +12,7 @@ from unrolled_vamp.core.tensors import TensorLike, abs2, to_double
 from unrolled_vamp.core.values import FixedArray, Tunable
 from unrolled_vamp.priors.base import Components, Prior, normalized
 
-MAX_COMPONENTS = 4096
+MAX_COMPONENTS = 4096  # Denoising holds this many numbers for each entry of a batch.
 
 
 @register
@@ -57,7 +57,7 @@ class GaussianMixture(Prior):
         spreads = check_vector("variances", variances, low=0)
         if len(spreads) != len(centres):
             raise InputError(f"There are {len(centres)} means but {len(spreads)} variances.")
-        shares = normalized("weights", check_vector("weights", weights, low=0), len(centres))
+        shares = normalized("weights", weights, len(centres))
         deviation = (shares * (spreads + abs2(centres - (shares * centres).sum()))).sum().sqrt()
         self.is_complex = centres.is_complex()
         self.weights = Tunable(shares)
@@ -82,12 +82,11 @@ class Discrete(Prior):
     def __init__(self, values: TensorLike, probabilities: TensorLike | None = None) -> None:
         super().__init__()
         atoms = _check_centres("values", values)
-        shares = torch.ones(len(atoms), device=atoms.device)
-        if probabilities is not None:
-            shares = check_vector("probabilities", probabilities, low=0)
+        if probabilities is None:
+            probabilities = torch.ones(len(atoms), device=atoms.device)
         self.is_complex = atoms.is_complex()
         self.values = FixedArray(atoms)
-        self.probabilities = Tunable(normalized("probabilities", shares, len(atoms)))
+        self.probabilities = Tunable(normalized("probabilities", probabilities, len(atoms)))
 
     def components(self) -> Components:
         weights = self.probabilities.value

@@ -5,7 +5,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from unrolled_vamp.core.checks import check_finite
+from unrolled_vamp.core.checks import check_detached, check_finite
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Correction, Message
 from unrolled_vamp.core.registry import register
@@ -37,7 +37,7 @@ class Balanced(Operator):
     """
 
     def __init__(self, operator: Operator, scales: TensorLike) -> None:
-        scales = check_finite("scales", scales)
+        scales = check_finite("scales", check_detached("scales", scales))
         if (
             not isinstance(operator, Operator)
             or scales.shape[-1:] != operator.input_shape[-1:]

@@ -1,21 +1,23 @@
-"""A dense matrix, factorized once."""
+"""Fixed dense matrices: factorized once for VAMP, or only multiplied for AMP."""
 
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from unrolled_vamp.core.checks import check_finite, check_matrix, check_vector
+from unrolled_vamp.core.checks import check_finite, check_fixed_matrix, check_vector
 from unrolled_vamp.core.errors import InputError, OutsideTheory
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import TensorLike, abs2, matmul, to_double
+from unrolled_vamp.core.tensors import TensorLike, abs2, matmul, needs_gradient, to_double
 from unrolled_vamp.core.values import FixedArray
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.matrices.balanced import Balanced
+from unrolled_vamp.operators.matrices.matrix import Matrix
 from unrolled_vamp.operators.matrices.randomness import favours_modes, haar_mismatch, uneven_columns
 from unrolled_vamp.operators.spectral import SpectralOperator
 
-# The Gram matrix squares the condition number: up to this one, its factors are good to 1e-13.
+# An eigendecomposition of A Aᴴ is faster than an SVD of A, but squares the condition number. Up to
+# this condition number, the factors that it gives are still accurate to 1e-13.
 _GRAM_CONDITION_NUMBER = 30.0
 
 
@@ -39,7 +41,11 @@ def factorize(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 @register
 class Dense(SpectralOperator):
-    """An M×N matrix, kept as A = U diag(s) Vᴴ so that each solve costs two products.
+    """A fixed M×N matrix, kept as A = U diag(s) Vᴴ so that each solve costs two products.
+
+    Stored factors could not follow a matrix that is being learned. So for a tensor that requires a
+    gradient, ``Dense(P)`` gives a :class:`Matrix`, which factorizes P at each call and passes the
+    gradient on to it. ``Dense(P.detach())`` holds P fixed.
 
     >>> operator = Dense([[3.0, 0.0, 0.0], [0.0, 4.0, 0.0]])
     >>> operator(torch.ones(3)), operator.singular_values.value.tolist()
@@ -48,17 +54,22 @@ class Dense(SpectralOperator):
 
     broadcasts = True
 
-    def __init__(self, matrix: TensorLike) -> None:
-        self._adopt(*factorize(check_matrix(matrix)))
+    def __new__(cls, matrix: Any = None) -> Any:
+        is_learned = cls is Dense and isinstance(matrix, Tensor) and needs_gradient(matrix)
+        return Matrix(matrix) if is_learned else super().__new__(cls)
 
-    def _adopt(self, left: Tensor, singular_values: Tensor, right: Tensor) -> None:
+    def __init__(self, matrix: TensorLike) -> None:
+        self._set_factors(*factorize(check_fixed_matrix(matrix)))
+
+    def _set_factors(self, left: Tensor, singular_values: Tensor, right: Tensor) -> None:
         super().__init__(singular_values, (right.shape[1],), (left.shape[0],))
         self.is_complex = left.is_complex() or right.is_complex()
         self.left = FixedArray(left)
         self.right = FixedArray(right)
         squares = self.singular_values.value.square()
         self.is_uneven = bool(uneven_columns(squares @ abs2(self.right.value), squares))
-        self._balanced: list[Operator] = []  # A list, so that it is no part of the state dict.
+        # The cache of `balanced`. A list keeps the operator in it out of the state dict.
+        self._balanced: list[Operator] = []
 
     def config(self) -> dict[str, FixedArray]:
         return {"left": self.left, "singular_values": self.singular_values, "right": self.right}
@@ -71,7 +82,7 @@ class Dense(SpectralOperator):
         if (u.ndim, vh.ndim) != (2, 2) or not u.shape[1] == len(s) == vh.shape[0]:
             raise InputError("The factors of a Dense operator must be (M, R), (R,) and (R, N).")
         operator = cls.__new__(cls)
-        operator._adopt(u, s, vh)
+        operator._set_factors(u, s, vh)
         return operator
 
     def matrix(self) -> Tensor:
@@ -110,3 +121,32 @@ class Dense(SpectralOperator):
 
     def unrotate(self, coefficients: Tensor) -> Tensor:
         return matmul(coefficients, self.left.like(coefficients).T)
+
+
+@register
+class PlainMatrix(Operator):
+    """A fixed M×N matrix with products but no solve. AMP turns an array into one of these.
+
+    >>> PlainMatrix([[1.0, 2.0]]).adjoint([3.0]).tolist()
+    [3.0, 6.0]
+    """
+
+    def __init__(self, entries: TensorLike) -> None:
+        matrix = to_double(check_fixed_matrix(entries))
+        super().__init__((matrix.shape[1],), (matrix.shape[0],))
+        self.is_complex = matrix.is_complex()
+        self.entries = FixedArray(matrix)
+        self.squared_norm = FixedArray(abs2(matrix).sum().reshape(1))
+
+    def matrix(self) -> Tensor:
+        """A."""
+        return self.entries.value
+
+    def product(self, x: Tensor) -> Tensor:
+        return matmul(x, self.entries.like(x).T)
+
+    def adjoint_product(self, y: Tensor) -> Tensor:
+        return matmul(y, self.entries.like(y).conj())
+
+    def energy(self, like: Tensor) -> Tensor:
+        return self.squared_norm.like(like)

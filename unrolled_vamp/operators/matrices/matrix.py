@@ -1,4 +1,4 @@
-"""A matrix used as given: one per sample, or one that gradients must reach."""
+"""A matrix that is factorized at each call: one for each sample, or one that is learned."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
@@ -13,7 +13,6 @@ from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.tensors import (
     TensorLike,
     abs2,
-    as_tensor,
     is_concrete,
     matmul,
     may_be_differentiated,
@@ -35,11 +34,12 @@ def adjoint_times(matrices: Tensor, vectors: Tensor) -> Tensor:
     return matmul(vectors.conj().unsqueeze(-2), matrices).squeeze(-2).conj().resolve_conj()
 
 
-class Modes(NamedTuple):
-    """A in the eigenbasis of its smaller Gram matrix, which is diag(squares) + change there.
+class Eigenbasis(NamedTuple):
+    """One call's factorization of A, from the eigenvectors of the smaller of A Aᴴ and AᴴA.
 
-    ``left`` (M, R) and ``right`` (R, N) multiply to A; the one on the short side is unitary.
-    ``change`` is zero in value and carries the Gram matrix's gradient, where there is one.
+    A = ``left`` (M, R) @ ``right`` (R, N), and the square one of the two is unitary. In that basis
+    the Gram matrix is diag(``squares``) + ``change``. The value of ``change`` is zero: it only
+    carries the Gram matrix's gradient, and is None if none is needed. ``observed`` is leftᴴ y.
     """
 
     left: Tensor
@@ -65,15 +65,12 @@ class Matrix(Operator):
     entries: Tensor
 
     def __init__(self, entries: TensorLike) -> None:
-        matrix = as_tensor(entries, "The matrix A")
+        matrix = check_finite("The matrix A", entries)
         if matrix.ndim < 2 or 0 in matrix.shape[-2:]:
             raise InputError(
                 f"The matrix A must have shape (*batch, M, N), not {tuple(matrix.shape)}."
             )
         rows, columns = check_matrix_size(*matrix.shape[-2:])
-        # A sum is many times faster than a test of every entry, and any NaN or infinity spoils it.
-        if is_concrete(matrix) and not matrix.detach().sum().isfinite():
-            check_finite("The matrix A", matrix)
         super().__init__((columns,), (rows,))
         self.is_complex = matrix.is_complex()
         self.batch_shape = tuple(matrix.shape[:-2])
@@ -83,7 +80,8 @@ class Matrix(Operator):
             self.register_buffer("entries", matrix)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # Cast as real pairs: .double() skips complex tensors, and .to(float32) drops half of them.
+        # Complex entries are cast as real pairs. Otherwise .double() would skip them, and
+        # .to(torch.float32) would drop their imaginary parts.
         def cast(tensor: Tensor) -> Tensor:
             if not tensor.is_complex():
                 return fn(tensor)
@@ -108,7 +106,7 @@ class Matrix(Operator):
         return torch.linalg.vector_norm(parts, dim=(-2, -1)).square().unsqueeze(-1)
 
     def balanced(self) -> Operator:
-        """Matrices whose columns are even keep a scale of 1, whatever the rest of the batch is."""
+        """Each matrix is judged alone: one whose columns are of even length keeps scales of 1."""
         if not is_concrete(self.entries) or self.entries.is_meta:
             return self
         matrix = self.entries.detach()
@@ -124,7 +122,7 @@ class Matrix(Operator):
         wide = to_double(self.entries.mH if tall else self.entries)
         basis = torch.linalg.eigh(wide.detach() @ wide.detach().mH).eigenvectors
         scaled = basis.mH @ wide
-        # Row norms keep the small singular values, which the eigenvalues lose to rounding.
+        # The row norms give small singular values more accurately than the eigenvalues do.
         squares = to_precision(abs2(scaled.detach()).sum(-1), y)
         if is_concrete(squares) and not squares.any(-1).all():
             raise InputError("A matrix is all zero, so its y says nothing about x. Leave it out.")
@@ -133,7 +131,7 @@ class Matrix(Operator):
             gram = scaled @ scaled.mH
             change = to_precision(gram - gram.detach(), y)
         left, right = (scaled.mH, basis.mH) if tall else (basis, scaled)
-        modes = Modes(to_precision(left, y), to_precision(right, y), squares, change, y)
+        modes = Eigenbasis(to_precision(left, y), to_precision(right, y), squares, change, y)
         return self.observe(modes, y)
 
     def observe(self, prepared: Any, y: Tensor) -> Any:
@@ -145,16 +143,16 @@ class Matrix(Operator):
         inverse = (squares + ratio).reciprocal()
         predicted = times(right, message.value)
         if self.rows > self.columns:
-            drift = 0 if change is None else times(change, predicted)
-            predicted = squares * predicted + drift
+            perturbation = 0 if change is None else times(change, predicted)
+            predicted = squares * predicted + perturbation
         solution = first = inverse * (observed - predicted)
         unexplained, explained = ratio * inverse, squares * inverse
         if change is not None:
-            # Two terms of the Neumann series of the inverse and of its diagonal.
+            # Expand the inverse, and its diagonal, to second order in `change` (Neumann series).
             for _ in range(2):
                 solution = first - inverse * times(change, solution)
-            bend = change.diagonal(dim1=-2, dim2=-1).real - times(abs2(change), inverse)
-            moved = unexplained * (inverse * bend)
+            expansion = change.diagonal(dim1=-2, dim2=-1).real - times(abs2(change), inverse)
+            moved = unexplained * (inverse * expansion)
             unexplained, explained = unexplained - moved, explained + moved
         unseen = self.columns - squares.shape[-1]
         return Correction(

@@ -1,4 +1,8 @@
-"""Whether a matrix's singular vectors pass for uniformly random ones. Passing proves nothing."""
+"""Tests of whether a matrix's right singular vectors V look uniformly random (Haar).
+
+Each compares a statistic with its spread under a Haar V. The margins were chosen by experiment, so
+that a truly random matrix almost never fails. Passing proves nothing.
+"""
 
 import math
 
@@ -7,15 +11,14 @@ from torch import Tensor
 
 from unrolled_vamp.core.tensors import abs2
 
-_SAMPLED_COLUMNS = 512
+_SAMPLED_COLUMNS = 512  # Only about this many columns are compared with all the others.
 
 
 def uneven_columns(lengths: Tensor, squares: Tensor) -> Tensor:
-    """Whether squared column ``lengths`` (..., N) vary more than a Haar matrix's would.
+    """Whether the squared column ``lengths`` (..., N) vary more than they would under a Haar V.
 
-    ``squares`` are the squared singular values, or anything with the same norm, as a Gram matrix's
-    entries. For a random V the lengths have the variance
-    2 Var(s²) / (N + 2); the factor on it is one that chance almost never reaches.
+    Under a Haar V their variance is 2 Var(s²) / (N + 2). ``squares`` holds the squared singular
+    values s², or any array with the same norm, such as the entries of the Gram matrix.
     """
     columns, mean = lengths.shape[-1], lengths.mean(-1)
     chance = 2 * (squares.square().sum(-1) / columns - mean.square()) / (columns + 2)
@@ -25,7 +28,7 @@ def uneven_columns(lengths: Tensor, squares: Tensor) -> Tensor:
 
 @torch.no_grad()
 def haar_mismatch(singular_values: Tensor, right: Tensor) -> str | None:
-    """Why the rows of ``right`` (R, N) cannot pass for random ones, or None."""
+    """Why the singular vectors in the rows of ``right`` (R, N) do not look random, or None."""
     squares, columns = singular_values.square(), right.shape[1]
     # For a random V, the entries of V diag(w) Vᴴ − mean(w) I have variance Var(w) / N.
     weights = squares / (squares + squares.median())
@@ -44,9 +47,10 @@ def haar_mismatch(singular_values: Tensor, right: Tensor) -> str | None:
 
 
 def favours_modes(coefficients: Tensor, signals: Tensor) -> bool:
-    """Whether signals (count, N), with these coefficients Vᴴx, fill some modes beyond chance."""
+    """Whether signals (count, N), whose ``coefficients`` are Vᴴx, are aligned with some of V."""
     columns = signals.shape[-1]
-    # For a random V each mode's share is χ²/N at its most scattered, when all signals are alike.
+    # Under a Haar V, the shares of the energy vary most if all signals are equal. Each share, times
+    # N, then has a χ² distribution with one degree of freedom.
     shares = abs2(coefficients).sum(0) / abs2(signals).sum() * columns
     seen = len(shares) / columns
     gap, chance = abs(shares.sum() / columns - seen), math.sqrt(2 * seen * (1 - seen) / columns)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from unrolled_vamp.core.checks import check_matrix
+from unrolled_vamp.core.checks import check_fixed_matrix
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.tensors import TensorLike, to_complex
 from unrolled_vamp.operators.matrices.dense import Dense, factorize
@@ -26,9 +26,9 @@ class RealDense(Dense):
     real_signals = True
 
     def __init__(self, matrix: TensorLike) -> None:
-        matrix = to_complex(check_matrix(matrix))
+        matrix = to_complex(check_fixed_matrix(matrix))
         left, singular_values, right = factorize(torch.cat([matrix.real, matrix.imag]))
-        self._adopt(torch.complex(*left.chunk(2)), math.sqrt(2) * singular_values, right)
+        self._set_factors(torch.complex(*left.chunk(2)), math.sqrt(2) * singular_values, right)
 
     def matrix(self) -> Tensor:
         return super().matrix() / math.sqrt(2)

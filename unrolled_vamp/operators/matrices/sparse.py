@@ -8,15 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from unrolled_vamp.core.checks import check_finite
+from unrolled_vamp.core.checks import check_detached, check_nonzero
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.shapes import Shape, check_shape
-from unrolled_vamp.core.tensors import abs2, is_concrete, real_dtype
+from unrolled_vamp.core.tensors import abs2, as_tensor, full_precision, is_concrete, real_dtype
 from unrolled_vamp.core.values import FixedArray
+from unrolled_vamp.operators.adjoints import LinearMap
 from unrolled_vamp.operators.iterative import IterativeOperator
 
 Entries = tuple["Pattern", Tensor]
+"""A sparse matrix: where its entries are, and their values."""
+
+_VALUES = "The matrix's list of values"
 
 
 @register
@@ -43,20 +47,21 @@ class Sparse(IterativeOperator):
             matrix = _checked(places, listed.data, listed.shape)
         if not isinstance(matrix, Tensor) or matrix.ndim != 2:
             raise InputError("Sparse takes a SciPy or torch sparse matrix of shape (M, N).")
-        matrix = matrix.detach().to_sparse().coalesce()
+        matrix = matrix.to_sparse().coalesce()
+        values = check_nonzero(_VALUES, check_detached("The matrix A", matrix.values()))
         measured, (columns,) = (check_shape("the matrix's shape", n) for n in matrix.shape)
         self.shape = check_shape("shape", columns if shape is None else shape)
         if math.prod(self.shape) != columns:
             raise InputError(f"shape {self.shape} does not hold the matrix's {columns} columns.")
         super().__init__(self.shape, measured, iterations, tolerance)
         transposed = matrix.t().coalesce()
-        self.values = FixedArray(check_finite("The matrix's list of values", matrix.values()))
+        self.values = FixedArray(values)
         self.transposed_values = FixedArray(transposed.values().conj())
         self.register_buffer("places", matrix.indices().clone())
         self.register_buffer("transposed_places", transposed.indices().clone())
         self.pattern, self.transposed_pattern = _pattern(matrix), _pattern(transposed)
         self.is_complex = self.values.is_complex
-        self.to(matrix.device).calibrate()
+        self.to(matrix.device)
 
     def config(self) -> dict[str, Any]:
         names = ("places", "values", "rows", "shape", "iterations", "tolerance")
@@ -85,8 +90,8 @@ class Sparse(IterativeOperator):
 
 
 def _checked(places: Tensor, values: Any, size: tuple[int, ...]) -> Tensor:
-    values = check_finite("The matrix's list of values", values)
-    return torch.sparse_coo_tensor(places, values, size, check_invariants=True)
+    """A torch sparse matrix, with its places checked against its size."""
+    return torch.sparse_coo_tensor(places, as_tensor(values, _VALUES), size, check_invariants=True)
 
 
 class Pattern(nn.Module):
@@ -111,37 +116,26 @@ class Pattern(nn.Module):
             rows = torch.searchsorted(self.starts, entries, right=True) - 1
             terms = values[:, None] * columns[self.indices]
             return terms.new_zeros(size[0], terms.shape[1]).index_add(0, rows, terms)
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), full_precision(columns):
             warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
             matrix = torch.sparse_csr_tensor(
                 self.starts, self.indices, values.contiguous(), size, check_invariants=False
             )
-        return matrix @ columns
+            return matrix @ columns
 
 
 def sparse_product(x: Tensor, there: Entries, back: Entries) -> Tensor:
     """A sparse matrix times the last axis of x. ``back`` is its adjoint, for the gradient."""
     if x.requires_grad and is_concrete(x):
-        return _Product.apply(x, there, back)
+        # Torch's own gradient would transpose the matrix at each call.
+        return LinearMap.apply(
+            x, lambda x: sparse_product(x, there, back), lambda y: sparse_product(y, back, there)
+        )
     (pattern, values), columns = there, x.reshape(-1, x.shape[-1]).T.contiguous()
     result = pattern.multiply(values.real, columns)
     if values.is_complex():
         result = result + 1j * pattern.multiply(values.imag, columns)
     return result.T.reshape(*x.shape[:-1], len(result))
-
-
-class _Product(torch.autograd.Function):
-    """Torch's own gradient would transpose the matrix each time."""
-
-    @staticmethod
-    def forward(context: Any, x: Tensor, there: Entries, back: Entries) -> Tensor:
-        context.maps, context.is_complex = (back, there), x.is_complex()
-        return sparse_product(x.detach(), there, back).clone()
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        gradient = sparse_product(gradients[0], *context.maps)
-        return gradient if context.is_complex else gradient.real, None, None
 
 
 def _pattern(matrix: Tensor) -> Pattern:

@@ -1,11 +1,12 @@
-"""Random matrices that are drawn one product at a time, given the products so far.
+"""Random matrices that are drawn one product at a time, conditioned on the products so far.
 
-Each keeps orthonormal directions and their images. A vector's part along those directions has a
-known image; the rest is one new direction, whose image is drawn from its conditional law.
+A matrix remembers orthonormal directions and their images. The part of a vector that lies along
+those directions has a known image. The remainder is one new direction, whose image is drawn from
+its conditional distribution and then remembered too.
 """
 
 import math
-from abc import ABC, abstractmethod
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,13 @@ from torch import Tensor
 from unrolled_vamp.core.checks import check_count, check_positive
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.tensors import abs2
+from unrolled_vamp.operators.adjoints import LinearMap
+from unrolled_vamp.operators.base import Operator
 
-MEMORY_LIMIT = 4 * 2**30
+MEMORY_LIMIT = 4 * 2**30  # in bytes
 
 
-class Rows:
+class VectorList:
     """A growing list of vectors for each of several matrices: ``values`` is (matrices, k, n)."""
 
     def __init__(self, matrices: int, length: int, dtype: torch.dtype) -> None:
@@ -41,25 +44,31 @@ class Rows:
         self.count += 1
 
     def coordinates(self, x: Tensor) -> Tensor:
+        """The inner products of x with the vectors."""
         return (x.conj() @ self.values.to(x.device).mT).conj()
 
     def combine(self, coordinates: Tensor) -> Tensor:
+        """The linear combination of the vectors with these coefficients."""
         return coordinates @ self.values.to(coordinates.device)
 
     def split(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """x's coordinates in these orthonormal rows, and the length and direction of the rest."""
+        """Gram-Schmidt: x's coordinates, and the length and direction of what is left of x."""
         size, coordinates = _norm(x), self.coordinates(x)
         rest = x - self.combine(coordinates)
         length = _norm(rest)
-        if (length < 0.1 * size).any():  # cancellation has cost digits: orthogonalize again
+        if (length < 0.1 * size).any():  # Cancellation has cost digits, so orthogonalize again.
             rest = rest - self.combine(self.coordinates(rest))
             length = _norm(rest)
-        new = length > 1e-13 * size  # false for NaN, which must not enter the matrix
+        new = length > 1e-13 * size  # False for NaN, which must not be remembered.
         return coordinates, length.where(new, 0), (rest / length).where(new, 0)
 
 
-class LazyMatrix(ABC):
-    """``matrices`` independent random matrices, applied along the last two axes (matrices, n)."""
+class LazyMatrix(Operator):
+    """``matrices`` independent random matrices, applied along the last two axes (matrices, n).
+
+    ``known[False]`` holds the directions on which A is known and their images, and ``known[True]``
+    those of Aᴴ. Subclasses define :meth:`draw_image`.
+    """
 
     def __init__(
         self,
@@ -70,13 +79,23 @@ class LazyMatrix(ABC):
         memory_limit: float,
         stream: int = 1,
     ) -> None:
-        self.matrices = check_count("matrices", matrices)
+        super().__init__((check_count("columns", shape[1]),), (check_count("rows", shape[0]),))
+        self.matrices, self.is_complex = check_count("matrices", matrices), is_complex
         self.memory_limit = check_positive("memory_limit", memory_limit)
         self.dtype = torch.complex128 if is_complex else torch.float64
-        # The stream keeps seed 0 here apart from the seed 0 that drew the user's signal.
+        # The arbitrary prefix keeps these draws apart from a user's own with the same seed.
         self.random = np.random.default_rng([0x1A27 + stream, check_count("seed", seed, 0, 2**64)])
-        self.rows, self.columns = shape
-        self.directions, self.images = self._rows(self.columns), self._rows(self.rows)
+        self.known = {
+            False: (self._new_list(self.columns), self._new_list(self.rows)),
+            True: (self._new_list(self.rows), self._new_list(self.columns)),
+        }
+
+    def draw_image(self, direction: Tensor, adjoint: bool) -> Tensor:
+        """The image of a unit vector that is orthogonal to the known directions."""
+        raise NotImplementedError
+
+    def adjoint_product(self, y: Tensor) -> Tensor:
+        return self.product(y, adjoint=True)
 
     def product(self, x: Tensor, adjoint: bool = False) -> Tensor:
         """A x or Aᴴ x, differentiable in x."""
@@ -85,18 +104,19 @@ class LazyMatrix(ABC):
                 f"These are {self.matrices} independent matrices, so the last batch axis must "
                 f"hold {self.matrices} signals, but the shape is {tuple(x.shape)}."
             )
-        if x.is_complex() and not self.dtype.is_complex:
+        if x.is_complex() and not self.is_complex:
             return torch.complex(*self.product(torch.stack([x.real, x.imag]), adjoint))
-        dtype = x.dtype.to_complex() if self.dtype.is_complex else x.dtype
-        return _Product.apply(x.to(dtype), self, adjoint)
+        dtype = x.dtype.to_complex() if self.is_complex else x.dtype
+        maps = partial(self._multiply, adjoint), partial(self._multiply, not adjoint)
+        return LinearMap.apply(x.to(dtype), *maps)
 
-    def multiply(self, x: Tensor, adjoint: bool) -> Tensor:
-        directions, images = self.tables(adjoint)
+    def _multiply(self, adjoint: bool, x: Tensor) -> Tensor:
+        directions, images = self.known[adjoint]
         self._check_memory(x.numel() // (self.matrices * directions.length), directions)
         vectors = x.to(self.dtype).reshape(-1, self.matrices, 1, x.shape[-1])
         results = vectors.new_empty(*vectors.shape[:-1], images.length)
         for index, vector in enumerate(vectors):
-            if self.matrices == 1 and directions.count == directions.length:  # all is known
+            if self.matrices == 1 and directions.count == directions.length:  # All of A is known.
                 results[index:] = images.combine(directions.coordinates(vectors[index:]))
                 break
             coordinates, length, direction = directions.split(vector)
@@ -109,24 +129,16 @@ class LazyMatrix(ABC):
         results.masked_fill_(~_norm(vectors).isfinite(), math.nan)
         return results.reshape(*x.shape[:-1], images.length).to(x.dtype)
 
-    @abstractmethod
-    def tables(self, adjoint: bool) -> tuple[Rows, Rows]:
-        """The directions on which the matrix, or its adjoint, is known, and their images."""
-
-    @abstractmethod
-    def draw_image(self, direction: Tensor, adjoint: bool) -> Tensor:
-        """The image of a unit vector that is orthogonal to the known directions."""
-
-    def _rows(self, length: int) -> Rows:
-        return Rows(self.matrices, length, self.dtype)
+    def _new_list(self, length: int) -> VectorList:
+        return VectorList(self.matrices, length, self.dtype)
 
     def _normal(self, length: int, device: torch.device) -> Tensor:
-        parts = 2 if self.dtype.is_complex else 1
+        parts = 2 if self.is_complex else 1
         draw = torch.from_numpy(self.random.standard_normal((self.matrices, 1, parts * length)))
         return (draw.view(self.dtype) / math.sqrt(2) if parts == 2 else draw).to(device)
 
-    def _check_memory(self, asked: int, directions: Rows) -> None:
-        tables = {*self.tables(False), *self.tables(True)}
+    def _check_memory(self, asked: int, directions: VectorList) -> None:
+        tables = {*self.known[False], *self.known[True]}
         entry = self.matrices * self.dtype.itemsize
         held = entry * sum(table.count * table.length for table in tables)
         each = entry * (self.rows + self.columns)
@@ -141,55 +153,17 @@ class LazyMatrix(ABC):
 
 
 class HaarMatrix(LazyMatrix):
-    """Given V aᵢ = bᵢ, V is Haar from the complement of the aᵢ to that of the bᵢ."""
+    """A uniformly random unitary V.
 
-    def tables(self, adjoint: bool) -> tuple[Rows, Rows]:
-        return (self.images, self.directions) if adjoint else (self.directions, self.images)
+    Given V aᵢ = bᵢ, it maps the complement of the aᵢ uniformly onto the complement of the bᵢ.
+    """
 
-    def draw_image(self, direction: Tensor, adjoint: bool) -> Tensor:
-        return self.tables(adjoint)[1].split(self._normal(self.rows, direction.device))[2]
-
-
-class GaussianMatrix(LazyMatrix):
-    """Variance 1/rows. Given Aᴴ cⱼ = dⱼ, A a is Σ cⱼ (dⱼᴴ a) plus fresh noise outside the cⱼ."""
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.adjoint_tables = self._rows(self.rows), self._rows(self.columns)
-
-    def tables(self, adjoint: bool) -> tuple[Rows, Rows]:
-        return self.adjoint_tables if adjoint else (self.directions, self.images)
+    def __init__(self, size: int, *options: Any) -> None:
+        super().__init__((size, size), *options)
+        self.known[True] = self.known[False][::-1]  # V a = b also says that Vᴴ b = a.
 
     def draw_image(self, direction: Tensor, adjoint: bool) -> Tensor:
-        seen, seen_images = self.tables(not adjoint)
-        noise = self._normal(seen.length, direction.device) / math.sqrt(self.rows)
-        return noise + seen.combine(seen_images.coordinates(direction) - seen.coordinates(noise))
-
-
-class GOEMatrix(LazyMatrix):
-    """Given W aᵢ = bᵢ, W a is Σ aᵢ (bᵢᵀ a) plus fresh noise, of double variance along a."""
-
-    def tables(self, adjoint: bool) -> tuple[Rows, Rows]:
-        return self.directions, self.images
-
-    def draw_image(self, direction: Tensor, adjoint: bool) -> Tensor:
-        noise = self._normal(self.rows, direction.device) / math.sqrt(self.rows)
-        noise = noise + (math.sqrt(2) - 1) * (noise @ direction.mT) * direction
-        known = self.images.coordinates(direction) - self.directions.coordinates(noise)
-        return noise + self.directions.combine(known)
-
-
-class _Product(torch.autograd.Function):
-    """The gradient of a product is one more product, with the same matrix."""
-
-    @staticmethod
-    def forward(context: Any, x: Tensor, matrix: LazyMatrix, adjoint: bool) -> Tensor:
-        context.matrix, context.adjoint = matrix, adjoint
-        return matrix.multiply(x, adjoint)
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        return context.matrix.product(gradients[0], not context.adjoint), None, None
+        return self.known[adjoint][1].split(self._normal(self.rows, direction.device))[2]
 
 
 def _norm(x: Tensor) -> Tensor:

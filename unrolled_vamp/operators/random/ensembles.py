@@ -16,8 +16,6 @@ from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.tensors import TensorLike, seeded, to_double
 
-_MARCHENKO_PASTUR_NODES = 2000
-
 
 class Spectrum(NamedTuple):
     """The distribution of all N singular values, zeros included, and the ratio δ = M/N."""
@@ -50,7 +48,7 @@ class Ensemble:
         self.is_complex = bool(is_complex)
 
     def spectrum(self) -> Spectrum:
-        """The singular values of its large matrices."""
+        """The distribution of the singular values, in the limit of large matrices."""
         raise NotImplementedError
 
     def _draw(self, generator: torch.Generator | None) -> Tensor:
@@ -81,8 +79,8 @@ class IIDGaussian(Ensemble):
         return marchenko_pastur(self.rows / self.columns)
 
 
-def marchenko_pastur(ratio: float, nodes: int = _MARCHENKO_PASTUR_NODES) -> Spectrum:
-    """The spectrum of large matrices of independent N(0, 1/M) entries, at M/N = ``ratio``."""
+def marchenko_pastur(ratio: float, nodes: int = 2000) -> Spectrum:
+    """The spectrum of large i.i.d. N(0, 1/M) matrices at M/N = ``ratio``, as ``nodes`` atoms."""
     # With s² = 1 + c + 2√c cos θ, the law is smooth in θ and the midpoint rule converges fast.
     c, seen = 1 / ratio, min(ratio, 1)
     angles = math.pi * (torch.arange(nodes, dtype=torch.float64) + 0.5) / nodes
@@ -130,7 +128,7 @@ class Haar(Ensemble):
 
     def _orthonormal_columns(self, rows: int, generator: torch.Generator | None) -> Tensor:
         basis, triangle = torch.linalg.qr(self._normal(rows, len(self.values), generator))
-        # QR's own choice of signs is not uniform.
+        # Q is Haar only once the signs that QR chose are taken out (Mezzadri 2007).
         return basis * triangle.diagonal().sgn()
 
     def _draw(self, generator: torch.Generator | None) -> Tensor:

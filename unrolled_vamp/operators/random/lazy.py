@@ -1,22 +1,22 @@
-"""Random matrices that are never formed, yet exact in distribution.
+"""Random matrices that are never formed, but have exactly the right distribution.
 
-The k-th product costs O(N k) time and O(N) more memory, so one serves a run or a few signals.
-Which matrix a seed gives depends on the products asked for; once asked, each stays as it was.
+The k-th product takes O(N k) time and O(N) more memory, so a matrix suits one run or a few signals.
+Which matrix a seed gives depends on the order of the products. Repeating a product gives the same
+result.
 """
+
+import math
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from unrolled_vamp.core.checks import check_count, check_vector
+from unrolled_vamp.core.checks import check_count, check_detached, check_nonzero, check_vector
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Correction, Message
 from unrolled_vamp.core.tensors import TensorLike
-from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.random.conditioning import (
     MEMORY_LIMIT,
-    GaussianMatrix,
-    GOEMatrix,
     HaarMatrix,
     LazyMatrix,
 )
@@ -51,54 +51,43 @@ class LazyHaar(SpectralOperator):
         matrices: int = 1,
         memory_limit: float = MEMORY_LIMIT,
     ) -> None:
-        values = check_vector("singular_values", singular_values, low=0)
+        values = check_vector(
+            "singular_values", check_detached("singular_values", singular_values), 0
+        )
         rows = check_count("rows", len(values) if rows is None else rows)
         columns = check_count("columns", columns)
         if len(values) > min(rows, columns):
             raise InputError(
                 f"A {rows} x {columns} matrix cannot have {len(values)} singular_values."
             )
-        if not values.any():
-            raise InputError("The singular_values are all zero, so y says nothing about x.")
-        super().__init__(values, (columns,), (rows,))
+        super().__init__(check_nonzero("singular_values", values), (columns,), (rows,))
         self.is_complex = is_complex
         options = seed, matrices, is_complex, memory_limit
-        self.left = HaarMatrix((rows, rows), *options, stream=0)
-        self.right = HaarMatrix((columns, columns), *options)
+        self.left = HaarMatrix(rows, *options, 0)  # U and V have separate random streams.
+        self.right = HaarMatrix(columns, *options, 1)
 
     def unmixed(self, left: bool) -> None:
         return None
 
     def analyze(self, x: Tensor) -> Tensor:
-        return self.right.product(x, adjoint=True)[..., : self.rank]
+        return self.right.adjoint_product(x)[..., : self.rank]
 
     def synthesize(self, coefficients: Tensor) -> Tensor:
         return self.right.product(pad(coefficients, (0, self.columns - self.rank)))
 
     def rotate(self, y: Tensor) -> Tensor:
-        return self.left.product(y, adjoint=True)[..., : self.rank]
+        return self.left.adjoint_product(y)[..., : self.rank]
 
     def unrotate(self, coefficients: Tensor) -> Tensor:
         return self.left.product(pad(coefficients, (0, self.rows - self.rank)))
 
 
-class LazyEntries(Operator):
+class LazyEntries(LazyMatrix):
     """A matrix of independent Gaussian entries, which has products but no solve."""
 
-    def __init__(self, matrix: LazyMatrix, mean_energy: float) -> None:
-        super().__init__((matrix.columns,), (matrix.rows,))
-        self.lazy, self.mean_energy = matrix, mean_energy
-        self.is_complex = matrix.dtype.is_complex
-
-    def product(self, x: Tensor) -> Tensor:
-        return self.lazy.product(x)
-
-    def adjoint_product(self, y: Tensor) -> Tensor:
-        return self.lazy.product(y, adjoint=True)
-
     def energy(self, like: Tensor) -> Tensor:
-        """E‖A‖_F², which ‖A‖_F² matches to a share of √(2/MN)."""
-        return like.real.new_full((1,), self.mean_energy)
+        """E‖A‖_F², from which ‖A‖_F² differs by a relative √(2/MN)."""
+        return like.real.new_full((1,), self.columns)
 
     def solve(self, message: Message, prepared: Tensor, noise_variance: Tensor) -> Correction:
         raise InputError(
@@ -127,8 +116,13 @@ class LazyGaussian(LazyEntries):
         matrices: int = 1,
         memory_limit: float = MEMORY_LIMIT,
     ) -> None:
-        shape = check_count("rows", rows), check_count("columns", columns)
-        super().__init__(GaussianMatrix(shape, seed, matrices, is_complex, memory_limit), columns)
+        super().__init__((rows, columns), seed, matrices, is_complex, memory_limit)
+
+    def draw_image(self, direction: Tensor, adjoint: bool) -> Tensor:
+        """Given Aᴴ cⱼ = dⱼ, A a is Σ cⱼ (dⱼᴴ a) plus fresh noise orthogonal to the cⱼ."""
+        seen, seen_images = self.known[not adjoint]
+        noise = self._normal(seen.length, direction.device) / math.sqrt(self.rows)
+        return noise + seen.combine(seen_images.coordinates(direction) - seen.coordinates(noise))
 
 
 class LazyGOE(LazyEntries):
@@ -145,7 +139,20 @@ class LazyGOE(LazyEntries):
         self, size: int, seed: int = 0, *, matrices: int = 1, memory_limit: float = MEMORY_LIMIT
     ) -> None:
         size = check_count("size", size)
-        super().__init__(GOEMatrix((size, size), seed, matrices, False, memory_limit), size + 1)
+        super().__init__((size, size), seed, matrices, False, memory_limit)
+        self.known[True] = self.known[False]  # The matrix is its own adjoint.
+
+    def energy(self, like: Tensor) -> Tensor:
+        return super().energy(like) + 1  # The diagonal has twice the variance.
+
+    def draw_image(self, direction: Tensor, adjoint: bool) -> Tensor:
+        """Given W aᵢ = bᵢ, W a is Σ aᵢ (bᵢᵀ a) plus fresh noise, of double variance along a."""
+        directions, images = self.known[adjoint]
+        noise = self._normal(self.rows, direction.device) / math.sqrt(self.rows)
+        noise = noise + (math.sqrt(2) - 1) * (noise @ direction.mT) * direction
+        return noise + directions.combine(
+            images.coordinates(direction) - directions.coordinates(noise)
+        )
 
 
 def spectrum_quantiles(spectrum: Spectrum, columns: int) -> Tensor:

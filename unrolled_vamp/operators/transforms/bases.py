@@ -1,4 +1,4 @@
-"""Orthonormal bases, and an operator seen from the coefficients in one."""
+"""Orthonormal bases, and the composition of an operator with one."""
 
 from typing import Any
 
@@ -69,25 +69,26 @@ class WaveletBasis(Basis):
 
     def __init__(self, shape: Shape, wavelet: str = "db4", levels: int | None = None) -> None:
         super().__init__(shape)
-        wavelet_filters(wavelet)
+        wavelet_filters(wavelet)  # Checks the name.
         most = (min(self.shape) - 1).bit_length()
         self.wavelet = wavelet
         self.levels = min(4, most) if levels is None else check_count("levels", levels, 0, most)
         self.subbands = Subbands(len(self.shape), self.levels)
 
     def _corner(self, level: int) -> tuple[Any, ...]:
+        """The index of the coarse band that ``level`` levels leave."""
         return (..., *(slice(-(-length // 2**level)) for length in self.shape))
 
     def product(self, x: Tensor) -> Tensor:
         for level in reversed(range(self.levels)):
             corner, x = self._corner(level), x.clone()
-            x[corner] = wavelet_merge(x[corner], self.wavelet, len(self.shape))
+            x[corner] = wavelet_merge(x[corner], len(self.shape), self.wavelet)
         return x
 
     def adjoint_product(self, y: Tensor) -> Tensor:
         for level in range(self.levels):
             corner, y = self._corner(level), y.clone()
-            y[corner] = wavelet_split(y[corner], self.wavelet, len(self.shape))
+            y[corner] = wavelet_split(y[corner], len(self.shape), self.wavelet)
         return y
 
 
@@ -95,7 +96,7 @@ class WaveletBasis(Basis):
 class InBasis(Operator):
     """y = A Ψ c: the unknowns are a signal's coefficients c in an orthonormal basis Ψ.
 
-    The solve is A's own, and as exact. ``basis(c)`` turns an estimate into the signal.
+    The solve is that of A, and is exact if A's is. ``basis(c)`` turns an estimate into the signal.
 
     >>> operator = InBasis(torch.ones(1, 4), DCTBasis(4))
     >>> operator(torch.tensor([1.0, 5.0, 0.0, 0.0])).round()

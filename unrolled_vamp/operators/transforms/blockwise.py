@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from unrolled_vamp.core.checks import check_matrix
+from unrolled_vamp.core.checks import check_fixed_matrix
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Correction, Message
 from unrolled_vamp.core.registry import register
@@ -18,8 +18,11 @@ from unrolled_vamp.operators.matrices.dense import Dense
 from unrolled_vamp.operators.spectral import wiener_filter
 
 
-class _BlockKind(nn.Module):
-    """The blocks that overhang the signal in the same way, and so use the same columns."""
+class _SameShapeBlocks(nn.Module):
+    """The solve for all blocks of one shape. A block at an edge uses only some columns of Φ.
+
+    ``inside`` marks those columns, and ``members`` holds the indices of the blocks.
+    """
 
     members: Tensor
 
@@ -27,13 +30,14 @@ class _BlockKind(nn.Module):
         super().__init__()
         self.columns = int(inside.sum())
         seen = matrix * inside
-        self.is_blind = not seen.any()
-        self.factors = Dense(matrix if self.is_blind else seen)
+        self.is_unmeasured = not seen.any()
+        # Dense refuses a zero matrix, so Φ stands in for one, and forward zeroes its gains.
+        self.factors = Dense(matrix if self.is_unmeasured else seen)
         self.register_buffer("members", members, persistent=False)
 
     def forward(self, residual: Tensor, variance: Tensor, noise: Tensor) -> Correction:
         residual, variance = (part.index_select(-2, self.members) for part in (residual, variance))
-        s = self.factors.singular_values.like(noise) * (not self.is_blind)
+        s = self.factors.singular_values.like(noise) * (not self.is_unmeasured)
         gains, divergence, complement = wiener_filter(s, variance, noise, self.columns)
         step = self.factors.synthesize(gains * self.factors.rotate(residual))
         return Correction(step, divergence, complement.clamp_min(torch.finfo(s.dtype).tiny))
@@ -55,7 +59,7 @@ class Blockwise(Operator):
     order: Tensor
 
     def __init__(self, matrix: TensorLike, block: Shape, shape: Shape) -> None:
-        values, shape = to_double(check_matrix(matrix)), check_shape("shape", shape)
+        values, shape = to_double(check_fixed_matrix(matrix)), check_shape("shape", shape)
         sides = check_shape("block", block)
         sides = sides * len(shape) if len(sides) == 1 else sides
         if len(sides) != len(shape) or math.prod(sides) != values.shape[1]:
@@ -68,11 +72,11 @@ class Blockwise(Operator):
         self.matrix, self.block, self.shape, self.groups = FixedArray(values), sides, shape, groups
         self.is_complex = values.is_complex()
         inside = groups.split(torch.ones(shape, dtype=torch.bool, device=values.device))
-        kinds, left = [], torch.arange(len(inside), device=values.device)
-        while len(left):
-            alike = (inside[left] == inside[left[0]]).all(-1)
-            kinds.append(_BlockKind(values, inside[left[0]], left[alike]))
-            left = left[~alike]
+        kinds, remaining = [], torch.arange(len(inside), device=values.device)
+        while len(remaining):
+            alike = (inside[remaining] == inside[remaining[0]]).all(-1)
+            kinds.append(_SameShapeBlocks(values, inside[remaining[0]], remaining[alike]))
+            remaining = remaining[~alike]
         self.kinds = nn.ModuleList(kinds)
         order = torch.cat([kind.members for kind in kinds]).argsort()
         self.register_buffer("order", order, persistent=False)
@@ -91,6 +95,7 @@ class Blockwise(Operator):
         y = problem.y
         residual = abs2(y - self.product(message.value)).sum(-1, keepdim=True)
         noise = y.shape[-1] * problem.noise_variance.unsqueeze(-1)
+        # Near the noise level the difference is mostly chance, and may be negative.
         excess = torch.maximum(residual - noise, 0.05 * residual)
         energies = self.block_energies.like(y)
         return self.groups.spread(excess / torch.where(energies > 0, energies, 1))

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, wraps
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,18 +11,55 @@ from torch import Tensor
 from unrolled_vamp.core.errors import InputError
 
 
-def dct(x: Tensor, axes: int = 1) -> Tensor:
-    """The orthonormal DCT-II over the last ``axes`` axes.
+def _separable(transform: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Extend a real ``transform(x, *options)`` of the last axis to ``(x, axes=1, *options)``.
+
+    The result transforms each of the last ``axes`` axes, and takes complex tensors too.
+    """
+
+    @wraps(transform)
+    def along_axes(x: Tensor, axes: int = 1, *options: Any) -> Tensor:
+        if x.numel() == 0:  # The FFT refuses an empty batch.
+            return x
+        if x.is_complex():
+            return torch.complex(*(along_axes(part, axes, *options) for part in (x.real, x.imag)))
+        for _ in range(axes):
+            x = transform(x, *options).movedim(-1, -axes)
+        return x
+
+    return along_axes
+
+
+@_separable
+def dct(x: Tensor) -> Tensor:
+    """The orthonormal DCT-II. ``dct(x, axes)`` transforms the last ``axes`` axes.
 
     >>> dct(torch.ones(4)).abs().round()
     tensor([2., 0., 0., 0.])
     """
-    return _separable(_dct, x, axes)
+    # Makhoul (1980): one FFT of the even samples followed by the odd ones in reverse.
+    cosine, sine = _twiddles(x)
+    spectrum = torch.fft.fft(torch.cat([x[..., 0::2], x[..., 1::2].flip(-1)], -1), norm="ortho")
+    parts = torch.view_as_real(spectrum)
+    return parts[..., 0] * cosine + parts[..., 1] * sine
 
 
-def inverse_dct(x: Tensor, axes: int = 1) -> Tensor:
-    """The inverse, and transpose, of `dct`."""
-    return _separable(_inverse_dct, x, axes)
+@_separable
+def inverse_dct(x: Tensor) -> Tensor:
+    """The inverse, and transpose, of :func:`dct`."""
+    cosine, sine = _twiddles(x)
+    turned = torch.view_as_complex(torch.stack([x * cosine, -x * sine], -1))
+    reordered = torch.view_as_real(torch.fft.fft(turned, norm="ortho"))[..., 0]
+    return torch.stack([reordered, reordered.flip(-1)], -1).flatten(-2)[..., : x.shape[-1]]
+
+
+def _twiddles(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The real and imaginary parts of the factors between an FFT's outputs and the DCT's."""
+    length = x.shape[-1]
+    index = torch.arange(length, dtype=x.dtype, device=x.device)
+    angle = index * (math.pi / (2 * length))
+    norm = (1 + index.clamp(max=1)).sqrt()
+    return norm * angle.cos(), norm * angle.sin()
 
 
 def hadamard(x: Tensor, axes: int = 1) -> Tensor:
@@ -57,58 +95,16 @@ def wavelet_filters(name: str) -> tuple[list[float], list[float]]:
 def circular_filter(x: Tensor, taps: list[float], axis: int, spacing: int = 1) -> Tensor:
     """Correlate one axis with ``taps`` set ``spacing`` apart; ``-spacing`` is the transpose."""
     centre = (len(taps) - 1) // 2
-    result = torch.zeros_like(x)
-    for index, tap in enumerate(taps):
-        result = result + tap * x.roll((centre - index) * spacing, axis)
-    return result
+    terms = (tap * x.roll((centre - index) * spacing, axis) for index, tap in enumerate(taps))
+    return sum(terms, torch.zeros_like(x))
 
 
-def wavelet_split(x: Tensor, wavelet: str, axes: int = 1) -> Tensor:
-    """One periodic wavelet level: along each axis, the coarse half and then the detail half."""
-    return _separable(partial(_split, wavelet), x, axes)
+@_separable
+def wavelet_split(x: Tensor, wavelet: str) -> Tensor:
+    """One periodic wavelet level: along each axis, the coarse half and then the detail half.
 
-
-def wavelet_merge(x: Tensor, wavelet: str, axes: int = 1) -> Tensor:
-    """The inverse, and transpose, of `wavelet_split`."""
-    return _separable(partial(_merge, wavelet), x, axes)
-
-
-def _separable(transform: Callable[[Tensor], Tensor], x: Tensor, axes: int) -> Tensor:
-    if x.numel() == 0:  # the FFT refuses an empty batch
-        return x
-    if x.is_complex():
-        return torch.complex(
-            _separable(transform, x.real, axes), _separable(transform, x.imag, axes)
-        )
-    for _ in range(axes):
-        x = transform(x).movedim(-1, -axes)
-    return x
-
-
-def _twiddles(x: Tensor) -> tuple[Tensor, Tensor]:
-    length = x.shape[-1]
-    index = torch.arange(length, dtype=x.dtype, device=x.device)
-    angle = index * (math.pi / (2 * length))
-    norm = (1 + index.clamp(max=1)).sqrt()
-    return norm * angle.cos(), norm * angle.sin()
-
-
-def _dct(x: Tensor) -> Tensor:
-    # Makhoul (1980): one FFT of the even samples followed by the odd ones in reverse.
-    cosine, sine = _twiddles(x)
-    spectrum = torch.fft.fft(torch.cat([x[..., 0::2], x[..., 1::2].flip(-1)], -1), norm="ortho")
-    parts = torch.view_as_real(spectrum)
-    return parts[..., 0] * cosine + parts[..., 1] * sine
-
-
-def _inverse_dct(x: Tensor) -> Tensor:
-    cosine, sine = _twiddles(x)
-    turned = torch.view_as_complex(torch.stack([x * cosine, -x * sine], -1))
-    reordered = torch.view_as_real(torch.fft.fft(turned, norm="ortho"))[..., 0]
-    return torch.stack([reordered, reordered.flip(-1)], -1).flatten(-2)[..., : x.shape[-1]]
-
-
-def _split(wavelet: str, x: Tensor) -> Tensor:
+    It is called as ``wavelet_split(x, axes, wavelet)``.
+    """
     # The last sample of an odd length joins the coarse half as it is, which stays orthonormal.
     paired = x.shape[-1] // 2 * 2
     coarse, detail = (
@@ -117,7 +113,9 @@ def _split(wavelet: str, x: Tensor) -> Tensor:
     return torch.cat([coarse, x[..., paired:], detail], -1)
 
 
-def _merge(wavelet: str, x: Tensor) -> Tensor:
+@_separable
+def wavelet_merge(x: Tensor, wavelet: str) -> Tensor:
+    """The inverse, and transpose, of :func:`wavelet_split`."""
     half = x.shape[-1] // 2
     coarse, unpaired, detail = x.split([half, x.shape[-1] % 2, half], -1)
     low, high = (

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from unrolled_vamp.core.checks import check_finite
+from unrolled_vamp.core.checks import check_detached, check_nonzero
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Correction, Message
 from unrolled_vamp.core.registry import register
@@ -17,7 +17,10 @@ from unrolled_vamp.operators.transforms.patterns import mirror
 
 
 class FourierDiagonal(Operator):
-    """A = U diag(h) F for a unitary U. ``power`` is the spectrum of AᴴA that the solve inverts."""
+    """A = U diag(h) F, where F is the FFT, h is the ``response`` and U is unitary.
+
+    ``power`` is the spectrum of AᴴA, which the solve inverts.
+    """
 
     def __init__(self, response: Tensor, power: Tensor) -> None:
         super().__init__(tuple(response.shape), tuple(response.shape))
@@ -44,7 +47,7 @@ class FourierDiagonal(Operator):
         ratio = self.per_signal(noise_variance) / message.variance
         inverse = (power + ratio).reciprocal()
         residual = prepared - response * self.spectrum(message.value)
-        # A real signal is told by each complex sample twice, each time under half of the noise.
+        # For a real signal, a complex sample is two real measurements with half the noise each.
         gains = response.conj() * (2 * inverse if self.real_signals else inverse)
         step = self.signal(gains * residual, message.value.is_complex())
         mean = self.groups.mean
@@ -94,21 +97,21 @@ class MaskedFourier(FourierDiagonal):
 class Convolution(FourierDiagonal):
     """y = kernel ∗ x, circular, with the kernel's centre at index ``length // 2`` of each axis.
 
-    x and y are (*batch, *shape).
+    x and y are (*batch, *shape). This is a convolution, not a correlation: a single bright pixel
+    becomes a copy of the kernel.
 
     >>> Convolution([1.0, 2.0, 3.0], 4)(torch.tensor([1.0, 0.0, 0.0, 0.0])).round().abs()
     tensor([2., 3., 0., 1.])
     """
 
     def __init__(self, kernel: TensorLike, shape: Shape) -> None:
-        taps, shape = to_double(check_finite("kernel", kernel)), check_shape("shape", shape)
+        taps = to_double(check_nonzero("The kernel", check_detached("The kernel", kernel)))
+        shape = check_shape("shape", shape)
         if taps.ndim != len(shape) or any(k > n for k, n in zip(taps.shape, shape, strict=True)):
             raise InputError(
                 f"The kernel has shape {tuple(taps.shape)}, but it must have the axes of the "
                 f"signal, {shape}, and be no larger. Leave colour channels out of the shape."
             )
-        if not taps.any():
-            raise InputError("The kernel is all zero, so y says nothing about x.")
         padded = taps.new_zeros(shape)
         padded[tuple(slice(length) for length in taps.shape)] = taps
         centred = padded.roll([-(length // 2) for length in taps.shape], tuple(range(taps.ndim)))

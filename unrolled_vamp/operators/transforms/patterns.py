@@ -10,7 +10,7 @@ from unrolled_vamp.core.shapes import Shape, check_shape
 from unrolled_vamp.core.tensors import seeded
 
 Seed = int | torch.Generator | None
-_LARGEST_KERNEL = 1000
+_LARGEST_KERNEL = 1000  # pixels on a side
 
 
 def frequency_radius(shape: tuple[int, ...], device: torch.device | None = None) -> Tensor:
@@ -23,7 +23,10 @@ def frequency_radius(shape: tuple[int, ...], device: torch.device | None = None)
 
 
 def _draw(weights: Tensor, ratio: float, seed: Seed, first: Tensor | None = None) -> Tensor:
-    """Keep the share ``ratio``: where ``first`` is negative, then at random by weight."""
+    """A mask that keeps the share ``ratio`` of the entries, drawn at random by ``weights``.
+
+    Entries at which ``first`` is negative are kept before any others, the most negative first.
+    """
     count = max(1, round(check_positive("ratio", ratio, high=1) * weights.numel()))
     keys = torch.rand(weights.shape, generator=seeded(seed, "mask")) / weights
     keys = (keys if first is None else torch.where(first < 0, first, keys)).flatten()
@@ -75,7 +78,7 @@ def mirror(spectrum: Tensor, axes: int) -> Tensor:
 
 
 def symmetric(mask: Tensor) -> Tensor:
-    """One half of a mask in FFT order, and its mirror image.
+    """A mask in FFT order, made symmetric: its first half is kept, and mirrored onto the rest.
 
     >>> symmetric(torch.tensor([1, 1, 0, 1, 0]))
     tensor([1, 1, 0, 0, 1])

@@ -1,6 +1,7 @@
-"""Random signs, a fast transform, a random subset: fast operators that act as Haar matrices do."""
+"""Fast operators that act like Haar matrices: random signs, a transform, a random subset."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -20,6 +21,9 @@ class Scrambled(SpectralOperator):
     isotropic = True
     signs: Tensor
     kept: Tensor
+    transform: Callable[..., Tensor]
+    """T, called with a tensor and the number of axes to transform. Subclasses set both."""
+    inverse_transform: Callable[..., Tensor]
 
     def __init__(self, shape: Shape, ratio: float, seed: int = 0) -> None:
         shape, ratio = check_shape("shape", shape), check_positive("ratio", ratio, high=1)
@@ -32,26 +36,21 @@ class Scrambled(SpectralOperator):
         self.register_buffer("signs", 2 * bits - 1)
         self.register_buffer("kept", kept.sort().values)
 
-    def transform(self, x: Tensor) -> Tensor:
-        """T x."""
-        raise NotImplementedError
-
-    def inverse_transform(self, spectrum: Tensor) -> Tensor:
-        """Tᵀ c."""
-        raise NotImplementedError
-
     def analyze(self, x: Tensor) -> Tensor:
-        return self.transform(x * self.signs).flatten(-len(self.shape)).index_select(-1, self.kept)
+        axes = len(self.shape)
+        return self.transform(x * self.signs, axes).flatten(-axes).index_select(-1, self.kept)
 
     def synthesize(self, coefficients: Tensor) -> Tensor:
         spectrum = coefficients.new_zeros(*coefficients.shape[:-1], self.columns)
         spectrum = spectrum.scatter(-1, self.kept.expand(coefficients.shape), coefficients)
-        return self.inverse_transform(spectrum.unflatten(-1, self.shape)) * self.signs
+        return (
+            self.inverse_transform(spectrum.unflatten(-1, self.shape), len(self.shape)) * self.signs
+        )
 
 
 @register
 class ScrambledDCT(Scrambled):
-    """y = S DCT(d · x): the share ``ratio`` of the DCT of x under random signs d.
+    """y = S DCT(d · x), for random signs d. S keeps a random share ``ratio`` of the coefficients.
 
     x is (*batch, *shape) and y is (*batch, M) with M = round(ratio · N). The rows are orthonormal.
 
@@ -61,11 +60,7 @@ class ScrambledDCT(Scrambled):
     (torch.Size([20]), True)
     """
 
-    def transform(self, x: Tensor) -> Tensor:
-        return dct(x, len(self.shape))
-
-    def inverse_transform(self, spectrum: Tensor) -> Tensor:
-        return inverse_dct(spectrum, len(self.shape))
+    transform, inverse_transform = staticmethod(dct), staticmethod(inverse_dct)
 
 
 @register
@@ -76,6 +71,8 @@ class ScrambledHadamard(Scrambled):
     tensor([0.5000])
     """
 
+    transform = inverse_transform = staticmethod(hadamard)
+
     def __init__(self, shape: Shape, ratio: float, seed: int = 0) -> None:
         super().__init__(shape, ratio, seed)
         if self.columns & (self.columns - 1):
@@ -83,9 +80,3 @@ class ScrambledHadamard(Scrambled):
                 f"A Hadamard transform needs lengths that are powers of two, not {self.shape}. "
                 "Pad the signal, or use ScrambledDCT."
             )
-
-    def transform(self, x: Tensor) -> Tensor:
-        return hadamard(x, len(self.shape))
-
-    def inverse_transform(self, spectrum: Tensor) -> Tensor:
-        return self.transform(spectrum)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from unrolled_vamp.core.checks import check_count, check_finite
+from unrolled_vamp.core.checks import check_count, check_detached, check_nonzero
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.shapes import Shape, check_shape
@@ -91,14 +91,12 @@ def filter_picture(x: Tensor, gains: Tensor, padded: list[int]) -> Tensor:
 
 
 def _check_kernel(kernel: TensorLike) -> Tensor:
-    taps = to_double(check_finite("kernel", kernel)).detach()
+    taps = to_double(check_nonzero("The kernel", check_detached("The kernel", kernel)))
     if taps.ndim != 2 or taps.is_complex():
         raise InputError(
             f"The kernel must be a real array with two axes, not of shape {tuple(taps.shape)} and "
             f"{taps.dtype}. For a blur along the rows alone, pass kernel[None]."
         )
-    if not taps.any():
-        raise InputError("The kernel is all zero, so y says nothing about x.")
     return check_centred(taps)
 
 

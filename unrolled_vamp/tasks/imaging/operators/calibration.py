@@ -1,4 +1,4 @@
-"""What a scan tells of its own coils: their sensitivities, their noise, and the picture's phase."""
+"""Estimates of the coils' sensitivities, their noise and the picture's phase from a scan."""
 
 import math
 from typing import NamedTuple
@@ -10,11 +10,19 @@ from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.tensors import TensorLike, abs2, to_double, to_precision
 from unrolled_vamp.tasks.imaging.operators.coils import check_coil_array
 
+# ESPIRiT calibrates on a square of at most and at least this many samples a side, with a kernel of
+# this side. 24 and 6 are its customary sizes.
 _LARGEST_CENTRE, _SMALLEST_CENTRE, _KERNEL = 24, 8, 6
-_SIGNAL = 0.008  # Singular values below this share of the largest are taken for noise.
-_INSIDE = 0.9  # The eigenvalue, 1 within the object, below which the maps are 0.
-_COARSE, _POWER_STEPS = 3, 4
+# The remaining numbers were chosen by experiment. Singular values of the calibration matrix below
+# this share of the largest are taken for noise.
+_SINGULAR_VALUE_CUTOFF = 0.008
+# A pixel's leading eigenvalue is 1 inside the object. Where it is below this, the maps are 0.
+_EIGENVALUE_CUTOFF = 0.9
+# An exact eigenvector is computed once for each square of this many pixels a side. This many steps
+# of the power iteration then refine it at each pixel.
+_GUESS_SPACING, _POWER_STEPS = 3, 4
 _MOST_COILS = 128
+# To estimate the noise, the samples are split by radius into this many rings of equal count.
 _RINGS = 5
 
 
@@ -36,10 +44,10 @@ def coil_maps(kspace: TensorLike) -> Tensor:
 
 
 def fold_phase(kspace: TensorLike, maps: TensorLike) -> Tensor:
-    """The maps times the phase of the low-resolution picture, under which x is nearly real.
+    """The maps times the phase of the low-resolution picture, so that x becomes nearly real.
 
-    A denoiser for pictures then has one part to clean, not two. |x| does not change, and the x of
-    the old maps is the new one times the phase of Σ conj(old) · new.
+    A denoiser for pictures then has to clean only the real part. |x| does not change. The x under
+    the old maps is the new x times the phase of Σ conj(old) · new.
     """
     kspace, maps = _check_scan(kspace, maps)
     pictures = torch.stack([low_resolution(k) for k in kspace.reshape(-1, *kspace.shape[-3:])])
@@ -58,9 +66,10 @@ class Whitened(NamedTuple):
 def whiten_coils(kspace: TensorLike, maps: TensorLike) -> Whitened:
     """Mix the coils so that their noise is independent and equal, and normalize the maps again.
 
-    The noise's covariance comes from the samples farthest from the centre. As far as signal hides
-    it even there, the coils are left as they are. Recover the picture from ``scan.kspace`` under
-    ``MultiCoil(scan.maps, mask)``, and divide it by ``scan.gain``.
+    The noise's covariance is estimated from the samples farthest from the centre. The more signal
+    those still hold, the less the coils are mixed. Recover the picture from ``scan.kspace`` under
+    ``MultiCoil(scan.maps, mask)``, and divide it by ``scan.gain``. The results are on the device of
+    ``kspace``.
 
     >>> noise = torch.randn(2, 200, 200, generator=torch.Generator().manual_seed(0))
     >>> scan = whiten_coils(noise * torch.tensor([1, 3])[:, None, None], torch.ones(2, 200, 200))
@@ -71,7 +80,7 @@ def whiten_coils(kspace: TensorLike, maps: TensorLike) -> Whitened:
     covariances = [_noise_covariance(each) for each in kspace.reshape(-1, *kspace.shape[-3:])]
     powers, modes = torch.linalg.eigh(torch.stack(covariances))
     level = powers.mean(-1, keepdim=True)
-    # A dead or a repeated coil has a mode without noise, and without signal.
+    # A dead or repeated coil gives a mode with neither noise nor signal. It must not be amplified.
     scales = (level / powers.maximum(1e-3 * level)).sqrt()
     mixing = to_precision((modes * scales.unsqueeze(-2)) @ modes.mH, kspace)
     mixing = mixing.reshape(*kspace.shape[:-3], *mixing.shape[-2:])
@@ -99,11 +108,11 @@ def _check_scan(kspace: TensorLike, maps: TensorLike) -> tuple[Tensor, Tensor]:
         raise InputError(
             f"maps has shape {tuple(maps.shape)}, but it must have kspace's, {tuple(kspace.shape)}."
         )
-    return kspace, to_precision(maps, kspace)
+    return kspace, maps.to(kspace)
 
 
 def sampled_centre(kspace: Tensor) -> tuple[slice, slice]:
-    """A largest block about DC that is fully sampled. Its sides grow in turn, while they can."""
+    """A fully sampled block around DC, found by growing its two sides in turn while they can."""
     sampled = (kspace != 0).any(0)
 
     def block(sides: list[int]) -> tuple[slice, slice]:
@@ -118,29 +127,30 @@ def sampled_centre(kspace: Tensor) -> tuple[slice, slice]:
     return block(sides)
 
 
-def _waves(frequencies: Tensor, length: int, like: Tensor) -> Tensor:
+def _fourier_matrix(frequencies: Tensor, length: int, like: Tensor) -> Tensor:
     """exp(2πi k n / length) for each pixel n, counted from the middle, and each frequency k."""
     pixels = torch.arange(length, dtype=torch.float64) - length // 2
     return torch.exp(2j * math.pi / length * torch.outer(pixels, frequencies.double())).to(like)
 
 
 def low_resolution(kspace: Tensor) -> Tensor:
-    """Each coil's picture from the centre alone, under a window whose blur has no negative lobe."""
+    """Each coil's picture from the centre alone. A triangular window avoids negative ringing."""
     centre, factors = sampled_centre(kspace), []
     for part, length in zip(centre, kspace.shape[-2:], strict=True):
         frequencies = torch.arange(part.start, part.stop) - length // 2
         window = (1 - frequencies.abs() / max((len(frequencies) + 1) // 2, 1)).to(kspace.device)
-        factors.append(_waves(frequencies, length, kspace) * window)
+        factors.append(_fourier_matrix(frequencies, length, kspace) * window)
     return factors[0] @ kspace[:, *centre] @ factors[1].T
 
 
 def middle_and_corners(power: Tensor) -> tuple[Tensor, Tensor]:
-    """The sum over the middle quarter of each axis, and over as much about the corners."""
+    """The sum over the middle quarter of each axis, and over an equal area around the corners."""
     block = [slice(n // 2 - n // 8, n // 2 + n // 8 + 1) for n in power.shape]
     return power[*block].sum(), torch.fft.fftshift(power)[*block].sum()
 
 
 def _calibration_data(kspace: Tensor) -> Tensor:
+    """The fully sampled centre of one slice, or an error if it has none."""
     power = abs2(to_double(kspace)).sum(0)
     middle, corners = middle_and_corners(power)
     if corners > 10 * middle > 0 or (corners > power.sum() / 2 and middle == 0):
@@ -164,31 +174,36 @@ def _espirit(kspace: Tensor) -> Tensor:
     rows, columns = (min(_KERNEL, side // 3 + 1) for side in data.shape[1:])
     patches = data.unfold(1, rows, 1).unfold(2, columns, 1).permute(1, 2, 0, 3, 4)
     _, values, kernels = torch.linalg.svd(patches.flatten(2).flatten(0, 1), full_matrices=False)
-    kernels = kernels[values > _SIGNAL * values[0]].reshape(-1, coils, rows, columns)
+    kernels = kernels[values > _SINGULAR_VALUE_CUTOFF * values[0]].reshape(-1, coils, rows, columns)
 
     # The projection is a convolution, whose taps are the kernels' correlations.
     spectra = torch.fft.fft2(kernels, (2 * rows - 1, 2 * columns - 1))
     taps = torch.fft.ifft2(torch.einsum("kcuv,kduv->cduv", spectra, spectra.conj()))
     taps = to_precision(torch.fft.fftshift(taps, (-2, -1)) / (rows * columns), kspace)
-    down = _waves(torch.arange(1 - rows, rows), height, kspace)
-    across = _waves(torch.arange(1 - columns, columns), width, kspace)
+    down = _fourier_matrix(torch.arange(1 - rows, rows), height, kspace)
+    across = _fourier_matrix(torch.arange(1 - columns, columns), width, kspace)
     taps = torch.einsum("cduv,wv->uwcd", taps, across)
-    bands = [_leading(torch.tensordot(band, taps, 1)) for band in down.split(_COARSE)]
+    bands = [
+        _leading_eigenvectors(torch.tensordot(band, taps, 1)) for band in down.split(_GUESS_SPACING)
+    ]
     return torch.cat(bands).movedim(-1, 0)
 
 
-def _leading(matrices: Tensor) -> Tensor:
-    """The maps on a few rows, from (rows, W, coils, coils). Neighbours share a first guess."""
-    guesses = torch.linalg.eigh(matrices[len(matrices) // 2, ::_COARSE]).eigenvectors[..., -1]
-    vectors = guesses.repeat_interleave(_COARSE, 0)[: matrices.shape[1]]
+def _leading_eigenvectors(matrices: Tensor) -> Tensor:
+    """The maps (rows, W, coils) on a few rows, from each pixel's (coils, coils) matrix."""
+    guesses = torch.linalg.eigh(matrices[len(matrices) // 2, ::_GUESS_SPACING]).eigenvectors[
+        ..., -1
+    ]
+    vectors = guesses.repeat_interleave(_GUESS_SPACING, 0)[: matrices.shape[1]]
     for _ in range(_POWER_STEPS):
         vectors = (matrices * vectors.unsqueeze(-2)).sum(-1)
         values = abs2(vectors).sum(-1, keepdim=True).sqrt()
         vectors = vectors / values.clamp_min(1e-6)
-    return torch.where(values > _INSIDE, vectors, 0)
+    return torch.where(values > _EIGENVALUE_CUTOFF, vectors, 0)
 
 
 def _noise_covariance(kspace: Tensor) -> Tensor:
+    """The covariance between the coils' noise, from the two outermost rings of one slice."""
     sampled, coils = (kspace != 0).any(0), len(kspace)
     rows, columns = ((torch.arange(n, device=kspace.device) - n // 2) / n for n in sampled.shape)
     radius, samples = torch.hypot(rows[:, None], columns)[sampled], kspace[:, sampled]
@@ -196,9 +211,11 @@ def _noise_covariance(kspace: Tensor) -> Tensor:
         raise InputError(f"{len(radius)} samples are too few to show the noise of {coils} coils.")
     rings = radius.argsort(descending=True, stable=True).tensor_split(_RINGS)[:2]
     outer, inner = (z @ z.mH / z.shape[1] for z in (to_double(samples[:, ring]) for ring in rings))
-    # A picture's power falls as the frequency squared, so the rings' difference shows the signal.
+    # The signal's power falls as 1 / frequency² and the noise's does not, so the difference
+    # between the two rings estimates the signal in the outer one.
     far, near = (radius[ring].pow(-2).mean() for ring in rings)
     signal = (inner - outer) * (far / (near - far))
-    # That is too rough to subtract and leave the noise. Filling it up to white does no harm.
+    # That estimate is too rough to simply subtract. So the signal is replaced by white noise as
+    # strong as its strongest mode, which errs towards leaving the coils unmixed.
     strongest = torch.linalg.eigvalsh(signal)[-1].clamp_min(0)
     return outer - signal + strongest * torch.eye(coils, device=kspace.device)

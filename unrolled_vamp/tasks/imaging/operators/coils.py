@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from unrolled_vamp.core.checks import check_finite
+from unrolled_vamp.core.checks import check_detached, check_finite
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Groups
 from unrolled_vamp.core.registry import register
@@ -38,7 +38,7 @@ class MultiCoil(IterativeOperator):
         iterations: int = 200,
         tolerance: float | None = None,
     ) -> None:
-        maps, mask = check_coil_array("maps", maps), check_mask(mask)
+        maps, mask = check_coil_array("maps", check_detached("maps", maps)), check_mask(mask)
         shape, mask = tuple(maps.shape[-2:]), _fit_mask(mask, maps).to(maps.device)
         support = (maps != 0).any(-3)
         super().__init__(shape, tuple(maps.shape[-3:]), iterations, tolerance, support=support)

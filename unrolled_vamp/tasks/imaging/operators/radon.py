@@ -9,7 +9,7 @@ import scipy.special
 import torch
 from torch import Tensor
 
-from unrolled_vamp.core.checks import check_number, check_vector
+from unrolled_vamp.core.checks import check_detached, check_number, check_vector
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.shapes import Shape, check_shape
@@ -91,7 +91,7 @@ class Radon(IterativeOperator):
         pairs = torch.view_as_real(torch.from_numpy(response)).float()
         self.register_buffer("response", pairs, persistent=False)
         self.register_buffer("taper", torch.from_numpy(taper).float(), persistent=False)
-        self.calibrate()
+        self.to(degrees.device).calibrate()
 
     def _keep(self, name: str, matrix: scipy.sparse.csr_array) -> Pattern:
         self.register_buffer(name, torch.from_numpy(matrix.data), persistent=False)
@@ -154,7 +154,7 @@ class Radon(IterativeOperator):
 
 
 def _check_angles(angles: TensorLike) -> Tensor:
-    degrees = check_vector("angles", angles)
+    degrees = check_vector("angles", check_detached("angles", angles))
     if degrees.is_complex():
         raise InputError("angles must be real numbers of degrees.")
     span = float(degrees.max() - degrees.min())

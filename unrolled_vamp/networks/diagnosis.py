@@ -1,0 +1,50 @@
+"""The check, when an AMP network is built, of whether AMP diverges on its matrix."""
+
+import math
+
+import torch
+
+from unrolled_vamp.core.tensors import abs2, seeded
+from unrolled_vamp.denoisers.shrinkers import SoftThreshold
+from unrolled_vamp.operators.base import Operator
+from unrolled_vamp.operators.diagnosis import iid_mismatch
+from unrolled_vamp.operators.random.lazy import LazyEntries, LazyHaar
+
+# The size of the trial run, chosen by experiment: enough for divergence to show, and still quick.
+_TRIAL_SIGNALS, _TRIAL_DEPTH = 6, 25
+
+
+def amp_warning(operator: Operator) -> str | None:
+    """Why AMP is likely to diverge: a singular value is too large, or a short trial diverged.
+
+    >>> from unrolled_vamp import Dense, Haar
+    >>> "VAMP" in amp_warning(Dense(Haar(100, 200, condition_number=10).sample()))
+    True
+    """
+    reason = None if operator.batch_shape else iid_mismatch(operator, outliers_only=True)
+    # A lazy matrix remembers every product, so it gets no trial.
+    may_try = not (operator.batch_shape or isinstance(operator, LazyEntries | LazyHaar))
+    if reason is None and may_try and _trial_diverges(operator):
+        reason = "it did so on a trial with very sparse signals"
+    return reason and (
+        f"AMP is likely to diverge on this matrix: {reason}. Use VAMP, which takes any spectrum, "
+        "or reconstruct(A, y)."
+    )
+
+
+@torch.no_grad()
+def _trial_diverges(operator: Operator) -> bool:
+    """Whether soft-thresholded AMP ends with ‖y − A x̂‖ > ‖y‖ on most of a few easy signals."""
+    from unrolled_vamp.networks.amp import AMP  # Its constructor calls this module.
+
+    ratio, shape = operator.rows / operator.columns, (_TRIAL_SIGNALS, *operator.input_shape)
+    generator = seeded(0, "trial")
+    x = torch.randn(shape, generator=generator, dtype=torch.float64)
+    x *= torch.rand(shape, generator=generator) < 0.1 * min(ratio, 1)
+    y = operator.product(x.to(operator.device))
+    # The best threshold is about 1.14 at M/N = 1/2, and grows as √log(N/M) with fewer rows.
+    threshold = max(1.14, 1.2 * math.sqrt(max(0, -math.log(ratio))))
+    net = AMP(None, SoftThreshold(threshold), _TRIAL_DEPTH, tied=("denoiser", "noise"))
+    *_, estimate = net.to(operator.device).estimates(y, operator)
+    misfit = operator.sum_measurements(abs2(y - operator.product(estimate)))
+    return 2 * int((misfit <= operator.sum_measurements(abs2(y))).sum()) < _TRIAL_SIGNALS
