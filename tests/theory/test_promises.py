@@ -38,3 +38,23 @@ def test_functions_of_signals(name):
     assert run(SIGNALS[:0]).shape == expected[:0].shape
     with pytest.raises(uvamp.InputError, match="masked"):
         run(np.ma.masked_equal(SIGNALS.numpy(), 0))
+
+
+def test_a_prediction_from_signals_keeps_full_precision():
+    def predict(signals):
+        net = uvamp.VAMP(None, mixed, 1e-2, depth=2)
+        return uvamp.state_evolution(net, signals, matrix=MATRIX[:20]).error_covariance
+
+    expected = predict(SIGNALS)
+    with torch.autocast("cpu"):
+        assert torch.equal(predict(SIGNALS), expected)
+    with pytest.raises(uvamp.InputError, match="masked"):
+        predict(np.ma.masked_equal(SIGNALS.numpy(), 0))
+
+
+def test_masked_precisions_and_no_examples_are_refused():
+    precision = np.ma.masked_equal([[0.0], [1.0], [1.0]], 0)
+    with pytest.raises(uvamp.InputError, match="precision has masked"):
+        theory.OrthogonalRecursion(mixed, mixed, 2)(MATRIX, SIGNALS, precision=precision)
+    with pytest.raises(uvamp.InputError, match="number of examples"):
+        theory.best_linear(MATRIX, SIGNALS, 0.1, SIGNALS[:0])

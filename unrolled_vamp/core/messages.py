@@ -28,12 +28,12 @@ class Groups:
         return field.mean(-1 if self.axes == 1 else tuple(range(-self.axes, 0)), True)
 
 
-class Kept(Groups):
-    """One group: the entries where ``mask`` is 1."""
+class Weighted(Groups):
+    """One group whose mean is weighted: by a 0/1 mask, or by the weights of quadrature nodes."""
 
-    def __init__(self, mask: Tensor) -> None:
-        super().__init__(mask.ndim)
-        self.weights = mask / mask.mean()
+    def __init__(self, weights: Tensor) -> None:
+        super().__init__(weights.ndim)
+        self.weights = weights / weights.mean()
 
     def mean(self, field: Tensor) -> Tensor:
         return super().mean(field * self.weights)

@@ -8,7 +8,14 @@ from torch import Tensor
 
 from unrolled_vamp.core.checks import check_finite, check_names
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.tensors import TensorLike, abs2, decibels, to_double, to_precision
+from unrolled_vamp.core.tensors import (
+    TensorLike,
+    abs2,
+    as_tensor,
+    decibels,
+    to_double,
+    to_precision,
+)
 from unrolled_vamp.networks.amp import UncorrectedAMP
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.networks.baselines.ista import FISTA, ISTA
@@ -48,7 +55,7 @@ class Sample(NamedTuple):
 
     def dense(self) -> tuple[Tensor, Tensor, float]:
         """A, y and σ², with each complex measurement of a real signal as two real ones."""
-        matrix, y, noise = baselines.dense_matrix(self.operator), self.y, self.noise_variance or 0.0
+        matrix, y, noise = as_tensor(self.operator), self.y, self.noise_variance or 0.0
         if self.operator.real_signals and y.is_complex():
             return torch.cat([matrix.real, matrix.imag]), torch.cat([y.real, y.imag], 1), noise / 2
         return matrix, y, noise

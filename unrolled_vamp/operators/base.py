@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from unrolled_vamp.core.errors import InputError, OutsideTheory
-from unrolled_vamp.core.messages import Correction, Groups, Kept, Message
+from unrolled_vamp.core.messages import Correction, Groups, Message, Weighted
 from unrolled_vamp.core.tensors import TensorLike, abs2, as_tensor, full_precision, to_complex
 from unrolled_vamp.operators.random.ensembles import Spectrum
 
@@ -154,7 +154,7 @@ class Operator(nn.Module):
     def output_groups(self, like: Tensor) -> Groups:
         """The entries of A x that share a variance: all that are measured."""
         mask = self.measured(like)
-        return Groups(len(self.output_shape)) if mask is None else Kept(mask)
+        return Groups(len(self.output_shape)) if mask is None else Weighted(mask)
 
     def error_variance(self, message: Message, problem: "Problem") -> Tensor:
         """The variance of r − x that the residual shows: (‖y − A r‖² − M σ²) / ‖A‖_F²."""

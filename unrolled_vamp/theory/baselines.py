@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from unrolled_vamp.core.checks import check_count
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.tensors import (
     TensorLike,
@@ -22,12 +23,6 @@ from unrolled_vamp.operators.random.lazy import LazyGaussian
 from unrolled_vamp.theory.evolution.noise import Noise, sample_noise
 
 
-def dense_matrix(operator: Operator) -> Tensor:
-    """An operator on vectors as an (M, N) matrix in double precision."""
-    identity = torch.eye(operator.columns, dtype=torch.float64, device=operator.device)
-    return operator.product(identity).T
-
-
 def best_linear(
     matrix: TensorLike, y: TensorLike, noise_variance: float, examples: TensorLike
 ) -> Tensor:
@@ -40,6 +35,7 @@ def best_linear(
     [3.0, 3.0]
     """
     matrix, y, examples = _doubles(matrix=matrix, y=y, examples=examples)
+    check_count("The number of examples", len(examples))
     mean = examples.mean(0)
     centred = examples - mean
     measured = matmul(centred, matrix.T)

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.messages import Message
+from unrolled_vamp.core.messages import Message, Weighted
 from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.theory.evolution.covariances import innovation_variances, stopping_depth
 from unrolled_vamp.theory.evolution.driver import Evolution
-from unrolled_vamp.theory.evolution.quadrature import WeightedNodes
 from unrolled_vamp.theory.evolution.signals import prior_samples
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -140,7 +139,7 @@ class Prediction:
             self._check_unchanged()
             x, z, weights = prior_samples(prior, run.signals.x.is_complex(), widened=True)
             r = x + run.true_variances[layer].sqrt() * z
-            noisy = Message(r, run.assumed_variances[layer], WeightedNodes(weights))
+            noisy = Message(r, run.assumed_variances[layer], Weighted(weights))
             return noisy.groups.mean(apply_loss(loss, denoiser(noisy).value, x))[0]
         means = []
         for run in self._joint:

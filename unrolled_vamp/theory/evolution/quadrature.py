@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.denoiser import Denoiser
-from unrolled_vamp.core.messages import Groups, Message
+from unrolled_vamp.core.messages import Message, Weighted
 from unrolled_vamp.priors.base import Prior
 
 # The edges of the panels, in standard deviations: out to 12 on the real line, and to a radius of 9
@@ -19,17 +19,6 @@ _ABSCISSAE, _WEIGHTS = (torch.from_numpy(part) for part in np.polynomial.legendr
 _ANGLES = 48
 
 
-class WeightedNodes(Groups):
-    """A group whose entries are quadrature nodes, so that its mean is an expectation."""
-
-    def __init__(self, weights: Tensor) -> None:
-        super().__init__()
-        self.weights = weights
-
-    def mean(self, field: Tensor) -> Tensor:
-        return (field * self.weights).sum(-1, keepdim=True)
-
-
 def noisy_nodes(
     prior: Prior,
     variance: Tensor,
@@ -39,6 +28,8 @@ def noisy_nodes(
     scale: Tensor | float = 1.0,
 ) -> Message:
     """Nodes for r = x + N(0, ``variance``), as a message whose variance is ``assumed``.
+
+    The message's ``groups.mean`` weights the nodes, so it gives an expectation over r.
 
     Each of the prior's components gets Gauss-Legendre panels in the distance from its mean. They
     are split at the denoiser's kinks, and refined wherever the denoiser or the true posterior
@@ -72,7 +63,7 @@ def noisy_nodes(
             density = 2 * torch.exp(-radii.square() / (2 * spread)) / (2 * math.pi * spread).sqrt()
         nodes.append((mean + directions[:, None] * radii).flatten())
         masses.append((weight * density * lengths / len(directions)).repeat(len(directions)))
-    return Message(torch.cat(nodes), assumed.reshape(1), WeightedNodes(torch.cat(masses)))
+    return Message(torch.cat(nodes), assumed.reshape(1), Weighted(torch.cat(masses)))
 
 
 def _panels(edges: Tensor) -> tuple[Tensor, Tensor]:

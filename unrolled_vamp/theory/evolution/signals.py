@@ -6,10 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from unrolled_vamp.core.messages import Groups
+from unrolled_vamp.core.messages import Groups, Weighted
 from unrolled_vamp.core.tensors import abs2, to_double
 from unrolled_vamp.priors.base import Prior
-from unrolled_vamp.theory.evolution.quadrature import WeightedNodes
 from unrolled_vamp.theory.evolution.rotation import Space, root
 
 PARTICLES = 2**17
@@ -49,7 +48,7 @@ class Signals:
         weights: Tensor | None = None,
     ) -> None:
         self.like, self.x, self.generator, self.prior = x, to_double(x), generator, prior
-        self.groups = Pooled(x.ndim - 2) if weights is None else WeightedNodes(weights)
+        self.groups = Pooled(x.ndim - 2) if weights is None else Weighted(weights)
         self.space = Space(self.x, x.shape[1] / x.numel() if weights is None else weights)
         self.power = self.groups.mean(abs2(self.x))
 

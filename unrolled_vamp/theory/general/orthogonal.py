@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.tensors import full_precision, seeded
+from unrolled_vamp.core.tensors import as_tensor, full_precision, seeded
 from unrolled_vamp.theory.general.arguments import (
     SAMPLES,
     Function,
@@ -124,6 +124,7 @@ class OrthogonalRecursion(nn.Module):
     ) -> Iterates:
         """The divergences are means over ``axis``: each signal's entries, or None for all."""
         sides, functions = side_information(sides), (self.f_p, self.f_q)
+        precision = as_tensor(precision, "precision")
         iterates: tuple[list[Tensor], list[Tensor]] = [], []
         for k in range(self.depth):
             for half in (0, 1) if self.first == "p" else (1, 0):
