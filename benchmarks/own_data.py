@@ -20,7 +20,7 @@ from sklearn.datasets import load_digits
 
 import unrolled_vamp as uvamp
 from unrolled_vamp.evaluation.measured import nmse_db
-from unrolled_vamp.tasks.signals.training.automatic import train_automatically
+from unrolled_vamp.tasks.signals.training.learning import train_automatically
 from unrolled_vamp.theory.baselines import best_linear
 
 Random = np.random.Generator

@@ -98,8 +98,8 @@ from .tasks.regression.classifier import VAMPClassifier as VAMPClassifier
 from .tasks.regression.regressor import VAMPRegressor as VAMPRegressor
 from .tasks.signals.convolutional import ConvDenoiser as ConvDenoiser
 from .tasks.signals.learned import LearnedPrior as LearnedPrior
-from .tasks.signals.training.automatic import train_automatically as train_automatically
 from .tasks.signals.training.learning import learn_prior as learn_prior
+from .tasks.signals.training.learning import train_automatically as train_automatically
 from .tasks.signals.warm import WarmVAMP as WarmVAMP
 from .tasks.sparse.reconstruction import Reconstructor as Reconstructor
 from .tasks.sparse.reconstruction import reconstruct as reconstruct

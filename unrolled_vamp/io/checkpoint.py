@@ -76,7 +76,6 @@ def save(
     3
     """
     net = getattr(net, "_orig_mod", net)  # The network inside a compiled module.
-    net = getattr(net, "saved_as", net)
     if not isinstance(net, Network | Denoiser):
         raise InputError(f"save(net, path) takes a network or a prior, not a {type(net).__name__}.")
     store = _TensorStore()

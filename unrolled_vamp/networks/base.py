@@ -72,11 +72,6 @@ class Network(nn.Module):
         assert isinstance(denoiser, Denoiser)
         return denoiser
 
-    @property
-    def saved_as(self) -> nn.Module:
-        """What a checkpoint of it holds: itself, unless it exists only to train a part."""
-        return self
-
     def stack(self, layers: Iterable[nn.Module]) -> None:
         """Add layers, on the operator's device."""
         self.layers.extend(layers)

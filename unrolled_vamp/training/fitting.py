@@ -164,9 +164,7 @@ def preparing(options: FitOptions) -> Iterator[bool]:
 
 def _describe_model(network: nn.Module, must_save: bool) -> Any:
     try:
-        return registry.describe(
-            getattr(network, "saved_as", network), lambda tensor: {"shape": list(tensor.shape)}
-        )
+        return registry.describe(network, lambda tensor: {"shape": list(tensor.shape)})
     except InputError:
         if must_save:  # Now, and not after the training.
             raise

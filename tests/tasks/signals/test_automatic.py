@@ -6,7 +6,7 @@ import torch
 import unrolled_vamp as uvamp
 from unrolled_vamp.cli.app import main
 from unrolled_vamp.evaluation.measured import nmse_db
-from unrolled_vamp.tasks.signals.training.automatic import train_automatically
+from unrolled_vamp.tasks.signals.training.learning import train_automatically
 from unrolled_vamp.theory.baselines import best_linear
 from unrolled_vamp.training.scalar_priors import fit_prior
 

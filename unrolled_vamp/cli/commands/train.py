@@ -1,7 +1,6 @@
 """``unrolled-vamp train``."""
 
 import contextlib
-import functools
 import itertools
 import math
 import shlex
@@ -127,7 +126,6 @@ def train(
 def _automatic(files: "Changes") -> Callable[..., "Run"]:
     from unrolled_vamp.core.checks import check_finite
     from unrolled_vamp.io.arrays import read_matrix, read_signals
-    from unrolled_vamp.tasks.signals.training.automatic import train_automatically
     from unrolled_vamp.tasks.signals.training.learning import learning_run
 
     matrix = read_matrix(files.matrix) if files.matrix else None
@@ -136,19 +134,15 @@ def _automatic(files: "Changes") -> Callable[..., "Run"]:
         check_finite(file, read_signals(file, length, files.layout)).numpy() if file else None
         for file, length in zip((files.signals, files.measurements), lengths, strict=True)
     )
-    noise, steps = files.noise_variance, files.steps
-    if matrix is not None and x is not None:
-        return functools.partial(
-            train_automatically, matrix, x, noise, y, depth=files.depth, steps=steps, verbose=True
-        )
-    if x is not None and files.layout is None:
+    if matrix is None and x is not None and files.layout is None:
         print(
             f"Note: read {len(x):,} signals of {x.shape[1]:,} entries, one in each row. If they "
             "are columns, give --layout columns.",
             file=sys.stderr,
         )
+    noise, steps = files.noise_variance, files.steps
     return lambda **options: learning_run(
-        x, y, matrix, noise, steps, True, cast("FitOptions", options)
+        x, y, matrix, noise, steps, True, cast("FitOptions", options), files.depth
     )
 
 
@@ -188,7 +182,7 @@ def report(run: "Run", path: Path) -> None:
 
     recipe = run.network.recipe or {}
     error_name = recipe["result"]["error_name"]
-    is_prior = not isinstance(getattr(run.network, "saved_as", run.network), Network)
+    is_prior = not isinstance(run.network, Network)
     if is_prior:
         print(f"{recipe['choice']}: the {error_name} is {run.nmse_db[-1]:.1f} dB.")
     else:

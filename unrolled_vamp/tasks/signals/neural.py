@@ -18,6 +18,7 @@ from unrolled_vamp.denoisers.vector_mixture import VectorMixture
 
 _STRIDE = 2  # Neighbours are paired into channels, which halves the work.
 _CONTEXT = 8
+MIN_LENGTH = 16
 
 
 class _Stack(nn.Module):

@@ -30,7 +30,7 @@ class MeasuredMixture(nn.Module):
         self.variances = FixedArray(values.clamp_min(1e-14 * values.max()))
         self.modes, self.gains = FixedArray(vectors), FixedArray(matmul(crosses, vectors).mT)
 
-    def _weigh(self, y: Tensor, noise_variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def explain(self, y: Tensor, noise_variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each component's share, and y − A μₖ with its variance in the eigenbasis of Sₖ."""
         spread = self.variances.like(y).unsqueeze(1) + noise_variance
         residuals = matmul(y - self.measured_means.like(y).unsqueeze(1), self.modes.like(y).conj())
@@ -46,7 +46,7 @@ class MeasuredMixture(nn.Module):
 
         A y that cannot tell gets one well below the weakest mode, and none is below ``least``.
         """
-        _, residuals, variances = self._weigh(y, y.real.new_zeros(()))
+        _, residuals, variances = self.explain(y, y.real.new_zeros(()))
         energies, half = abs2(residuals), 1.0 if residuals.is_complex() else 0.5
         power = abs2(y).mean(-1, keepdim=True)
         best, chosen = torch.full_like(power, -torch.inf), least
@@ -65,7 +65,7 @@ class MeasuredMixture(nn.Module):
         y, noise_variance = to_double(y), noise_variance.double()
         estimate, _ = self(y, noise_variance)
         total = torch.zeros_like(estimate.real)
-        parts = self.means.like(y), self.gains.like(y), diagonals, *self._weigh(y, noise_variance)
+        parts = self.means.like(y), self.gains.like(y), diagonals, *self.explain(y, noise_variance)
         for mean, gains, diagonal, share, residual, spread in zip(*parts, strict=True):
             own = (diagonal - spread.reciprocal() @ abs2(gains)).relu()
             scale = ((abs2(residual) / spread).sum(-1, keepdim=True) + 4) / (y.shape[-1] + 4)
@@ -78,7 +78,7 @@ class MeasuredMixture(nn.Module):
 
     def forward(self, y: Tensor, noise_variance: Tensor) -> tuple[Tensor, Tensor]:
         """For y shaped (count, M): x̂, and Σ P(k | y) Sₖ⁻¹ (y − A μₖ), shaped as y."""
-        modes, (shares, residuals, spread) = self.modes.like(y), self._weigh(y, noise_variance)
+        modes, (shares, residuals, spread) = self.modes.like(y), self.explain(y, noise_variance)
         # One product over all components' modes, so that no (K, count, N) tensor is formed.
         scores = (shares * residuals / spread).transpose(0, 1).flatten(1)
         mean = matmul(shares.squeeze(-1).T, self.means.like(y))

@@ -1,1 +1,1 @@
-"""Fitting and choosing a model for example signals."""
+"""Learning a prior for a user's signals: the candidate models, their fits and the choice."""

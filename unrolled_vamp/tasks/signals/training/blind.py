@@ -1,26 +1,29 @@
-"""A prior from measurements alone: expectation-maximization, with VAMP as its expectation step."""
+"""A prior from measurements alone, by expectation-maximization (EM) with VAMP as its E-step."""
 
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from unrolled_vamp.core.checks import check_finite, check_number
+from unrolled_vamp.core.chunks import chunks
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.tensors import abs2, matmul, seeded, to_complex, to_double, to_precision
+from unrolled_vamp.core.tensors import abs2, matmul, seeded, to_double, to_precision
 from unrolled_vamp.evaluation.assessment import assess
 from unrolled_vamp.io.atomic import expand_home
-from unrolled_vamp.networks.base import Network
 from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.convert import as_matrix
 from unrolled_vamp.operators.matrices.dense import Dense
 from unrolled_vamp.tasks.signals.learned import LearnedPrior, levels_of
-from unrolled_vamp.tasks.signals.training.choice import neural_prior
-from unrolled_vamp.tasks.signals.training.denoising import Bench, posterior_stage
+from unrolled_vamp.tasks.signals.neural import MIN_LENGTH
+from unrolled_vamp.tasks.signals.training.denoising import (
+    PosteriorLoss,
+    posterior_stage,
+    untrained_cnn,
+)
 from unrolled_vamp.tasks.signals.training.examples import MAX_LENGTH
 from unrolled_vamp.tasks.signals.training.identification import (
     check_identifiable,
@@ -29,65 +32,68 @@ from unrolled_vamp.tasks.signals.training.identification import (
 )
 from unrolled_vamp.training.data import Batch, Data
 from unrolled_vamp.training.fitting import FitOptions, Run, fit
-from unrolled_vamp.training.losses import Loss
 from unrolled_vamp.training.run.folder import holds_a_run
 from unrolled_vamp.training.sections import Array
 
-_LEAST_SIGNALS = 10
+# The rounds of EM for the CNN, and the share of a full training in each. Chosen by experiment.
 _ROUNDS, _ROUND_SHARE = 6, 0.12
+# The entries of x that each round recovers, and that cross-validation judges. Both bound the cost.
 _RECOVERED_ENTRIES, _JUDGED_ENTRIES = 2**19, 2**16
-_DOUBT = 0.5  # of the posterior's deviation: its errors are not white, so the whole would blur
+# The gains in dB that a scalar prior and a CNN must show over the simpler model, since
+# cross-validation is noisy, and the scalar prior's gain beyond which no CNN is tried. All three
+# were chosen by experiment.
+_SCALAR_MARGIN_DB, _CNN_MARGIN_DB, _DECISIVE_DB = 0.3, 0.2, 3.0
 
 
-class Recovered(Data):
-    """Recovered signals with some of their uncertainty, which stand in for the true ones."""
+class RecoveredSignals(Data):
+    """Posterior means with white noise added, which stand in for samples of the true signals.
+
+    The noise has half the posterior's deviation. The true errors are not white, and in experiments
+    the whole deviation taught the CNN to blur.
+    """
 
     estimates: Array
     variances: Array
 
-    def draw(self, network: Network, count: int, generator: torch.Generator) -> Batch:
-        rows = torch.randint(len(self.estimates), (min(count, 1024),), generator=generator)
-        x = self.estimates[rows]
-        x = x + _DOUBT * self.variances[rows].sqrt() * torch.randn(
-            x.shape, generator=generator, dtype=x.dtype
+    def draw(self, network: nn.Module, count: int, generator: torch.Generator) -> Batch:
+        rows = torch.randint(len(self.estimates), (count,), generator=generator)
+        noise = torch.randn(
+            self.estimates[rows].shape, generator=generator, dtype=self.estimates.dtype
         )
+        x = self.estimates[rows] + 0.5 * self.variances[rows].sqrt() * noise
         return Batch(x, x)
 
 
-class CrossValidation(Loss):
-    """The NMSE with no truth to compare with: from a few measurements that are left out."""
+class CrossValidation(PosteriorLoss):
+    """Estimates a prior's NMSE without the true signals, from rows of A that VAMP does not see."""
 
     error_name = "predicted NMSE"
     matrix: Array
     y: Array
     noise_variance: float
 
-    def __call__(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
-        raise NotImplementedError
-
-    def errors(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
-        return torch.tensor([self.error(network.denoiser)])
-
     @torch.no_grad()
-    def error(self, prior: Any) -> float:
-        """A row a that VAMP has not seen shows |a (x̂ − x)|², which is ‖a‖² times the error.
+    def errors(self, network: Any, batch: Batch | None = None, data: Data | None = None) -> Tensor:
+        """For an unseen row a, |a (x̂ − x)|² is on average ‖a‖² times the error per entry.
 
-        VAMP's own variances then tell how much of that error is owed to the missing rows.
+        Each of up to four folds leaves out a twelfth of the rows. The error with all the rows is
+        smaller, by the ratio of the variances that VAMP reports with and without them.
         """
         (rows, columns), noise = self.matrix.shape, self.noise_variance
         order, held = torch.randperm(rows, generator=seeded(0, "rows")), max(1, rows // 12)
-        shown = claimed = 0.0
+        observed = reported = 0.0
         for fold, y in enumerate(self.y.tensor_split(min(4, rows // held))):
             out = torch.isin(torch.arange(rows), order[fold * held : (fold + 1) * held])
-            result = assess(VAMP(self.matrix[~out], prior, noise).to("cpu"), y[:, ~out])
-            misfit = abs2(y[:, out] - matmul(result.estimate, to_precision(self.matrix[out], y).T))
-            excess = max(float(misfit.mean()) - noise, 0.05 * float(misfit.mean()))
-            shown += len(y) * columns * excess / float(abs2(self.matrix[out]).sum(1).mean())
-            claimed += float(result.variance.sum())
-        result = assess(VAMP(self.matrix, prior, noise).to("cpu"), self.y)
-        error = shown * min(1.0, float(result.variance.sum()) / claimed)
-        share = error / (error + float(abs2(result.estimate).sum()))
-        return share if math.isfinite(share) else math.inf
+            result = assess(VAMP(self.matrix[~out], network, noise).to("cpu"), y[:, ~out])
+            predicted = matmul(result.estimate, to_precision(self.matrix[out], y).T)
+            misfit = float(abs2(y[:, out] - predicted).mean())
+            excess = max(misfit - noise, 0.05 * misfit)  # Chance can make the difference negative.
+            observed += len(y) * columns * excess / float(abs2(self.matrix[out]).sum(1).mean())
+            reported += float(result.variance.sum())
+        result = assess(VAMP(self.matrix, network, noise).to("cpu"), self.y)
+        error = observed * min(1.0, float(result.variance.sum()) / reported)
+        nmse = error / (error + float(abs2(result.estimate).sum()))
+        return torch.tensor([nmse]).nan_to_num(math.inf, math.inf)
 
 
 def learn_from_measurements(
@@ -98,71 +104,70 @@ def learn_from_measurements(
     say: Callable[[str], None],
     options: FitOptions,
 ) -> Run:
-    """Fit a Gaussian and a scalar prior to y, then try a CNN on what the Gaussian recovers."""
+    """Fit a Gaussian and a scalar prior to y, and then try a CNN on the signals they recover."""
     matrix, y, noise = _equations(measurements, operator, noise_variance)
     check_identifiable(matrix, finds_noise=noise is None)
-    dense, length, seed = Dense(matrix), matrix.shape[1], options.get("seed", 0)
-    size = float(abs2(y).mean()) ** 0.5
-    single = to_precision(y, torch.empty(0)) if 1e-9 < size < 1e9 else y
-    levels = levels_of(y * (len(matrix) / abs2(matrix).sum()).sqrt())
+    dense, length, power = Dense(matrix), matrix.shape[1], abs2(y).mean()
     gaussian, gaussian_noise = fit_stationary(matrix, y, noise)
     scalar, scalar_noise = fit_scalar(dense, y, noise)
+    # The signals' levels vary as those of y do, around the mean square of the fitted Gaussian.
+    mean, variance = gaussian.moments()
+    levels = levels_of(y * ((abs2(mean).mean() + variance) / power).sqrt())
+    # From here on float32 is enough, unless the units are so extreme that squares would overflow.
+    y = to_precision(y, torch.empty(0)) if 1e-18 < power < 1e18 else y
 
-    def judge(found: float) -> CrossValidation:
-        some = single[:: math.ceil(len(y) * length / _JUDGED_ENTRIES)]
-        return CrossValidation(matrix=matrix, y=some, noise_variance=found)
+    def validation(noise: float) -> CrossValidation:
+        some = y[:: math.ceil(len(y) * length / _JUDGED_ENTRIES)]
+        return CrossValidation(matrix=matrix, y=some, noise_variance=noise)
 
-    def shown(
-        name: str, prior: LearnedPrior, found: float
-    ) -> tuple[float, str, LearnedPrior, float]:
-        error = 10 * math.log10(judge(found).error(prior))
+    def error_db(name: str, prior: LearnedPrior, noise: float) -> float:
+        error = 10 * math.log10(validation(noise).errors(prior))
         say(f"{error:8.1f} dB  {name}")
-        return error, name, prior, found
+        return error
 
-    def recovered(prior: LearnedPrior, found: float, turn: int) -> Recovered:
-        stride = math.ceil(len(y) * length / _RECOVERED_ENTRIES)
-        net = VAMP(dense, prior, found)
-        results = [assess(net, some) for some in single[turn % stride :: stride].split(256)]
-        estimates, variances = (
-            torch.cat([getattr(r, name) for r in results]) for name in ("estimate", "variance")
+    def recovered(prior: LearnedPrior, noise: float, turn: int) -> RecoveredSignals:
+        """The E-step. If there are many signals, each round recovers another part of them."""
+        net, stride = VAMP(dense, prior, noise), math.ceil(len(y) * length / _RECOVERED_ENTRIES)
+        results = [assess(net, some) for some in chunks(y[turn % stride :: stride], 8 * length)]
+        return RecoveredSignals(
+            estimates=torch.cat([result.estimate for result in results]),
+            variances=torch.cat([result.variance for result in results]),
+            validation_size=8,
         )
-        return Recovered(estimates=estimates, variances=variances, validation_size=8)
 
     say(f"Trying models on {len(y):,} signals (predicted NMSE, from measurements left out):")
-    linear = shown("linear estimator", LearnedPrior(gaussian, length, levels), gaussian_noise)
-    entrywise = shown("scalar prior", LearnedPrior(scalar, length, levels), scalar_noise)
-    error, name, prior, found = entrywise if entrywise[0] < linear[0] - 0.3 else linear
+    linear, entrywise = (LearnedPrior(model, length, levels) for model in (gaussian, scalar))
+    linear_error = error_db("linear estimator", linear, gaussian_noise)
+    scalar_error = error_db("scalar prior", entrywise, scalar_noise)
+    name, error, prior, noise = (
+        ("scalar prior", scalar_error, entrywise, scalar_noise)
+        if scalar_error < linear_error - _SCALAR_MARGIN_DB
+        else ("linear estimator", linear_error, linear, gaussian_noise)
+    )
     stages, turn = [], 0
-    if length >= 16 and error > linear[0] - 3:
-        neural, stage = (
-            neural_prior(gaussian, levels, seed),
-            posterior_stage(length, steps, _ROUND_SHARE),
-        )
-        for turn in range(_ROUNDS - 1):
-            data = recovered(neural if turn else linear[2], gaussian_noise, turn)
-            fit(Bench(neural), data, stage, **_for_round(options, turn))
-            tried = shown(f"CNN, round {turn + 1} of {_ROUNDS}", neural, gaussian_noise)[0]
-            if tried > error - 0.2:
+    if length >= MIN_LENGTH and error > linear_error - _DECISIVE_DB:
+        cnn = LearnedPrior(untrained_cnn(gaussian, options.get("seed", 0)), length, levels)
+        stage = posterior_stage(length, steps, _ROUND_SHARE)
+        for turn in range(_ROUNDS - 1):  # The last round is the final run, below.
+            data = recovered(cnn if turn else linear, gaussian_noise, turn)
+            fit(cnn, data, stage, **_round_options(options, turn + 1))
+            cnn_error = error_db(f"CNN, round {turn + 1} of {_ROUNDS}", cnn, gaussian_noise)
+            if cnn_error > error - _CNN_MARGIN_DB:
                 break
         else:
-            name, prior, found, stages = "CNN", neural, gaussian_noise, [stage]
+            name, prior, noise, stages = "CNN", cnn, gaussian_noise, [stage]
     say(f"Chosen: {name}.")
-    notes = {"choice": name, "noise_variance": found}
-    options["notes"] = notes | dict(options.get("notes") or {})
-    return fit(
-        Bench(prior), recovered(prior, found, turn + 1), stages, validate_by=judge(found), **options
-    )
+    options["notes"] = {"choice": name, "noise_variance": noise, **(options.get("notes") or {})}
+    data = recovered(prior, noise, turn + 1)
+    return fit(prior, data, stages, validate_by=validation(noise), **options)
 
 
-def _for_round(options: FitOptions, turn: int) -> FitOptions:
-    """Each round but the last is a run of its own, in a folder inside the last one's."""
-    folder: Path | None = None
-    if (given := options.get("folder")) is not None:
-        folder = expand_home(given) / f"round-{turn + 1}"
+def _round_options(options: FitOptions, number: int) -> FitOptions:
+    """Each round but the last is a run of its own, in a folder inside that of the final run."""
+    parent = options.get("folder")
+    folder = None if parent is None else expand_home(parent) / f"round-{number}"
     resume = bool(options.get("resume") and folder and holds_a_run(folder))
-    return options | FitOptions(
-        folder=folder, resume=resume, seed=options.get("seed", 0) + turn + 1
-    )
+    return options | FitOptions(folder=folder, resume=resume, seed=options.get("seed", 0) + number)
 
 
 def _equations(
@@ -175,16 +180,15 @@ def _equations(
     y = to_double(operator.check_measurements(check_finite("measurements", measurements)).detach())
     y = operator.as_equations(y.reshape(-1, *operator.output_shape)).cpu()
     matrix = operator.as_equations(matrix.T.unflatten(1, operator.output_shape)).T
-    if len(y) < _LEAST_SIGNALS or len(matrix) < 4 or not (y != y[0]).any():
+    if len(y) < 10 or len(matrix) < 4 or not (y != y[0]).any():
         raise InputError(
-            f"Learning from measurements alone needs at least {_LEAST_SIGNALS} different signals "
-            f"of 4 measurements or more, not {len(y)} of {len(matrix)}. For a few sparse ones, use "
+            "Learning from measurements alone needs at least 10 different signals of 4 "
+            f"measurements or more, not {len(y)} of {len(matrix)}. For a few sparse ones, use "
             "reconstruct."
         )
     if len(operator.input_shape) > 1 or matrix.shape[1] > MAX_LENGTH:
         raise InputError(f"The signals must be vectors of at most {MAX_LENGTH:,} entries.")
     if noise is not None:
         noise = check_number("noise_variance", noise, low=0) * operator.rows / operator.equations
-    if y.is_complex() or matrix.is_complex():
-        return to_complex(matrix), to_complex(y), noise
-    return matrix, y, noise
+    dtype = torch.promote_types(matrix.dtype, y.dtype)
+    return matrix.to(dtype), y.to(dtype), noise

@@ -1,127 +1,150 @@
-"""Which prior suits a set of examples: a Gaussian, a scalar one, a mixture or a CNN."""
+"""Which prior suits a set of examples: a Gaussian, a scalar prior, a mixture or a CNN."""
 
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from unrolled_vamp.core.denoiser import Denoiser
-from unrolled_vamp.core.tensors import abs2
+from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.tensors import abs2, matmul
+from unrolled_vamp.denoisers.transformed import TransformedPrior
 from unrolled_vamp.denoisers.vector_mixture import VectorMixture
-from unrolled_vamp.networks.vamp import VAMP
-from unrolled_vamp.tasks.signals.learned import LearnedPrior, levels_of
-from unrolled_vamp.tasks.signals.neural import NeuralDenoiser
-from unrolled_vamp.tasks.signals.training.clusters import fit_mixture
-from unrolled_vamp.tasks.signals.training.covariances import fit_gaussian
-from unrolled_vamp.tasks.signals.training.denoising import Bench, PosteriorLoss, posterior_stage
+from unrolled_vamp.operators.convert import as_operator
+from unrolled_vamp.operators.matrices.dense import Dense
+from unrolled_vamp.tasks.signals.learned import LearnedPrior
+from unrolled_vamp.tasks.signals.neural import MIN_LENGTH, NeuralDenoiser
+from unrolled_vamp.tasks.signals.training.denoising import posterior_stage, untrained_cnn
 from unrolled_vamp.tasks.signals.training.examples import Examples
-from unrolled_vamp.tasks.signals.training.separable import separable_denoisers
-from unrolled_vamp.training.data import MODEL, derive_seed
+from unrolled_vamp.tasks.signals.training.gaussians import (
+    fit_gaussian,
+    fit_mixture,
+    mean_signal,
+    stationary_bases,
+)
+from unrolled_vamp.training.data import Data
 from unrolled_vamp.training.fitting import fit
-from unrolled_vamp.training.stages import Stage
+from unrolled_vamp.training.recipes.recipe import FittedPart
+from unrolled_vamp.training.scalar_priors import fit_prior, median
+from unrolled_vamp.training.sections import build
+from unrolled_vamp.training.sources import PairData, SignalData
 
-_TIE_DB = 0.1
-_TRIAL_SHARE = 0.2
-_TRIAL_HANDICAP = 1.4  # Full training usually multiplies a trial's gain in dB by more than this.
+# Two errors that differ by less than this count as equal, and the simpler model wins.
+TIE_DB = 0.1
+# The CNN is judged after this share of its training. In experiments, full training usually
+# multiplied the trial's gain in dB over the linear estimator by more than this factor.
+_TRIAL_SHARE, _FULL_TRAINING_FACTOR = 0.2, 1.4
 
 
 class Candidate(NamedTuple):
-    """A prior, the held-out error in dB that it has shown, and the training that it still needs."""
+    """A prior, with its error in dB on signals that it was not fitted to."""
 
     name: str
     error: float
     prior: LearnedPrior
-    stages: list[Stage]
 
 
-def neural_prior(
-    gaussian: VectorMixture, levels: tuple[float, float, float], seed: int
-) -> LearnedPrior:
-    """An untrained CNN on this Gaussian, with first weights that depend on the seed alone."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(derive_seed(seed, MODEL))
-        return LearnedPrior(NeuralDenoiser(gaussian), gaussian.length, levels)
+def choose_prior(
+    examples: Examples,
+    steps: int | None,
+    device: str | torch.device | None,
+    say: Callable[[str], None],
+    tries_cnn: bool,
+) -> tuple[Candidate, Candidate]:
+    """Fit each kind of prior, and return the single Gaussian and the best candidate of all.
+
+    A chosen CNN is returned untrained, since only a short trial of its training has been run.
+    """
+
+    def candidate(name: str, model: Denoiser) -> Candidate:
+        prior = examples.as_prior(model)
+        error = examples.error(prior)
+        say(f"{error:8.1f} dB  {name}")
+        return Candidate(name, error, prior)
+
+    x, held_out = examples.signals, len(examples.held_out.x)
+    measure = "NMSE" if examples.has_matrix else "NMSE of denoising, over all noise levels"
+    say(f"Trying models on {held_out} held-out signals ({measure}):")
+    gaussian = fit_gaussian(examples)
+    linear = best = candidate("linear estimator", gaussian)
+    # A smaller gain may be chance, the more so the fewer signals show it. Errors of recovery vary
+    # more from signal to signal than errors of denoising do.
+    margin = TIE_DB + (3 if examples.has_matrix else 1) / held_out
+    # An error 90 dB below the signals' variation leaves nothing for another model to gain.
+    exact_db = 10 * math.log10(1e-9 * float(abs2(x - x.mean(0)).sum() / abs2(x).sum()))
+    for name, model in _other_models(examples, gaussian) if linear.error > exact_db else ():
+        if (other := candidate(name, model)).error < best.error - margin:
+            best = other
+    if tries_cnn and best.error > exact_db and _has_local_structure(x):
+        trial = examples.in_precision(untrained_cnn(gaussian, examples.seed))
+        stage = posterior_stage(gaussian.length, steps, _TRIAL_SHARE)
+        fit(trial, examples.rescaled(), stage, seed=examples.seed, device=device, progress=False)
+        cnn = candidate("CNN", trial)
+        gain = linear.error - cnn.error
+        if gain > margin and _FULL_TRAINING_FACTOR * gain > linear.error - best.error:
+            best = cnn._replace(prior=examples.as_prior(untrained_cnn(gaussian, examples.seed)))
+    say(f"Chosen: {best.name}.")
+    return linear, best
 
 
-class Chooser:
-    """Judges priors on the held-out examples: under their matrix, or else as denoisers."""
-
-    def __init__(
-        self,
-        examples: Examples,
-        steps: int | None,
-        device: str | torch.device | None,
-        say: Callable[[str], None],
-    ) -> None:
-        self.examples, self.steps, self.device, self.say = examples, steps, device, say
-        self.levels = levels_of(examples.signals)
-
-    @torch.no_grad()
-    def error(self, prior: LearnedPrior) -> float:
-        examples = self.examples
-        if examples.has_matrix:
-            net = VAMP(examples.operator, prior, examples.noise_variance)
-            return examples.errors(examples.in_precision(net))[-1]
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(examples.seed)
-            error = 10 * math.log10(PosteriorLoss().error(prior, examples.held_out.x))
-        return error if math.isfinite(error) else math.inf
-
-    def _shown(self, candidate: Candidate) -> Candidate:
-        self.say(f"{candidate.error:8.1f} dB  {candidate.name}")
-        return candidate
-
-    def _fitted(self, name: str, model: Denoiser) -> Candidate:
-        prior = LearnedPrior(model, self.examples.signals.shape[1], self.levels)
-        return self._shown(Candidate(name, self.error(prior), prior, []))
-
-    def _others(self, gaussian: VectorMixture) -> Iterator[Candidate]:
-        for name, denoiser in separable_denoisers(self.examples.signals):
-            yield self._fitted(name, denoiser)
-        if (mixture := fit_mixture(self.examples, gaussian)) is not None:
-            yield self._fitted(f"mixture of {mixture.count} Gaussians", mixture)
-
-    def _trial(self, gaussian: VectorMixture) -> Candidate:
-        """The CNN, judged by a short trial of the training that it would get."""
-        examples = self.examples
-        tried, fresh = (neural_prior(gaussian, self.levels, examples.seed) for _ in range(2))
-        short, full = (
-            posterior_stage(gaussian.length, self.steps, share) for share in (_TRIAL_SHARE, 1)
-        )
-        bench = examples.in_precision(Bench(tried))
-        fit(bench, examples.plain, short, seed=examples.seed, device=self.device, progress=False)
-        return Candidate("CNN", self.error(tried), fresh, [full])
-
-    def choose(self, tries_cnn: bool = True) -> tuple[Candidate, Candidate]:
-        """The Gaussian, and the best candidate of all."""
-        examples, x = self.examples, self.examples.signals
-        measure = "NMSE" if examples.has_matrix else "NMSE of denoising, over all noise levels"
-        self.say(f"Trying models on {len(examples.held_out.x)} held-out signals ({measure}):")
-        gaussian = fit_gaussian(examples)
-        linear = best = self._fitted("linear estimator", gaussian)
-        # A smaller gain may be chance, the more so the fewer signals show it.
-        margin = _TIE_DB + (3 if examples.has_matrix else 1) / len(examples.held_out.x)
-        exact_db = 10 * math.log10(1e-9 * float(abs2(x - x.mean(0)).sum() / abs2(x).sum()))
-        for candidate in self._others(gaussian) if linear.error > exact_db else ():
-            if candidate.error < best.error - margin:
-                best = candidate
-        if tries_cnn and best.error > exact_db and _has_local_structure(x):
-            cnn = self._trial(gaussian)
-            gain = linear.error - self._shown(cnn).error
-            if gain > margin and _TRIAL_HANDICAP * gain > linear.error - best.error:
-                best = cnn
-        self.say(f"Chosen: {best.name}.")
-        return linear, best
+def _other_models(examples: Examples, gaussian: VectorMixture) -> Iterator[tuple[str, Denoiser]]:
+    """Scalar priors for the entries and for their coefficients in two bases, and a mixture."""
+    x = examples.signals
+    mean, offset = mean_signal(x), median(x)
+    if (mean == mean[0]).all() or (offset == offset[0]).all():
+        yield "scalar prior", fit_prior(x)
+    else:  # Each entry has a baseline of its own.
+        yield "scalar prior", TransformedPrior(fit_prior(x - offset), offset)
+    for name, basis in stationary_bases(x).items():
+        coefficients = matmul(x, basis.mH)
+        offset = median(coefficients)
+        prior = fit_prior(coefficients - offset)
+        if len(prior.components().weights) > 1:  # One Gaussian is no better than the linear model.
+            yield f"scalar prior in the {name} basis", TransformedPrior(prior, offset, basis)
+    if (mixture := fit_mixture(examples, gaussian)) is not None:
+        yield f"mixture of {mixture.count} Gaussians", mixture
 
 
 def _has_local_structure(signals: Tensor) -> bool:
-    """Whether nearby entries, or their sizes, correlate. If not, a CNN has nothing to learn."""
+    """Whether nearby entries, or their magnitudes, correlate. If not, a CNN has nothing to use."""
     centred = signals - signals.mean(0)
+    # A correlation must exceed 0.03 by four standard errors, at one of the first four lags.
     threshold = 0.03 + 4 / centred.numel() ** 0.5
-    return signals.shape[1] >= 16 and any(
+    return signals.shape[1] >= MIN_LENGTH and any(
         (field[:, lag:] * field[:, :-lag].conj()).mean().abs() > threshold * abs2(field).mean()
         for field in (centred, centred.abs() - centred.abs().mean())
         for lag in range(1, 5)
     )
+
+
+class FitGaussian(FittedPart):
+    """``{fit: gaussian}`` in a recipe: one Gaussian, fitted to the recipe's signals."""
+
+    kind = "gaussian"
+
+    def __call__(self, model: dict[str, Any], data: Data) -> VectorMixture:
+        return fit_gaussian(_recipe_examples(model, data))
+
+
+class FitNeural(FittedPart):
+    """``{fit: neural}``: an untrained CNN on that Gaussian, to train by the loss ``posterior``."""
+
+    kind = "neural"
+
+    def __call__(self, model: dict[str, Any], data: Data) -> LearnedPrior:
+        examples = _recipe_examples(model, data)
+        return examples.as_prior(NeuralDenoiser(fit_gaussian(examples)))
+
+
+def _recipe_examples(model: dict[str, Any], data: Data) -> Examples:
+    """A recipe's training signals, without the validation signals that must stay unseen."""
+    operator = None if model.get("operator") is None else as_operator(build(model["operator"]))
+    if not isinstance(operator, Dense) or not isinstance(data, SignalData | PairData):
+        raise InputError("{fit: ...} needs a dense operator, and example signals as the data.")
+    training = data._split(operator).training
+    x = data._table("signals", operator.input_shape)[training]
+    if isinstance(data, SignalData):
+        return Examples(operator, x, data.noise_variance)
+    return Examples(operator, x, None, data._table("measurements", operator.output_shape)[training])

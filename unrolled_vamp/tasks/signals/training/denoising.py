@@ -1,41 +1,23 @@
-"""Training a prior as a denoiser, with no matrix."""
+"""Training the CNN as a denoiser, with no matrix."""
 
 import math
+from typing import Any
 
 import torch
 from pydantic import NonNegativeFloat
-from torch import Tensor, nn
+from torch import Tensor
 
 from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.messages import Message
 from unrolled_vamp.core.tensors import abs2
-from unrolled_vamp.layers.vamp import VAMPLayer
-from unrolled_vamp.networks.base import Network
-from unrolled_vamp.operators.transforms.mask import Mask
-from unrolled_vamp.tasks.signals.learned import LearnedPrior
-from unrolled_vamp.training.data import Batch, Data
+from unrolled_vamp.denoisers.vector_mixture import VectorMixture
+from unrolled_vamp.tasks.signals.neural import NeuralDenoiser
+from unrolled_vamp.training.data import MODEL, Batch, Data, derive_seed
 from unrolled_vamp.training.losses import Loss
 from unrolled_vamp.training.stages import Stage
 
-_BATCH_ENTRIES = 2**13
-_STEPS = 3000
-_JUDGED_LEVELS = 6
-
-
-class Bench(Network):
-    """Holds a prior while `fit` trains it. Its checkpoint is the prior alone."""
-
-    def __init__(self, prior: LearnedPrior) -> None:
-        super().__init__(Mask(torch.ones(prior.length)), 0.0)
-        self.stack([VAMPLayer(prior)])
-        # A prior with no weights still needs one, to say which precision it is trained in.
-        self.layers.register_parameter(
-            "precision", nn.Parameter(torch.zeros(0), requires_grad=False)
-        )
-
-    @property
-    def saved_as(self) -> nn.Module:
-        return self.denoiser
+# The CNN's training, chosen by experiment to take about two CPU-minutes.
+_BATCH_ENTRIES, _STEPS, _LEARNING_RATE = 2**13, 3000, 6e-3
 
 
 class PosteriorLoss(Loss):
@@ -43,10 +25,11 @@ class PosteriorLoss(Loss):
 
         ⟨e⟩/⟨v⟩ + 0.1 ⟨e/v + log v⟩,    e = |g − x|²
 
-    The first term trains only g, and the second only v.
+    The first term trains only g, and the second only v. The loss takes a denoiser, or a network
+    whose layers share one.
 
     Attributes:
-        snr_db: The range of each signal's ratio of its own variance to t.
+        snr_db: The range, in dB, of the ratio of each signal's own variance to t.
         rescaled: The share of the signals that are made up to 20 times louder or quieter.
     """
 
@@ -55,49 +38,56 @@ class PosteriorLoss(Loss):
     snr_db: tuple[float, float] = (-8.0, 40.0)
     rescaled: NonNegativeFloat = 0.1
 
-    def _noisy(self, x: Tensor, place: Tensor) -> Message:
-        """``place`` runs from 0 to 1 over the range of SNR."""
+    def _noisy(self, x: Tensor, position: Tensor) -> Message:
+        """Add noise at the SNR that lies at ``position``, from 0 to 1, within ``snr_db``."""
         own = abs2(x - x.mean(-1, keepdim=True)).mean(-1, keepdim=True)
+        own = own + 1e-4 * own.median() + 1e-8 * abs2(x).mean()  # Flat signals get noise too.
         low, high = self.snr_db
-        variance = (own + 1e-4 * own.median() + 1e-8 * abs2(x).mean()) * 10 ** (
-            -(low + (high - low) * place) / 10
-        )
+        variance = own * 10 ** (-(low + (high - low) * position) / 10)
         return Message(x + variance.sqrt() * torch.randn_like(x), variance)
 
-    def __call__(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
-        x = batch.x
-        chosen, gain, place = torch.rand(3, len(x), 1, device=x.device).to(x.real)
-        x = x * torch.where(chosen < self.rescaled, 20 ** (2 * gain - 1), 1.0)
-        mean, variance = network.denoiser.posterior(self._noisy(x, place))
-        errors, usual = abs2(mean - x), variance.mean(-1, keepdim=True).detach()
-        return (errors / usual).mean() + 0.1 * (
-            errors.detach() / variance + (variance / usual).log()
-        ).mean()
+    def __call__(self, network: Any, batch: Batch, data: Data | None) -> Tensor:
+        chosen, gain, position = torch.rand(3, len(batch.x), 1, device=batch.x.device).to(
+            batch.x.real
+        )
+        x = batch.x * torch.where(chosen < self.rescaled, 20 ** (2 * gain - 1), 1.0)
+        mean, variance = getattr(network, "denoiser", network).posterior(self._noisy(x, position))
+        errors, unit = abs2(mean - x), variance.mean(-1, keepdim=True).detach()
+        variance_loss = errors.detach() / variance + (variance / unit).log()
+        return (errors / unit).mean() + 0.1 * variance_loss.mean()
 
-    def errors(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
-        return self.error(network.denoiser, batch.x).reshape(1)
+    def errors(self, network: Any, batch: Batch, data: Data | None) -> Tensor:
+        """The geometric mean of the denoiser's NMSE at six SNRs, spread evenly over the range."""
+        denoiser: Denoiser = getattr(network, "denoiser", network)
+        x, positions = batch.x, (torch.arange(6) + 0.5).to(batch.x.real) / 6
+        errors = [abs2(denoiser.denoise(self._noisy(x, each)) - x).mean() for each in positions]
+        return (torch.stack(errors) / abs2(x).mean() + 1e-30).log().mean(0, keepdim=True).exp()
 
-    def error(self, denoiser: Denoiser, x: Tensor) -> Tensor:
-        """The geometric mean, over the range of SNR, of the denoiser's NMSE."""
-        places = (torch.arange(_JUDGED_LEVELS) + 0.5) / _JUDGED_LEVELS
-        errors = [
-            abs2(denoiser.denoise(self._noisy(x, place.to(x.real))) - x).mean() for place in places
-        ]
-        return (torch.stack(errors) / abs2(x).mean() + 1e-30).log().mean().exp()
+
+def untrained_cnn(gaussian: VectorMixture, seed: int) -> NeuralDenoiser:
+    """A CNN on this Gaussian, whose initial weights depend on the seed alone."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed(seed, MODEL))
+        return NeuralDenoiser(gaussian)
+
+
+def batch_size(length: int, least: int) -> int:
+    """How many signals of this length a training step takes."""
+    return min(64, max(least, _BATCH_ENTRIES // length))
 
 
 def posterior_stage(length: int, steps: int | None, share: float = 1.0) -> Stage:
-    """The stage that trains a neural denoiser for signals of this length, or a ``share`` of it."""
-    batch = min(64, max(2, _BATCH_ENTRIES // length))
-    # Fewer steps where each sees more, and where the Wiener filter is the dearer part.
-    full = _STEPS * min(1.0, _BATCH_ENTRIES / (batch * length), 1024 / math.sqrt(1024 * length))
+    """The stage that trains a CNN for signals of this length, or a ``share`` of that stage."""
+    batch = batch_size(length, least=2)
+    # Long signals get fewer steps, because each step sees more entries, and because beyond 1024
+    # entries the Wiener filter costs more than the CNN.
+    full = _STEPS * min(1.0, _BATCH_ENTRIES / (batch * length), math.sqrt(1024 / length))
     count = steps or round(full)
     return Stage(
         steps=min(count, round(share * full)) if share < 1 else count,
         batch_size=batch,
-        learning_rate=6e-3,
+        learning_rate=_LEARNING_RATE,
         optimizer="muon",
-        only=["denoiser.model"],
         loss=PosteriorLoss(),
         validate_every=max(250, count // 10),
     )

@@ -1,34 +1,37 @@
-"""A user's matrix and example signals, split for fitting and for judging."""
+"""A user's matrix and example signals, split into those that fit a model and those that test it."""
 
-import functools
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from pydantic import NonNegativeFloat
-from torch import Tensor
+from pydantic import NonNegativeFloat, PrivateAttr
+from torch import Tensor, nn
 
 from unrolled_vamp.core.checks import check_finite, check_number
+from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.tensors import TensorLike, abs2, to_complex, to_double
+from unrolled_vamp.core.tensors import TensorLike, abs2, decibels, to_complex, to_double
 from unrolled_vamp.evaluation.measured import nmse_db
-from unrolled_vamp.networks.base import Network
 from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.operators.convert import as_matrix
 from unrolled_vamp.operators.matrices.dense import Dense
 from unrolled_vamp.operators.matrices.real_dense import RealDense
 from unrolled_vamp.operators.random.ensembles import IIDGaussian
 from unrolled_vamp.priors.mixtures import Gaussian
-from unrolled_vamp.tasks.signals.held import rotated_matrix
+from unrolled_vamp.tasks.signals.learned import LearnedPrior, levels_of
 from unrolled_vamp.tasks.signals.posterior import MeasuredMixture
-from unrolled_vamp.training.data import Batch, validation_batches
+from unrolled_vamp.tasks.signals.training.denoising import PosteriorLoss
+from unrolled_vamp.training.data import Batch, Data, validation_batches
+from unrolled_vamp.training.sections import Array
 from unrolled_vamp.training.sources import PairData, SignalData, simulate
 from unrolled_vamp.training.split import split_examples
 
-MAX_LENGTH = 8192
-_VALIDATION_ENTRIES = 2**18
-_STOPPING_ENTRIES = 2**15
-_MOST_ROWS = 256
+Module = TypeVar("Module", bound=nn.Module)
+
+# The longest signal, and the most eigenvectors kept of its covariance. Both bound the cost.
+MAX_LENGTH, MAX_RANK = 8192, 2048
+# The held-out entries that choose a model, and the fewer that say when its training should stop.
+_CHOOSING_ENTRIES, _STOPPING_ENTRIES = 2**18, 2**15
 
 
 class RescaledSignals(SignalData):
@@ -39,25 +42,38 @@ class RescaledSignals(SignalData):
 
     kind = "rescaled-signals"
     spread: NonNegativeFloat = 0.0
+    _mean: Tensor | None = PrivateAttr(None)
 
-    @functools.cached_property
-    def _means(self) -> dict[tuple[int, ...], Tensor]:
-        return {}
-
-    def draw(self, network: Network, count: int, generator: torch.Generator) -> Batch:
-        x, operator = super().draw(network, count, generator).x, network.operator_for(None)
-        if (shape := operator.input_shape) not in self._means:
-            training = self._split(operator).training
-            self._means[shape] = self._table("signals", shape)[training].mean(0)
-        mean = self._means[shape].to(x.dtype)
-        gains = (self.spread * torch.randn(count, *(1,) * len(shape), generator=generator)).exp()
+    def draw(self, network: nn.Module, count: int, generator: torch.Generator) -> Batch:
+        if self._mean is None:
+            signals, split = self.split(network)
+            self._mean = signals[split.training].mean(0)
+        x = super().draw(network, count, generator).x
+        mean = self._mean.to(x.dtype)
+        gains = (self.spread * torch.randn(count, *(1,) * mean.ndim, generator=generator)).exp()
         return simulate(network, mean + gains * (x - mean), self.noise_variance, generator)
 
 
-class Examples:
-    """Signals to fit to, in double precision, and measured held-out ones to judge fits by.
+class HeldOutSignals(Data):
+    """One fixed batch, in its own precision, to validate a prior that needs no training."""
 
-    With no matrix, a Gaussian one of N/3 rows at 40 dB stands in, to shrink covariances by.
+    signals: Array
+
+    def draw(self, network: nn.Module, count: int, generator: torch.Generator) -> Batch:
+        return Batch(self.signals, self.signals)
+
+
+class Examples:
+    """Example signals and the problem under which models of them are judged.
+
+    Without a matrix, priors are judged as denoisers. Choosing a covariance's shrinkage still needs
+    a matrix, so a Gaussian one of N/3 rows (at most 256) with noise at −40 dB stands in.
+
+    Attributes:
+        signals: the signals that models are fitted to, (count, N), in double precision.
+        held_out: the other signals, with their measurements.
+        data: all the signals, as the data that trains a network for the matrix.
+        matrix: diag(s) Vᴴ, which maps x to the rotated measurements Uᴴy.
     """
 
     def __init__(
@@ -68,18 +84,22 @@ class Examples:
         measurements: TensorLike | None = None,
         seed: int = 0,
     ) -> None:
-        self.has_matrix = matrix is not None
-        if self.has_matrix:
-            matrix = as_matrix(matrix).cpu()
-        x = _check_signals(signals, matrix.shape[1] if self.has_matrix else None)
-        if not self.has_matrix:
-            rows = min(max(x.shape[1] // 3, 1), _MOST_ROWS)
+        self.has_matrix, self.seed = matrix is not None, seed
+        matrix = as_matrix(matrix).cpu() if self.has_matrix else None
+        self._all = x = _check_signals(signals, matrix)
+        if matrix is None:
+            rows = min(max(x.shape[1] // 3, 1), 256)
             matrix = IIDGaussian(rows, x.shape[1], is_complex=x.is_complex()).sample(seed)
             noise_variance = 1e-4 * float(abs2(x - x.mean(0)).sum(1).mean()) / rows
         self.operator = (RealDense if matrix.is_complex() and not x.is_complex() else Dense)(matrix)
-        self.matrix, self.seed = rotated_matrix(self.operator), seed
-        fraction = min(0.2, max(0.1, 30 / len(x)))
-        training = split_examples(x, fraction).training
+        singular_values = self.operator.singular_values.value
+        self.matrix = to_double(singular_values[:, None] * self.operator.right.value)
+        # A tenth is held out, or up to a fifth where that is needed to reach 30 signals.
+        self._split: dict[str, Any] = {
+            "validation_fraction": min(0.2, max(0.1, 30 / len(x))),
+            "validation_size": min(2000, _CHOOSING_ENTRIES // x.shape[1]),
+        }
+        training = split_examples(x, self._split["validation_fraction"]).training
         self.signals = x[training]
         deviations = abs2(self.signals - self.signals.mean(0)).mean(1).sqrt()
         if not deviations.max() > 1e-12 * x.abs().max():
@@ -88,90 +108,105 @@ class Examples:
                 "Give examples that differ."
             )
         # float32 would lose a small variation on a large mean, and the squares of extreme units.
-        size, gain = float(deviations.mean()), float(self.operator.singular_values.value[0])
-        self.needs_double = size < 1e-4 * float(x.abs().mean()) or not all(
-            1e-9 < unit < 1e9 for unit in (size, size * gain)
+        size = float(deviations.mean())
+        self._needs_double = size < 1e-4 * float(x.abs().mean()) or not all(
+            1e-9 < unit < 1e9 for unit in (size, size * float(singular_values[0]))
         )
-        split: dict[str, Any] = {
-            "validation_fraction": fraction,
-            "validation_size": min(2000, _VALIDATION_ENTRIES // x.shape[1]),
-        }
-        # As in a kernel estimate of the amplitudes' density: none if they are all alike.
-        spread = round(min(0.3, float(deviations[deviations > 0].log().std()) / 2), 2)
-        self.plain = RescaledSignals(signals=x, noise_variance=0.0, spread=spread, **split)
-        # Once the model is chosen, fewer signals suffice to say when its training should stop.
-        few = min(fraction, max(0.02, round(_STOPPING_ENTRIES / x.numel(), 3)))
-        fewer: dict[str, Any] = split | {"validation_fraction": few}
-        self.final = RescaledSignals(signals=x, noise_variance=0.0, spread=spread, **fewer)
-        self.data: SignalData | PairData
-        if measurements is None:
-            self.noise_variance = check_number("noise_variance", noise_variance, low=0)
-            self.data = RescaledSignals(
-                signals=x, noise_variance=self.noise_variance, spread=spread, **split
-            )
-        else:
-            y = self._check_pairs(x, measurements)
-            if noise_variance is None:
-                residuals = y[training] - self.operator(self.signals)
-                noise_variance = float(f"{abs2(residuals).mean():.3g}")
-            self.noise_variance = check_number("noise_variance", noise_variance, low=0)
-            self.data = PairData(signals=x, measurements=y, **split)
-        stand_in = self.in_precision(
-            VAMP(self.operator, Gaussian(), self.noise_variance, 1, balance=False)
+        # The rescaling is the bandwidth of a kernel estimate of the amplitudes' density: half their
+        # own spread, and so none if they are all alike.
+        self._spread = round(min(0.3, float(deviations[deviations > 0].log().std()) / 2), 2)
+        y = None if measurements is None else self._check_pairs(measurements)
+        if y is not None and noise_variance is None:
+            noise_variance = float(f"{abs2(y[training] - self.operator(self.signals)).mean():.3g}")
+        self.noise_variance = check_number("noise_variance", noise_variance, low=0)
+        self.data = (
+            self.rescaled(self.noise_variance)
+            if y is None
+            else PairData(signals=x, measurements=y, **self._split)
         )
-        self.held_out = validation_batches(stand_in, self.data, seed)[0]
-        self._measurement = stand_in.make_problem(self.held_out.y)
+        # Any network for this matrix would measure the held-out signals in the same way.
+        network = VAMP(self.operator, Gaussian(), self.noise_variance, 1, balance=False)
+        self.held_out = validation_batches(self.in_precision(network), self.data, seed)[0]
+        self._problem = network.make_problem(self.held_out.y)
 
-    def _check_pairs(self, x: Tensor, measurements: TensorLike) -> Tensor:
+    def _check_pairs(self, measurements: TensorLike) -> Tensor:
         y = self.operator.check_measurements(check_finite("measurements", measurements))
-        y = to_double(y.detach().cpu()).reshape(-1, self.operator.rows)
+        x, y = self._all, to_double(y.detach().cpu()).reshape(-1, self.operator.rows)
         if len(y) != len(x):
             raise InputError(
                 f"There are {len(x)} signals but {len(y)} measurements. They must come in pairs."
             )
-        if x.is_complex() or self.operator.is_complex:
-            return to_complex(y)
-        if y.is_complex():
+        is_complex = x.is_complex() or self.operator.is_complex
+        if y.is_complex() and not is_complex:
             raise InputError("The measurements are complex, but the matrix and signals are real.")
-        return y
+        return to_complex(y) if is_complex else y
 
-    def in_precision(self, network: Network) -> Network:
-        """The network, converted to float64 if these signals need it."""
-        return network.double() if self.needs_double else network
+    def rescaled(self, noise_variance: float = 0.0, **split: Any) -> RescaledSignals:
+        """All the signals as training data, by default with the same ones held out."""
+        return RescaledSignals(
+            signals=self._all,
+            noise_variance=noise_variance,
+            spread=self._spread,
+            **self._split | split,
+        )
 
-    @torch.no_grad()
-    def errors(self, network: Network) -> list[float]:
-        """Each layer's NMSE on the held-out signals, in dB. Failure is infinite."""
-        x, y = (field.to(network.operator_for(None).device) for field in self.held_out[:2])
-        errors = [nmse_db(estimate, x) for estimate in network.estimates(y)]
-        return [error if math.isfinite(error) else math.inf for error in errors]
+    def for_denoiser(self, trains: bool) -> Data:
+        """The data for the final run of a prior that has no matrix."""
+        if not trains:
+            return HeldOutSignals(signals=self.held_out.x)
+        few = max(0.02, round(_STOPPING_ENTRIES / self._all.numel(), 3))
+        return self.rescaled(validation_fraction=min(few, self._split["validation_fraction"]))
 
-    def mixture_error(self, weights: Tensor, means: Tensor, crosses: Tensor) -> float:
-        """The same for a mixture's posterior mean, given Cₖ Aᴴ, with no N×N matrix formed."""
-        posterior = MeasuredMixture(self.matrix, weights, means, crosses)
-        estimate, _ = posterior(self._measurement.prepared, self._measurement.noise_variance)
+    def as_prior(self, model: Denoiser) -> LearnedPrior:
+        """The learned prior that holds this model of the signals."""
+        return LearnedPrior(model, self.signals.shape[1], levels_of(self.signals))
+
+    def in_precision(self, module: Module) -> Module:
+        """The module, converted in place to float64 if these signals need it."""
+        return module.double() if self._needs_double else module
+
+    def _error_db(self, estimate: Tensor) -> float:
         error = nmse_db(estimate, self.held_out.x)
         return error if math.isfinite(error) else math.inf
 
+    @torch.no_grad()
+    def errors(self, network: VAMP) -> list[float]:
+        """Each layer's NMSE on the held-out signals, in dB. A failure counts as infinite."""
+        return [self._error_db(x) for x in self.in_precision(network).estimates(self.held_out.y)]
 
-def _check_signals(signals: TensorLike, length: int | None) -> Tensor:
+    @torch.no_grad()
+    def error(self, prior: LearnedPrior) -> float:
+        """A prior's held-out error in dB: that of VAMP under the matrix, or else of denoising."""
+        if self.has_matrix:
+            return self.errors(VAMP(self.operator, prior, self.noise_variance))[-1]
+        with torch.random.fork_rng(devices=[]):  # Every prior meets the same noise.
+            torch.default_generator.manual_seed(self.seed)
+            error = decibels(PosteriorLoss().errors(prior, self.held_out, None))
+        return float(error.nan_to_num(math.inf, math.inf))
+
+    def mixture_error(self, weights: Tensor, means: Tensor, crosses: Tensor) -> float:
+        """The held-out error of a mixture's posterior mean. It needs only each Cₖ Aᴴ, not Cₖ."""
+        posterior = MeasuredMixture(self.matrix, weights, means, crosses)
+        return self._error_db(posterior(self._problem.prepared, self._problem.noise_variance)[0])
+
+
+def _check_signals(signals: TensorLike, matrix: Tensor | None) -> Tensor:
+    """The examples as a (count, N) tensor in double precision."""
     x = to_double(check_finite("signals", signals).detach().cpu())
-    if length is None:
-        if x.ndim != 2 or x.shape[1] < 2:
-            raise InputError(
-                f"The examples have shape {tuple(x.shape)}, but they must be (count, N): several "
-                "signals of 2 entries or more, one in each row. Cut a long recording into windows."
-            )
-        length = x.shape[1]
-    if x.ndim == 0 or x.shape[-1] != length:
+    if matrix is None and (x.ndim != 2 or x.shape[1] < 2):
+        raise InputError(
+            f"The examples have shape {tuple(x.shape)}, but they must be (count, N): several "
+            "signals of 2 entries or more, one in each row. Cut a long recording into windows."
+        )
+    length = (x if matrix is None else matrix).shape[1]
+    if x.shape[-1:] != (length,):
         raise InputError(
             f"signals has shape {tuple(x.shape)}, but the matrix has {length} columns, so it must "
             f"be (count, {length}). If each example is a column, transpose it."
         )
-    x = x.reshape(-1, length)
-    if len(x) < 3:
+    if (count := x.numel() // length) < 3:
         raise InputError(
-            f"Choosing a model needs at least 3 example signals, not {len(x)}. With none, "
+            f"Choosing a model needs at least 3 example signals, not {count}. With none, "
             "`reconstruct --matrix` recovers sparse signals untrained."
         )
     if length > MAX_LENGTH:
@@ -179,4 +214,4 @@ def _check_signals(signals: TensorLike, length: int | None) -> Tensor:
             f"Signals of {length:,} entries are over the limit of {MAX_LENGTH:,} for choosing a "
             "model. Measure shorter windows, or name the model in a recipe."
         )
-    return x
+    return x.reshape(count, length)

@@ -1,17 +1,34 @@
-"""Learn a prior once, for every matrix and noise level."""
+"""The two entries that learn from a user's data, and the training run that they share."""
 
 from typing import Any, Unpack
 
+import torch
+from rich.console import Console
+
 from unrolled_vamp.core.checks import check_count
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.tensors import TensorLike
+from unrolled_vamp.core.tensors import TensorLike, full_precision
+from unrolled_vamp.networks.parts import MAX_DEPTH
+from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.tasks.signals.learned import LearnedPrior
-from unrolled_vamp.tasks.signals.training.automatic import speaker
+from unrolled_vamp.tasks.signals.neural import NeuralDenoiser
 from unrolled_vamp.tasks.signals.training.blind import learn_from_measurements
-from unrolled_vamp.tasks.signals.training.choice import Chooser
-from unrolled_vamp.tasks.signals.training.denoising import Bench, PosteriorLoss
+from unrolled_vamp.tasks.signals.training.choice import TIE_DB, choose_prior
+from unrolled_vamp.tasks.signals.training.denoising import (
+    PosteriorLoss,
+    batch_size,
+    posterior_stage,
+)
 from unrolled_vamp.tasks.signals.training.examples import Examples
 from unrolled_vamp.training.fitting import FitOptions, Run, fit, preparing
+from unrolled_vamp.training.losses import Reconstruction
+from unrolled_vamp.training.stages import Stage
+
+# The dampings that are tried with a scalar prior, chosen by experiment. No damping is not among
+# them: VAMP then fails on a few signals in a thousand, which a held-out set is too small to show.
+_DAMPINGS = (0.85, 0.6)
+# The training of a scalar prior's network, which has few parameters. Chosen by experiment.
+_SCALAR_STEPS, _SCALAR_LEARNING_RATE = 100, 1e-2
 
 
 def learn_prior(
@@ -24,16 +41,18 @@ def learn_prior(
     verbose: bool | None = None,
     **options: Unpack[FitOptions],
 ) -> LearnedPrior:
-    """A prior for signals like the ``examples`` (count, N), to use as ``VAMP(A, prior, σ²)``.
+    """Learn a prior p(x) from ``examples``, shaped (count, N), to use as ``VAMP(A, prior, σ²)``.
 
     Held-out examples decide between a Gaussian, a scalar prior, a Gaussian mixture over whole
-    vectors and a CNN. ``prior.recipe`` says which it is, and how well it did.
+    vectors and a CNN. ``prior.recipe`` says which was chosen, and how well it did.
 
     Args:
-        measurements, operator: in place of examples, their y (count, M) and the A that gave it.
-            The signals must then be stationary, or have independent entries.
-        noise_variance: that of those measurements, if it is known.
-        steps: optimizer steps for the CNN.
+        measurements: y = A x + w, shaped (count, M). Without examples the prior is learned from
+            these alone, and the signals must be stationary or have independent entries.
+        operator: the A of those measurements. Together with examples, it gives the prior of the
+            network that :func:`train_automatically` trains.
+        noise_variance: the variance σ² of w, if it is known.
+        steps: the number of optimizer steps for the CNN.
         verbose: whether to print each model's error and the choice; by default, with ``progress``.
         options: as for :func:`fit`, such as ``folder``, ``resume`` and ``seed``.
 
@@ -45,10 +64,45 @@ def learn_prior(
     ('scalar prior', True)
     """
     run = learning_run(examples, measurements, operator, noise_variance, steps, verbose, options)
-    prior = run.network.denoiser
-    assert isinstance(prior, LearnedPrior)
+    prior = getattr(run.network, "denoiser", run.network)
     prior.recipe = run.network.recipe
     return prior.requires_grad_(False).eval()
+
+
+def train_automatically(
+    matrix: Any,
+    signals: TensorLike,
+    noise_variance: float | None,
+    measurements: TensorLike | None = None,
+    *,
+    depth: int | None = None,
+    steps: int | None = None,
+    verbose: bool | None = None,
+    **options: Unpack[FitOptions],
+) -> Run:
+    """Train a VAMP network for y = A x + w, from A (M, N) and example ``signals`` (count, N).
+
+    This is :func:`learn_prior` with an operator: the candidate priors are judged by their error
+    under A, and the result holds the whole network, as ``run.network``.
+
+    Args:
+        noise_variance: the variance σ² of w; None to estimate it from ``measurements``.
+        measurements: the signals' real y, shaped (count, M); by default y is simulated.
+        depth: the number of layers. The linear estimator and the mixture are exact in one.
+        steps: the number of optimizer steps.
+        verbose: whether to print each model's error and the choice; by default, with ``progress``.
+        options: as for :func:`fit`.
+
+    >>> import unrolled_vamp as uvamp
+    >>> x = uvamp.BernoulliGaussian(0.1).sample((100, 100), generator=0)
+    >>> A = uvamp.IIDGaussian(50, 100).sample()
+    >>> run = train_automatically(A, x, 1e-4, steps=2, progress=False)
+    >>> run.network.recipe["choice"], run.nmse_db[-1] < -30
+    ('scalar prior', True)
+    """
+    return learning_run(
+        signals, measurements, matrix, noise_variance, steps, verbose, options, depth
+    )
 
 
 def learning_run(
@@ -59,27 +113,77 @@ def learning_run(
     steps: int | None,
     verbose: bool | None,
     options: FitOptions,
+    depth: int | None = None,
 ) -> Run:
-    """:func:`learn_prior`, with all that `fit` leaves."""
+    """Choose a prior and train it. The arguments are those of the two functions above.
+
+    The run's ``network`` is a VAMP network if there are both signals and an operator. Otherwise it
+    is the prior itself.
+    """
+    depth = None if depth is None else check_count("depth", depth, high=MAX_DEPTH)
     steps = None if steps is None else check_count("steps", steps, high=10**9)
     seed = check_count("seed", options.get("seed", 0), low=0, high=2**63 - 1)
-    is_blind = measurements is not None and operator is not None and signals is None
-    if not is_blind and (
-        signals is None or any(x is not None for x in (measurements, operator, noise_variance))
-    ):
+    has_data = signals is not None or measurements is not None
+    needs_operator = measurements is not None or noise_variance is not None
+    if not has_data or needs_operator != (operator is not None):
         raise InputError(
-            "learn_prior takes either examples alone, or measurements= with their operator=. For "
-            "examples and a matrix together, use train_automatically."
+            "Give either examples alone, or examples with an operator and its noise_variance, or "
+            "measurements with their operator."
         )
-    with preparing(options) as leads:
-        say = speaker(verbose, options, leads)
+    verbose = options.get("progress", True) if verbose is None else verbose
+    device = options.get("device")
+    with (
+        preparing(options) as is_first_process,
+        full_precision(torch.empty(0)),
+        full_precision(torch.empty(0, device=device)),
+    ):
+        say = Console(stderr=True, quiet=not (verbose and is_first_process), highlight=False).print
         if signals is None:
             return learn_from_measurements(
                 measurements, operator, noise_variance, steps, say, options
             )
-        examples = Examples(None, signals, None, seed=seed)
-        _, best = Chooser(examples, steps, options.get("device"), say).choose()
-        options["notes"] = {"choice": best.name} | dict(options.get("notes") or {})
-        bench = examples.in_precision(Bench(best.prior))
-        data = examples.final if best.stages else examples.plain
-        return fit(bench, data, best.stages, validate_by=PosteriorLoss(), **options)
+        examples = Examples(operator, signals, noise_variance, measurements, seed)
+        linear, best = choose_prior(examples, steps, device, say, tries_cnn=depth != 1)
+        prior, is_cnn = best.prior, isinstance(best.prior.model, NeuralDenoiser)
+        stages = [posterior_stage(prior.length, steps)] if is_cnn else []
+        options["notes"] = {"choice": best.name, **(options.get("notes") or {})}
+        if operator is None:
+            data = examples.for_denoiser(is_cnn)
+            return fit(
+                examples.in_precision(prior), data, stages, validate_by=PosteriorLoss(), **options
+            )
+        if prior.has_start:
+            depth = 1 if prior.is_exact else depth
+            net = VAMP(examples.operator, prior, examples.noise_variance, depth, learn="denoiser")
+        else:
+            net, batch = _scalar_network(examples, prior, depth), batch_size(prior.length, least=4)
+            steps = steps or _SCALAR_STEPS
+            stages = [Stage(steps=steps, batch_size=batch, learning_rate=_SCALAR_LEARNING_RATE)]
+        options["notes"] = {"linear_nmse_db": round(linear.error, 1), **(options["notes"] or {})}
+        return fit(
+            examples.in_precision(net),
+            examples.data,
+            stages,
+            validate_by=Reconstruction(),
+            **options,
+        )
+
+
+def _scalar_network(examples: Examples, prior: LearnedPrior, depth: int | None) -> VAMP:
+    """VAMP for a scalar prior, with the lightest damping and fewest layers that tie the best."""
+
+    def network(layers: int, damping: float) -> VAMP:
+        operator, noise = examples.operator, examples.noise_variance
+        return VAMP(operator, prior, noise, layers, learn=("denoiser", "noise"), damping=damping)
+
+    trials = [
+        (error, layers, damping)
+        for damping in _DAMPINGS
+        for layers, error in enumerate(examples.errors(network(depth or prior.depth, damping)), 1)
+        if depth in (None, layers)
+    ]
+    least = min(trials)[0]
+    _, layers, damping = next(trial for trial in trials if trial[0] <= least + TIE_DB)
+    # The slowest of many signals needs far more layers than the slowest of the few held-out ones,
+    # so the depth is doubled. Without noise the error keeps falling for longer, so it is tripled.
+    return network(depth or (2 if examples.noise_variance else 3) * layers, damping)
