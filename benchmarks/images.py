@@ -25,7 +25,7 @@ from unrolled_vamp.operators.transforms.blockwise import Blockwise
 from unrolled_vamp.operators.transforms.fourier import Convolution, MaskedFourier
 from unrolled_vamp.operators.transforms.mask import Mask
 from unrolled_vamp.operators.transforms.scrambled import ScrambledDCT
-from unrolled_vamp.tasks.imaging.turned import Turned
+from unrolled_vamp.tasks.imaging.rotated import Rotated
 
 DATA = Path(os.environ.get("UNROLLED_VAMP_DATA", "."))
 
@@ -127,7 +127,7 @@ def hqs(net, problem, noise, calls, schedule):
 
     estimate = operator.adjoint(y)
     for index, level in enumerate(first * torch.logspace(0, 1, calls, base=last / first)):
-        estimate = Turned(net.denoiser, index).denoise(fit(estimate, level, weight))
+        estimate = Rotated(net.denoiser, index).denoise(fit(estimate, level, weight))
     return float(psnr(fit(estimate, last, 1).value, x).mean())
 
 

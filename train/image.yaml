@@ -9,7 +9,7 @@ model:
   denoiser: {type: UNetDenoiser, widths: [48, 64, 96], blocks: [2, 1, 3], variance_output: true}
   depth: 12
   learn: true
-  advised: true
+  learned_schedule: true
 data: &pictures
   kind: pictures
   folder: runs/pictures/training

@@ -8,6 +8,7 @@ from .core.messages import Correction as Correction
 from .core.messages import Estimate as Estimate
 from .core.messages import Groups as Groups
 from .core.messages import Message as Message
+from .core.messages import Posterior as Posterior
 from .core.registry import register as register
 from .core.values import Tunable as Tunable
 from .denoisers.probed import ModuleDenoiser as ModuleDenoiser
@@ -31,7 +32,16 @@ from .io.checkpoint import save as save
 from .io.pictures import read_picture as read_picture
 from .io.pictures import write_picture as write_picture
 from .layers.amp import AMPLayer as AMPLayer
+from .layers.base import State as State
 from .layers.lmmse import LMMSEStage as LMMSEStage
+from .layers.onsager import Onsager as Onsager
+from .layers.onsager import Rule as Rule
+from .layers.solver import Readout as Readout
+from .layers.solver import Solution as Solution
+from .layers.solver import iterate as iterate
+from .layers.splitting import ConstantSchedule as ConstantSchedule
+from .layers.splitting import Splitting as Splitting
+from .layers.starts import Start as Start
 from .layers.vamp import VAMPLayer as VAMPLayer
 from .likelihoods.additive import GaussianNoise as GaussianNoise
 from .likelihoods.additive import Outliers as Outliers
@@ -56,6 +66,7 @@ from .networks.trace import Trace as Trace
 from .networks.vamp import VAMP as VAMP
 from .networks.vamp import GeneralizedVAMP as GeneralizedVAMP
 from .operators.base import Operator as Operator
+from .operators.iterative import IterativeOperator as IterativeOperator
 from .operators.matrices.balanced import Balanced as Balanced
 from .operators.matrices.dense import Dense as Dense
 from .operators.matrices.real_dense import RealDense as RealDense
@@ -96,11 +107,9 @@ from .tasks.imaging.operators.radon import Radon as Radon
 from .tasks.imaging.unet import UNetDenoiser as UNetDenoiser
 from .tasks.regression.classifier import VAMPClassifier as VAMPClassifier
 from .tasks.regression.regressor import VAMPRegressor as VAMPRegressor
-from .tasks.signals.convolutional import ConvDenoiser as ConvDenoiser
 from .tasks.signals.learned import LearnedPrior as LearnedPrior
 from .tasks.signals.training.learning import learn_prior as learn_prior
 from .tasks.signals.training.learning import train_automatically as train_automatically
-from .tasks.signals.warm import WarmVAMP as WarmVAMP
 from .tasks.sparse.reconstruction import Reconstructor as Reconstructor
 from .tasks.sparse.reconstruction import reconstruct as reconstruct
 from .tasks.wireless.constellations import PSK as PSK
@@ -113,6 +122,7 @@ from .tasks.wireless.fading import Rayleigh as Rayleigh
 from .tasks.wireless.simulation import error_rate as error_rate
 from .tasks.wireless.simulation import predicted_error_rate as predicted_error_rate
 from .tasks.wireless.simulation import transmit as transmit
+from .tasks.wireless.tempered import TemperedEP as TemperedEP
 from .theory.evolution.prediction import Prediction as Prediction
 from .theory.evolution.recursion import state_evolution as state_evolution
 from .training.fitting import fit as fit

@@ -66,7 +66,7 @@ def test_a_linear_model_predicts_each_signals_error_under_more_noise():
     gaussian = uvamp.VectorMixture.from_covariances([1.0], np.zeros((1, 48)), np.cov(x.T)[None])
     for deviation in (0.1, 1.0):
         y = x[:200] @ A.T + deviation * rng.normal(size=(200, 32))
-        checked = uvamp.assess(uvamp.WarmVAMP(A, gaussian, 0.01), y)
+        checked = uvamp.assess(uvamp.VAMP(A, uvamp.LearnedPrior(gaussian), 0.01), y)
         errors = np.square(checked.estimate.numpy() - x[:200])
         assert abs(decibels(np.median(checked.variance.numpy().sum(1) / errors.sum(1)))) < 2
         assert not (checked.reliable.numpy() & (nmse(checked.estimate, x[:200]) > 0.1)).any()

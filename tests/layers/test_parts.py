@@ -5,7 +5,7 @@ import torch
 
 import unrolled_vamp as uvamp
 from tests.problems import SPARSE, error_db
-from unrolled_vamp.layers.onsager import Measured
+from unrolled_vamp.layers.onsager import Onsager
 from unrolled_vamp.layers.tuning import Tuning
 
 WRONG = uvamp.BernoulliGaussian(0.4, 30.0)
@@ -110,8 +110,8 @@ def test_a_stack_built_by_hand_uses_every_part():
     _, y = measured(uvamp.Dense(A), likelihood)
     for options, parts in [
         ({"final_lmmse": True}, {"final": uvamp.LMMSEStage()}),
-        ({"measure_variance": True}, {"rule": Measured(measure_variance=True)}),
-        ({"damping": 0.6}, {"rule": Measured(uvamp.Tunable(0.6))}),
+        ({"measure_variance": True}, {"rule": Onsager(measure_variance=True)}),
+        ({"damping": 0.6}, {"rule": Onsager(uvamp.Tunable(0.6))}),
     ]:
         net = uvamp.VAMP(A, SPARSE, 1e-4, depth=3, likelihood=likelihood)
         plain = net(y)
@@ -121,7 +121,7 @@ def test_a_stack_built_by_hand_uses_every_part():
         torch.testing.assert_close(net(y), built(y))
         assert not torch.allclose(net(y), plain)
     with pytest.raises(uvamp.InputError, match="measure_variance"):
-        uvamp.VAMPLayer(SPARSE, rule=Measured(measure_variance=True), tuning=Tuning())
+        uvamp.VAMPLayer(SPARSE, rule=Onsager(measure_variance=True), tuning=Tuning())
     with pytest.raises(uvamp.InputError, match="likelihood"):
         uvamp.VAMPLayer(SPARSE, noise=uvamp.Tunable(1.0))
 

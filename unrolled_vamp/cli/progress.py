@@ -49,6 +49,6 @@ def following(network: "Network", count: int) -> Iterator[Callable[[Iterable], I
     with contextlib.ExitStack() as stack:
         bar = Progress(console=console, transient=True, disable=not console.is_terminal)
         task = stack.enter_context(bar).add_task("Reconstructing", total=1)
-        for layer in network.layers:
+        for layer in (layer for name in network.stacks for layer in getattr(network, name)):
             stack.enter_context(layer.register_forward_hook(after_layer))
         yield each

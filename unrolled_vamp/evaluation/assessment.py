@@ -11,10 +11,11 @@ from unrolled_vamp.evaluation.familiarity import unfamiliar
 from unrolled_vamp.evaluation.mixing import hides_errors
 from unrolled_vamp.evaluation.result import Assessment
 from unrolled_vamp.evaluation.verdict import RELIABLE_NMSE, Case, Verdict, judge
+from unrolled_vamp.layers.solver import Solution
 from unrolled_vamp.likelihoods.size import size_test
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.networks.claims import raised_to
-from unrolled_vamp.networks.health import Run, health
+from unrolled_vamp.networks.health import health
 
 _FAILURE_DB = -10.0
 
@@ -39,7 +40,7 @@ def assess(
 
 
 @torch.no_grad()
-def assess_run(network: Network, run: Run) -> Assessment:
+def assess_run(network: Network, run: Solution) -> Assessment:
     """:func:`assess`, for a run that has been made."""
     problem, estimate, likelihood = run.problem, run.state.estimate, network.likelihood
     operator, y, noise = problem.operator, problem.y, run.state.noise_in(problem)
@@ -86,9 +87,9 @@ def assess_run(network: Network, run: Run) -> Assessment:
     return Assessment(estimate, variance, predicted, verdict, noise.squeeze(-1))
 
 
-def _shown_error(network: Network, run: Run) -> Tensor:
+def _shown_error(network: Network, run: Solution) -> Tensor:
     """The least mean squared error that the residual and the last layers allow, (*batch, 1)."""
-    problem, state, earlier = run
+    problem, state, earlier = run.problem, run.state, run.earlier
     operator, x = problem.operator, state.estimate
     error = torch.zeros_like(problem.noise_variance)
     if network.likelihood is None and network.solves:

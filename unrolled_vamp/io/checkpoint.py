@@ -24,7 +24,7 @@ from unrolled_vamp.io.shipped import shipped_checkpoints
 from unrolled_vamp.networks.base import Network
 
 FORMAT = "unrolled-vamp"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _READ_LATER = ("data", "measurements", "result")
 _DRAWS = re.compile(
     r"rand(n|int|perm)?|multinomial|(bernoulli|normal)_?|(kaiming_)?uniform_|random_"

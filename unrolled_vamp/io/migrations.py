@@ -47,5 +47,119 @@ def from_version_1(architecture: Tree, state: Weights) -> tuple[Tree, Weights]:
     return architecture | textbook, migrated
 
 
-MIGRATIONS = {1: from_version_1}
+def from_version_2(architecture: Tree, state: Weights) -> tuple[Tree, Weights]:
+    """All networks came to share one solver, with three rules."""
+    architecture = _with_shared_cnn(architecture)
+    unused = "own_start.modes.exact", "own_start.overlaps.exact"  # They derive from the matrix.
+    state = {key: tensor for key, tensor in state.items() if key not in unused}
+    for key in [key for key in state if key.endswith("noise_gains")]:
+        _move_cnn(key.removesuffix("noise_gains"), state)
+    if architecture["type"] == "WarmVAMP":
+        return _as_splitting(architecture, state)
+    if architecture["type"] == "ImageNetwork":
+        return _as_three_stacks(architecture, state)
+    if architecture.get("self_tuning"):  # Its noise variance was only a floor.
+        architecture["finds_noise"] = True
+    return architecture, state
+
+
+def _with_shared_cnn(tree: Any) -> Any:
+    if not isinstance(tree, dict):
+        return tree
+    renamed = {"type": "CorrectedPrior"} if tree.get("type") == "ConvDenoiser" else {}
+    return {key: _with_shared_cnn(value) for key, value in tree.items()} | renamed
+
+
+def _move_cnn(prefix: str, state: Weights) -> None:
+    """Give a ConvDenoiser's weights to the CNN that learned priors use.
+
+    Its gains were linear in the noise level l, and that CNN's come from a layer of SiLUs. Two of
+    them suffice, because SiLU(l) − SiLU(−l) = l.
+    """
+    for key in [k for k in state if re.match(re.escape(prefix) + r"(head|blocks|tail)\.", k)]:
+        state[f"{prefix}stack.{key.removeprefix(prefix)}"] = state.pop(key)
+    gains = state.pop(prefix + "noise_gains")
+    offsets, slopes = torch.cat([torch.zeros_like(gains[:, :1]), gains], 1).flatten(1)
+    signs = gains.new_tensor([1, -1] + 30 * [0])
+    state[prefix + "stack.context.0.weight"] = signs[:, None]
+    state[prefix + "stack.context.0.bias"] = torch.zeros_like(signs)
+    state[prefix + "stack.modulation.weight"] = slopes[:, None] * signs
+    state[prefix + "stack.modulation.bias"] = offsets
+
+
+def _as_splitting(old: Tree, state: Weights) -> tuple[Tree, Weights]:
+    """A WarmVAMP as VAMP with the splitting rule. Its first layer becomes the initializer.
+
+    It took r₁ ← r₁ + ρ (x₂ − x₁) after r₂ = x₁ + c (x₁ − r₁), which is splitting with h = c and, in
+    the next layer, g = 1/c and d = ρ c/(1 + c). Each stored θ is the logarithm of a factor.
+    """
+
+    def under(prefix: str, new_prefix: str) -> Weights:
+        return {new_prefix + k[len(prefix) :]: v for k, v in state.items() if k.startswith(prefix)}
+
+    def theta(layer: int, name: str) -> Tensor:
+        return state.get(f"layers.{layer}.rule.{name}.theta", torch.zeros(()))
+
+    s, right = state["operator.singular_values.exact"].double(), state["operator.right.exact"]
+    matrix = s[:, None] * (torch.view_as_complex(right) if right.ndim == 3 else right)
+    denoiser, steps, variance = old["denoiser"], old["depth"] - 1, old["variance"]
+    start = {"type": "PosteriorStart", "matrix": matrix, "prior": denoiser.get("prior", denoiser)}
+    new = {key: old[key] for key in ("operator", "denoiser", "noise_variance")} | {
+        "type": "VAMP",
+        "depth": max(steps, 1),
+        "learn": ["denoiser", "rule"] if old["learn"] else [],
+        "tied": ["denoiser"],
+        "balance": False,
+        "initializer": start | {"step": variance if steps else None},
+    }
+    weights = under("operator.", "operator.") | under("layers.0.posterior", "initializer.posterior")
+    weights |= under("layers.0.denoiser." + "prior." * ("prior" in denoiser), "initializer.prior.")
+    weights["initializer.matrix.exact"] = torch.view_as_real(matrix) if right.ndim == 3 else matrix
+    for k in range(max(steps, 1)):
+        weights |= under("layers.0.denoiser.", f"layers.{k}.denoiser.")
+        weights[f"layers.{k}.lmmse.noise.theta"] = torch.zeros(())
+    for k in range(steps):
+        thetas = {
+            "variance": theta(k + 1, "variance"),
+            "reflection": theta(k + 1, "onsager"),
+            "linear_variance": theta(k, "linear_variance"),
+            "gain": -theta(k, "onsager"),
+            "damping": theta(k, "relaxation") + (2 * theta(k, "onsager").sigmoid()).log(),
+        }
+        weights |= {f"layers.{k}.rule.schedule.{name}.theta": t for name, t in thetas.items()}
+    if steps:
+        schedule = {"type": "ConstantSchedule", "variance": variance}
+        new["rule"] = {"type": "Splitting", "schedule": schedule}
+        new["readout"] = {"type": "MeasuredModesReadout", "variance": variance}
+        weights["readout.variance.theta"] = theta(steps, "linear_variance")
+        weights["initializer.step.theta"] = state["layers.0.variance.theta"]
+    return new, weights
+
+
+# What an ImageNetwork's keys become after "layers.K.". The first match decides, and a key with no
+# match was a second name for a part that the forms share.
+_STACKS = [
+    ("mixing.", ["layers.{}."]),
+    ("grouped.rule.caution.", ["block_layers.{}.rule.relaxation.variance_factor."]),
+    ("grouped.rule.share.", ["block_layers.{}.rule.relaxation.divergence_factor."]),
+    ("grouped.", ["block_layers.{}."]),
+    ("scheduled.rule.", ["splitting_layers.{}.rule.schedule."]),
+    ("scheduled.", ["splitting_layers.{}."]),
+    ("noise_finder.", [f"{s}layers.{{}}.noise_finder." for s in ("", "block_", "splitting_")]),
+    ("error_map.", ["error_map."]),
+]
+
+
+def _as_three_stacks(architecture: Tree, state: Weights) -> tuple[Tree, Weights]:
+    """Each of an ImageNetwork's layers held three forms, and each form became a stack."""
+    architecture["learned_schedule"] = architecture.pop("advised", False)
+    weights = {key: tensor for key, tensor in state.items() if not key.startswith("layers.")}
+    for key in state.keys() - weights.keys():
+        _, layer, name = key.split(".", 2)
+        old, prefixes = next((pair for pair in _STACKS if name.startswith(pair[0])), ("", []))
+        weights |= {new.format(layer) + name.removeprefix(old): state[key] for new in prefixes}
+    return architecture, weights
+
+
+MIGRATIONS = {1: from_version_1, 2: from_version_2}
 """For each older version, the step to the next."""

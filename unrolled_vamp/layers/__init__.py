@@ -1,1 +1,1 @@
-"""One iteration of each algorithm, as a pure step on a small state."""
+"""The solver: one iteration of each algorithm as a pure step, its parts, and the loop over it."""

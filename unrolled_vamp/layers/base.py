@@ -1,6 +1,6 @@
 """What every layer shares: its state, and what a network asks of it."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -9,47 +9,86 @@ from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.messages import Message
 from unrolled_vamp.operators.base import Problem
 
+Part = TypeVar("Part")
+
 
 class Tuned(NamedTuple):
-    """What self-tuning has fitted to each signal, beside the noise."""
+    """What self-tuning has fitted to each signal, beside the noise variance."""
 
     prior: Any
-    """The denoiser's fit, or None where only the noise is tuned."""
+    """The fitted prior, or None for a denoiser that has nothing to fit."""
     likelihood: tuple[Tensor, ...] = ()
+    """The likelihood's fitted parameters."""
     unreachable: Tensor | None = None
     """The energy of y outside the range of A, which can only be noise."""
 
 
 class State(NamedTuple):
-    """What a layer leaves for the next."""
+    """What a layer leaves for the next. It is never changed in place.
+
+    A part of the solver that must remember something, such as a rule, defines a type for that and
+    keeps one value of the type in the state.
+
+    >>> class Count(NamedTuple):
+    ...     layers: int
+    >>> x = torch.zeros(3)
+    >>> state = State(estimate=x, noisy=Message(x, torch.ones(1)), denoised=x)
+    >>> state.find(Count), state.keeping(Count(1)).get(Count)
+    (None, Count(layers=1))
+    """
 
     estimate: Tensor
-    """The layer's answer."""
+    """The layer's answer x̂."""
     noisy: Message
     """(r₁, t₁), the denoiser's input."""
     denoised: Tensor
-    """x₁, its output. That is the estimate, unless damping or a final stage follows."""
+    """x₁, the denoiser's output. It is the estimate, unless damping or a final stage follows."""
     divergence: Tensor | None = None
-    """α₁, unclipped. None where the Onsager rule holds it instead of measuring it."""
+    """α₁, before any bound. It is None under a rule that does not measure it."""
     message: Message | None = None
-    """(r₂, t₂), for the next linear stage. None at a start at the denoiser."""
+    """(r₂, t₂), the next linear stage's input. It is None in a start at the denoiser."""
     output: Message | None = None
-    """The message about A x: the belief (p₁, v₁) under a likelihood, and AMP's residual."""
+    """The message about A x: the belief (p₁, v₁) under a likelihood, or AMP's residual."""
     noise_variance: Tensor | None = None
-    """σ², shaped (*batch, 1), where the layers have found one to replace the call's."""
+    """σ², shaped (*batch, 1), if the start or the layers have estimated it."""
     tuned: Tuned | None = None
-    memory: Any = None
-    """What else the Onsager rule carries along."""
+    is_exact: bool = False
+    """Whether the estimate is the exact posterior mean, which no layer can improve."""
+    parts: tuple[Any, ...] = ()
+    """The states of the solver's parts, at most one of each type."""
 
     @classmethod
     def before(cls, message: Message, problem: Problem, **fields: Any) -> "State":
-        """The state from which a first layer starts at its linear stage."""
+        """The state from which a first layer starts at its linear stage, with this (r₂, t₂)."""
         zeros = message._replace(value=problem.zeros())
-        return cls(zeros.value, zeros, zeros.value, None, message, **fields)
+        return cls(
+            estimate=zeros.value, noisy=zeros, denoised=zeros.value, message=message, **fields
+        )
 
     def noise_in(self, problem: Problem) -> Tensor:
-        """The σ² in force: that which the layers have found, or else the problem's."""
+        """The σ² in force: the estimated one, or else the problem's."""
         return problem.noise_variance if self.noise_variance is None else self.noise_variance
+
+    def find(self, kind: type[Part]) -> Part | None:
+        """The part's state of this type, if there is one."""
+        for part in self.parts:
+            if isinstance(part, kind):
+                return part
+        return None
+
+    def get(self, kind: type[Part]) -> Part:
+        """The part's state of this type, which must be there."""
+        part = self.find(kind)
+        assert part is not None, f"The state holds no {kind.__name__}."
+        return part
+
+    def without(self, kind: type) -> "State":
+        """This state, less the part's state of this type."""
+        return self._replace(parts=tuple(p for p in self.parts if not isinstance(p, kind)))
+
+    def keeping(self, part: Any) -> "State":
+        """This state, with ``part`` in place of any earlier value of its type."""
+        return self._replace(parts=(*self.without(type(part)).parts, part))
 
 
 class Layer(nn.Module):
@@ -61,10 +100,10 @@ class Layer(nn.Module):
         """The state with the denoiser's answer to ``noisy``."""
         side = () if problem.side is None else (problem.side,)
         value, divergence = self.denoiser(noisy, *side)
-        return State(value, noisy, value, divergence, *state[4:])
+        return state._replace(estimate=value, noisy=noisy, denoised=value, divergence=divergence)
 
     def onsager(self, state: State) -> Tensor | None:
-        """The α by which it corrects the denoiser's answer in this state."""
+        """The α with which the layer corrects the denoiser's answer in this state."""
         return state.divergence
 
     def clipped(self, state: State, problem: Problem) -> Tensor:
@@ -77,7 +116,7 @@ class Layer(nn.Module):
         return True
 
     def outside_theory(self) -> str | None:
-        """Why state evolution does not hold for it, if it does not."""
+        """Why state evolution does not hold for this layer, or None if it does."""
         return f"it has layers of type {type(self).__name__}"
 
 

@@ -1,16 +1,76 @@
 """Starts: the state before a VAMP network's first layer."""
 
-from torch import Tensor
+from typing import Any
 
+from torch import Tensor, nn
+
+from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Bounds, Message
 from unrolled_vamp.core.tensors import as_tensor, is_eager_on_cpu, to_precision
 from unrolled_vamp.layers.base import State
-from unrolled_vamp.operators.base import Problem
+from unrolled_vamp.operators.base import Operator, Problem
+
+
+class Start(nn.Module):
+    """Makes the state before the first layer. ``VAMP`` takes one as its ``initializer``.
+
+    >>> import torch
+    >>> from unrolled_vamp import VAMP, Gaussian
+    >>> class BackProjection(Start):
+    ...     def forward(self, problem):
+    ...         r = problem.operator.adjoint(problem.y)
+    ...         return State(estimate=r, noisy=Message(r, problem.noise_variance), denoised=r)
+    >>> VAMP(torch.eye(1), Gaussian(), 1.0, 1, initializer=BackProjection())(torch.tensor([4.0]))
+    tensor([2.])
+    """
+
+    mixes: bool = True
+    """Whether the operator mixes as a random one does, so that the layers' variances are true."""
+
+    def forward(self, problem: Problem) -> State:
+        """The first state, for y = A x + Gaussian noise.
+
+        With a ``message``, the first layer begins at its LMMSE stage, and otherwise at ``noisy``.
+        """
+        raise NotImplementedError
+
+    def variance(self, state: State, problem: Problem) -> Tensor:
+        """Each entry's posterior variance, for a start whose state ``is_exact``."""
+        raise NotImplementedError
+
+
+class SignalModel(Denoiser):
+    """A prior that was learned on whole signals, and supplies the defaults of its network."""
+
+    depth: int
+    damping: float
+    has_start: bool
+    """Whether it knows the signals' covariance, and so can start a network far closer to x."""
+    is_exact: bool
+    """Whether that start is the posterior mean under Gaussian noise."""
+
+    def adapt(self, operator: Operator) -> Operator:
+        """The form of an operator that suits its signals, such as one on real signals."""
+        raise NotImplementedError
+
+    def side(self, problem: Problem) -> Any:
+        """The side information on each signal, which its ``forward`` gets as a second argument."""
+        raise NotImplementedError
+
+    def start(self, operator: Operator) -> Start:
+        """Its start under this operator, if it ``has_start``."""
+        raise NotImplementedError
+
+    def limit_start(
+        self, problem: Problem, x: Tensor, gaussian: Tensor, noise_variance: float
+    ) -> State:
+        """That start in state evolution, from the true x, unit Gaussian noise and the true σ²."""
+        raise NotImplementedError
 
 
 def moment_start(moments: tuple[Tensor, Tensor] | None, problem: Problem, bounds: Bounds) -> State:
-    """(r₂, t₂) is the prior's mean and variance, or else 0 and the power that y suggests."""
+    """The start with the prior's mean and variance as (r₂, t₂), or 0 and the power that y shows."""
     operator, value, variance = problem.operator, problem.zeros(), problem.power
     if operator.broadcasts:  # All signals start at one r₂, so the first product is needed once.
         value = value.new_zeros(operator.input_shape)
@@ -41,4 +101,4 @@ def given_start(message: Message, problem: Problem) -> State:
             f"start must be a value of shape {tuple(zeros.shape)} and one variance per signal, not "
             f"of shapes {tuple(value.shape)} and {tuple(variance.shape)}."
         ) from None
-    return State(given.value, given, given.value)
+    return State(estimate=given.value, noisy=given, denoised=given.value)

@@ -12,18 +12,18 @@ from unrolled_vamp.likelihoods.size import size_test
 from unrolled_vamp.operators.base import Problem
 
 BOUNDS = Bounds(divergence=(1e-4, 0.95), ceiling=MAX_VARIANCE_RATIO)
-"""Without them a fit can run away."""
+"""Self-tuning layers use these bounds, because the fit can run away without any."""
 
 
 class Tuning(NamedTuple):
-    """Fits the noise, the prior and the likelihood to each signal. Each refits itself.
+    """Fits the prior, the likelihood and, unless it is known, the noise to each signal.
 
-    The first layer's prior only sets the family and the start. The call's noise variance is a
-    floor. Under a likelihood it is a first guess, as that likelihood's other parameters are.
+    The layer's prior only sets the family and the first guess. The likelihood's parameters are
+    first guesses too.
     """
 
     first_noise_share: float = 0.01
-    """The first σ², as a share of the power of A x."""
+    """The first guess of σ², as a share of the power of A x."""
     density_ceiling: float = 1.0
     """The most non-zeros that a sparse prior may expect, as a share of the rank."""
 
@@ -41,37 +41,43 @@ class Tuning(NamedTuple):
         """The state with a first fit."""
         operator, noise = problem.operator, problem.noise_variance
         prior = denoiser.fitted(self.limits(problem), state.estimate)
-        if state.noise_variance is not None:  # The start has found one.
+        if state.noise_variance is not None:  # The start has estimated it.
             noise = state.noise_variance
-        elif likelihood is None or likelihood.fits_noise:
+        elif not problem.noise_is_known and (likelihood is None or likelihood.fits_noise):
             noise = noise.maximum(self.first_noise_share * problem.output_power)
         unreachable = operator.unreachable(problem) if likelihood is None else None
         return state._replace(noise_variance=noise, tuned=Tuned(prior, (), unreachable))
 
-    def refit_noise(self, state: State, problem: Problem) -> Problem:
-        """The problem with the Gaussian noise that the residual of r₂ shows."""
-        assert state.message and state.tuned and state.noise_variance is not None
-        before = problem._replace(noise_variance=state.noise_variance)
-        after = problem.operator.fit_noise(state.message, before, state.tuned.unreachable)
-        noise = after.noise_variance.clamp_max(problem.output_power)
-        return after._replace(noise_variance=noise.maximum(problem.noise_variance))
-
     def refit_likelihood(self, state: State, problem: Problem, likelihood: Likelihood) -> State:
-        """The state with the likelihood that its belief about A x shows."""
+        """The state with the likelihood's parameters refitted to y and the belief about A x."""
         assert state.output and state.tuned and state.noise_variance is not None
         if not (likelihood.fits_noise or likelihood.keeps_units):
             return _resized(state, problem, likelihood)
         before = problem.operator.per_measurement(state.noise_variance)
         after, fitted = likelihood.refit(problem.y, state.output, before, state.tuned.likelihood)
         noise: Tensor = after.reshape(state.noise_variance.shape)
-        if after is not before:
+        if problem.noise_is_known:
+            noise = state.noise_variance
+        elif after is not before:
             power = problem.output_power
             noise = noise.clamp(power * resolution(power.dtype), power)
         return state._replace(noise_variance=noise, tuned=state.tuned._replace(likelihood=fitted))
 
 
+def refit_noise(state: State, problem: Problem) -> tuple[State, Problem]:
+    """Self-tuning's noise finder: a step of EM on σ², from the residual of r₂."""
+    assert state.message and state.tuned and state.noise_variance is not None
+    before = problem._replace(noise_variance=state.noise_variance)
+    after = problem.operator.fit_noise(state.message, before, state.tuned.unreachable)
+    noise = after.noise_variance.clamp_max(problem.output_power).maximum(problem.noise_variance)
+    return state._replace(noise_variance=noise), after
+
+
 def _resized(state: State, problem: Problem, likelihood: Likelihood) -> State:
-    """The messages, scaled as y asks. Through the prior alone, EM takes hundreds of steps to."""
+    """The state with its messages scaled to the size of x that y shows.
+
+    EM could find that size through the prior's variance alone, but in hundreds of steps.
+    """
     assert state.message and state.output
     operator, factor = problem.operator, size_test(likelihood, problem, state.output).factor
 

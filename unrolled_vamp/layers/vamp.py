@@ -1,5 +1,7 @@
 """One VAMP iteration."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from unrolled_vamp.core.denoiser import Denoiser
@@ -8,16 +10,20 @@ from unrolled_vamp.core.messages import Message
 from unrolled_vamp.core.values import Tunable
 from unrolled_vamp.layers.base import Layer, State, has_moved
 from unrolled_vamp.layers.lmmse import LMMSEStage
-from unrolled_vamp.layers.onsager import Measured, Rule
+from unrolled_vamp.layers.onsager import Onsager, Rule
 from unrolled_vamp.layers.output import (
     belief_after,
     belief_from_start,
     first_belief,
     restated_problem,
 )
-from unrolled_vamp.layers.tuning import Tuning
+from unrolled_vamp.layers.tuning import Tuning, refit_noise
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.operators.base import Problem
+from unrolled_vamp.operators.iterative import WarmStart, solutions_in, warm_started
+
+NoiseFinder = Callable[[State, Problem], tuple[State, Problem]]
+"""Puts an estimate of σ² in the state. It may leave work in the problem for the solve to reuse."""
 
 
 class VAMPLayer(Layer):
@@ -26,10 +32,11 @@ class VAMPLayer(Layer):
         (r₁, t₁) = extrinsic(LMMSE(r₂, t₂));    x₁ = g(r₁, t₁);    (r₂, t₂) = extrinsic(x₁)
 
     Args:
-        rule: the Onsager steps; by default the textbook's, :class:`Measured`.
+        rule: the Onsager steps; by default the textbook's, :class:`Onsager`.
         likelihood: restates y as A x plus Gaussian noise: (p₂, v₂) = extrinsic(E[z | y, p₁, v₁]).
         noise: a tunable factor on that likelihood's σ².
         tuning: fits the noise, the prior and the likelihood to each signal.
+        noise_finder: estimates σ² where the call does not give it; under ``tuning``, by EM.
         final: a stage whose answer to the new r₂ is the estimate.
 
     >>> import torch
@@ -49,13 +56,16 @@ class VAMPLayer(Layer):
         likelihood: Likelihood | None = None,
         noise: Tunable | None = None,
         tuning: Tuning | None = None,
+        noise_finder: NoiseFinder | None = None,
         final: LMMSEStage | None = None,
     ) -> None:
         super().__init__()
         self.lmmse = LMMSEStage() if lmmse is None else lmmse
         self.denoiser = denoiser
-        self.rule = Measured() if rule is None else rule
+        self.rule = Onsager() if rule is None else rule
         self.likelihood, self.noise, self.tuning, self.final = likelihood, noise, tuning, final
+        uses_em = noise_finder is None and tuning is not None and likelihood is None
+        self.noise_finder = refit_noise if uses_em else noise_finder
         if noise is not None and likelihood is None:
             raise InputError("noise is a factor on a likelihood's σ². Give it to the LMMSEStage.")
         if tuning is not None and not denoiser.is_posterior_mean:
@@ -68,49 +78,53 @@ class VAMPLayer(Layer):
             measures_variance or self.lmmse.matrices or not self.rule.measures
         ):
             raise InputError(
-                'Self-tuning goes with neither measure_variance, learn="matrices" nor held Onsager '
-                "coefficients: each would explain the same residual."
+                'Self-tuning goes with neither measure_variance, learn="matrices" nor a splitting '
+                "rule: each would explain the same residual."
             )
 
     def forward(self, state: State, problem: Problem) -> State:
-        rule = self.rule
-        state, problem = rule.plan(state, problem)
-        state, observed = self.observe(state, problem)
-        noisy, linear, output = state.noisy, None, None
-        if state.message is not None:  # Or else the start is at the denoiser.
-            linear = self.lmmse(state.message, observed, rule.measures or bool(self.likelihood))
+        problem = warm_started(problem, state.find(WarmStart))
+        state, told = self.find_noise(state, problem)  # σ²
+        state, told = self.rule.plan(state, told)
+        state, observed = self.observe(state, told)  # (p₂, v₂)
+        new, linear, belief = state, None, None
+        if state.message is not None:  # Otherwise the run starts at the denoiser.
+            measures = self.rule.measures or self.likelihood is not None
+            linear = self.lmmse(state.message, observed, measures)  # x₂, α₂
             if self.likelihood is not None:
-                output = belief_after(linear, state.message.value, observed)
-            noisy = rule.to_denoiser(linear, state, observed)
-        new = self.denoise(noisy, state, problem)
-        if linear is None and self.likelihood is not None:
-            output = belief_from_start(self.likelihood, new, problem)
-        if output is not state.output:
-            new = new._replace(output=output)
-        new = rule.to_lmmse(new, state, linear, observed)
-        if self.final is None:
-            return new
-        assert new.message is not None
-        if self.likelihood is None:  # Tuning has prepared y for the old r₂ alone.
-            observed = observed._replace(prepared=problem.prepared)
-        return new._replace(estimate=new.message.value + self.final(new.message, observed).step)
+                belief = belief_after(linear, state.message.value, observed)  # (p₁, v₁)
+            new = self.rule.to_denoiser(linear, state, observed)  # (r₁, t₁)
+        new = self.denoise(new.noisy, new, told)  # x₁, α₁
+        if self.likelihood is not None:
+            new = new._replace(output=belief or belief_from_start(self.likelihood, new, told))
+        new = self.rule.to_lmmse(new, state, linear, observed)  # (r₂, t₂)
+        if self.final is not None:
+            assert new.message is not None
+            if self.likelihood is None:  # What the noise finder prepared suits only the old r₂.
+                observed = observed._replace(prepared=problem.prepared)
+            new = new._replace(estimate=new.message.value + self.final(new.message, observed).step)
+        warm_start = solutions_in(problem)
+        return new if warm_start is None else new.keeping(warm_start)
+
+    def find_noise(self, state: State, problem: Problem) -> tuple[State, Problem]:
+        """The state with a new estimate of σ² unless that is known, and the problem with it."""
+        if self.tuning is not None and state.tuned is None:
+            state = self.tuning.begin(state, problem, self.denoiser, self.likelihood)
+        elif self.noise_finder is not None and not problem.noise_is_known:
+            state, problem = self.noise_finder(state, problem)
+        if self.likelihood is None and state.noise_variance is not None:
+            problem = problem._replace(noise_variance=state.noise_variance)
+        return state, problem
 
     def observe(self, state: State, problem: Problem) -> tuple[State, Problem]:
-        """The problem as y = A x + Gaussian noise, after a step of tuning."""
-        tuning, likelihood = self.tuning, self.likelihood
-        if tuning is not None and state.tuned is None:
-            state = tuning.begin(state, problem, self.denoiser, likelihood)
-        elif tuning is not None and likelihood is None:
-            problem = tuning.refit_noise(state, problem)
-            state = state._replace(noise_variance=problem.noise_variance)
+        """The problem as y = A x + Gaussian noise. A likelihood restates y and σ² as (p₂, v₂)."""
+        likelihood = self.likelihood
         if likelihood is None:
-            if state.noise_variance is not None:
-                problem = problem._replace(noise_variance=state.noise_variance)
             return state, problem
         if state.output is None:
             state = state._replace(output=first_belief(likelihood, self.denoiser, state, problem))
-        if tuning is not None and state.message is not None:
-            state = tuning.refit_likelihood(state, problem, likelihood)
+        if self.tuning is not None and state.message is not None:
+            state = self.tuning.refit_likelihood(state, problem, likelihood)
         noise = state.noise_in(problem)
         if self.noise is not None:
             noise = noise * self.noise.like(noise)
@@ -124,12 +138,12 @@ class VAMPLayer(Layer):
         tuned = state.tuned
         if self.tuning is not None and tuned is not None and tuned.prior is not None:
             (value, divergence), prior = tuned.prior.denoise(noisy, self.tuning.limits(problem))
-            tuned = tuned._replace(prior=prior)
-            return State(value, noisy, value, divergence, *state[4:7], tuned, state.memory)
-        if self.rule.measures:
+            state = state._replace(tuned=tuned._replace(prior=prior))
+        elif self.rule.measures:
             return super().denoise(noisy, state, problem)
-        value = self.denoiser.denoise(noisy)
-        return State(value, noisy, value, None, *state[4:])
+        else:
+            value, divergence = self.denoiser.denoise(noisy), None
+        return state._replace(estimate=value, noisy=noisy, denoised=value, divergence=divergence)
 
     def onsager(self, state: State) -> Tensor | None:
         return self.rule.coefficient(state)

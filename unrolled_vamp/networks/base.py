@@ -1,9 +1,10 @@
-"""The one loop over layers."""
+"""What all networks share: checking a call, and handing it to the solver."""
 
 import copy
+import functools
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.utils.checkpoint
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from unrolled_vamp.core.checks import check_number
 from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.messages import Bounds, Message, resolution
+from unrolled_vamp.core.messages import Message, resolution
 from unrolled_vamp.core.tensors import (
     TensorLike,
     abs2,
@@ -24,21 +25,32 @@ from unrolled_vamp.core.tensors import (
     to_precision,
 )
 from unrolled_vamp.layers.base import Layer, State
+from unrolled_vamp.layers.solver import Readout, Solution, Step, each_layer, iterate
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.networks.claims import ErrorEstimate, denoiser_claim
-from unrolled_vamp.networks.health import Run, has_settled, health
+from unrolled_vamp.networks.health import has_settled, health
 from unrolled_vamp.networks.trace import Trace, record
 from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.convert import as_operator
 
 _PIECE_ENTRIES = 2**19
 _PIECE_SIGNALS = 256  # With fewer, a matrix product waits for memory.
+_ABOUT_OWN_MATRIX = ("measurements", "result")  # These entries of a recipe hold for no other.
+
+
+class Solver(NamedTuple):
+    """How a network solves one problem: the arguments that it gives :func:`iterate`."""
+
+    layers: Sequence[Any]
+    start: Callable[[Problem], State]
+    readout: Readout | None = None
 
 
 class Network(nn.Module):
     """A stack of layers, each a step ``layer(state, problem) -> state``, and their operator.
 
-    Subclasses call :meth:`stack` and define :meth:`first_state`.
+    Subclasses call :meth:`stack` and define :meth:`first_state`. One that chooses its layers, its
+    start or a readout for each problem also defines :meth:`solver_for`.
     """
 
     solves: bool = True
@@ -49,6 +61,8 @@ class Network(nn.Module):
     """Whether its start is already the posterior mean."""
     activation_checkpointing: bool = False
     """Whether to recompute each layer in the backward pass instead of keeping its activations."""
+    stacks: tuple[str, ...] = ("layers",)
+    """The attributes that hold its layers. It may have one stack for each kind of operator."""
     recipe: dict[str, Any] | None = None
     """How the network was trained, if it was loaded from a checkpoint that says."""
 
@@ -95,17 +109,21 @@ class Network(nn.Module):
         """The network's own start."""
         raise NotImplementedError
 
-    def start(self, problem: Problem, message: Message | None = None) -> State:
-        """The state before the first layer: its own, or one at a ``message`` for the denoiser."""
+    def solver_for(self, problem: Problem, message: Message | None = None) -> Solver:
+        """The layers, start and readout for this problem. ``message`` is the user's own start."""
         if message is not None:
             raise InputError(f"{type(self).__name__} makes its own start. Only VAMP takes one.")
-        return self.first_state(problem)
+        return Solver(list(self.layers), self.first_state)
+
+    def start(self, problem: Problem, message: Message | None = None) -> State:
+        """The state before the first layer: its own, or one at a ``message`` for the denoiser."""
+        return self.solver_for(problem, message).start(problem)
 
     def matrix_weights(self) -> Iterator[Tensor]:
         """The weights that, once trained, suit the network's own matrix and no other."""
-        for module in self.layers.modules():
+        for module in self.modules():
             if getattr(module, "suits_one_matrix", False):
-                yield from module.parameters()
+                yield from (*module.parameters(), *module.buffers())
 
     def outside_theory(self, operator: Any = None) -> str | None:
         """Why state evolution does not hold for it under this operator, if it does not."""
@@ -116,7 +134,7 @@ class Network(nn.Module):
                 return reason
         return None
 
-    def claim(self, run: Run) -> ErrorEstimate | None:
+    def claim(self, run: Solution) -> ErrorEstimate | None:
         """What it expects of the last layer's error. None if it cannot know."""
         denoiser = self.layers[-1].denoiser
         assert isinstance(denoiser, Denoiser)
@@ -151,11 +169,11 @@ class Network(nn.Module):
         return estimate
 
     @torch.no_grad()
-    def warn(self, runs: Sequence[Run]) -> None:
+    def warn(self, runs: Sequence[Solution]) -> None:
         """Say so if a call's runs diverged or oscillate."""
         failures = 0
         for run in runs:
-            operator, y = run.problem[:2]
+            operator, y = run.problem.operator, run.problem.y
             is_finite = operator.sum_measurements(abs2(y)).isfinite().squeeze(-1)
             failures += int((health(run, self.likelihood).failed & is_finite).sum())
         if failures:
@@ -197,44 +215,31 @@ class Network(nn.Module):
     ) -> Trace:
         """Run as a call does, and keep every layer's estimate, message, variance and flags."""
         problem = self.make_problem(y, operator, noise_variance)
+        layers, first, readout = self.solver_for(problem, start)
+        runs = each_layer(self._steps(layers), problem, first, readout=readout)
         with full_precision(problem.y):
-            return record(self.layers, self.runs(problem, start), self.likelihood)
+            return record(layers, runs, self.likelihood)
 
-    def runs(self, problem: Problem, start: Message | None = None) -> Iterator[Run]:
-        """The run after each layer."""
-        earlier: tuple[Tensor, ...] = ()
-        for state in self.states(problem, start):
-            yield Run(problem, state, earlier)
-            earlier = (*earlier[-1:], state.estimate.detach())
+    def run(self, problem: Problem, start: Message | None = None) -> Solution:
+        """The solution after the last layer."""
+        layers, first, readout = self.solver_for(problem, start)
+        return iterate(self._steps(layers), problem, first, readout=readout)
 
-    def run(self, problem: Problem, start: Message | None = None) -> Run:
-        """The run after the last layer."""
-        earlier = []
-        for before_last, state in enumerate(self.states(problem, start), 1 - self.depth):
-            if before_last in (-2, -1):
-                earlier.append(state.estimate.detach())
-        return Run(problem, state, earlier)
+    def runs(self, problem: Problem, start: Message | None = None) -> Iterator[Solution]:
+        """The solution after each layer."""
+        layers, first, readout = self.solver_for(problem, start)
+        return each_layer(self._steps(layers), problem, first, readout=readout)
 
     def states(self, problem: Problem, start: Message | None = None) -> Iterator[State]:
         """Each layer's state in turn."""
-        with full_precision(problem.y):
-            state = self.start(problem, start)
-        return self.states_from(state, problem)
+        return (run.state for run in self.runs(problem, start))
 
-    def states_from(self, state: State, problem: Problem) -> Iterator[State]:
-        """The one loop."""
-        problem = problem._replace(guards=Bounds().variance_limits(problem.power))
-        recomputes = self.activation_checkpointing and torch.is_grad_enabled()
-        precision = full_precision(problem.y)
-        for layer in self.layers:
-            with precision:
-                if recomputes:
-                    state = torch.utils.checkpoint.checkpoint(
-                        layer, state, problem, use_reentrant=False
-                    )
-                else:
-                    state = layer(state, problem)
-            yield state
+    def _steps(self, layers: Sequence[Step]) -> Sequence[Step]:
+        """The layers, each recomputed in the backward pass under activation checkpointing."""
+        if not (self.activation_checkpointing and torch.is_grad_enabled()):
+            return layers
+        checkpoint = torch.utils.checkpoint.checkpoint
+        return [functools.partial(checkpoint, layer, use_reentrant=False) for layer in layers]
 
     def make_problem(
         self, y: TensorLike, operator: Any = None, noise_variance: TensorLike | None = None
@@ -245,12 +250,10 @@ class Network(nn.Module):
             y = as_tensor(y, "y").to(next(self.parameters(), torch.empty(0)).device)
         if not isinstance(given, Operator | Tensor | None) and operator.device != y.device:
             operator = operator.to(y.device)  # An array that is no tensor follows y.
-        return self.checked_problem(operator.check_measurements(y), operator, noise_variance)
+        return self._problem(operator.check_measurements(y), operator, noise_variance)
 
-    def checked_problem(
-        self, y: Tensor, operator: Operator, noise_variance: TensorLike | None
-    ) -> Problem:
-        """The problem for a y of the right shape."""
+    def _problem(self, y: Tensor, operator: Operator, noise_variance: TensorLike | None) -> Problem:
+        """The problem for a y whose shape has been checked."""
         # Rounding to sixteen bits is noise too.
         rounding = torch.finfo(y.dtype).eps ** 2 / 12
         y = to_precision(y, y)
@@ -299,6 +302,8 @@ class Network(nn.Module):
         operator = self.operator_for(operator)
         fixed = copy.deepcopy(self, {id(self.operator): self.operator})
         fixed.operator = operator
+        if self.recipe and operator is not self.operator:
+            fixed.recipe = {k: v for k, v in self.recipe.items() if k not in _ABOUT_OWN_MATRIX}
         if noise_variance is not None:
             fixed.noise_variance = check_number("noise_variance", noise_variance, low=0)
         return fixed.to(operator.device)

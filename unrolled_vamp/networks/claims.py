@@ -8,7 +8,7 @@ from torch import Tensor
 from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.messages import Groups
 from unrolled_vamp.core.tensors import abs2
-from unrolled_vamp.networks.health import Run
+from unrolled_vamp.layers.solver import Solution
 
 
 class ErrorEstimate(NamedTuple):
@@ -23,9 +23,9 @@ class ErrorEstimate(NamedTuple):
     """Whether it was fitted to true errors, with the residual and the last layers in view."""
 
 
-def denoiser_claim(denoiser: Denoiser, run: Run) -> ErrorEstimate:
+def denoiser_claim(denoiser: Denoiser, run: Solution) -> ErrorEstimate:
     """Var[x | r₁], raised as far as r₁ − x₁ is larger than t₁ (1 − α₁) says it should be."""
-    problem, state, _ = run
+    problem, state = run.problem, run.state
     r, t, groups = noisy = state.noisy
     if state.tuned is not None and state.tuned.prior is not None:
         variance = state.tuned.prior.posterior(noisy).variance
@@ -42,7 +42,7 @@ def denoiser_claim(denoiser: Denoiser, run: Run) -> ErrorEstimate:
     )
 
 
-def raised_to(variance: Tensor, least: Tensor, run: Run) -> Tensor:
+def raised_to(variance: Tensor, least: Tensor, run: Solution) -> Tensor:
     """The variances, with what their mean lacks of ``least`` (*batch, 1) added evenly."""
     operator = run.problem.operator
     return variance + operator.per_signal(torch.relu(least - operator.signal_mean(variance)))

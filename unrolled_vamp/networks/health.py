@@ -1,6 +1,5 @@
 """The one rule for a run's health: it diverged, it oscillates, or it does not fit y."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,23 +7,13 @@ from torch import Tensor
 
 from unrolled_vamp.core.messages import Message
 from unrolled_vamp.core.tensors import abs2
-from unrolled_vamp.layers.base import State
+from unrolled_vamp.layers.solver import Solution
 from unrolled_vamp.likelihoods.base import Likelihood
-from unrolled_vamp.operators.base import Problem
 
 _FAR = 10.0  # times the misfit of x = 0
 _RUNAWAY = 1e4  # times the expected power, where y does not bound it
 _SWING = 0.03  # of the estimate's energy: a smaller swing counts only towards the predicted error
 _SETTLED = 1e-3
-
-
-class Run(NamedTuple):
-    """A run as it stands after some layer."""
-
-    problem: Problem
-    state: State
-    earlier: Sequence[Tensor]
-    """The estimates of up to two layers before, the latest last."""
 
 
 class Health(NamedTuple):
@@ -42,9 +31,9 @@ class Health(NamedTuple):
         return self.diverged | self.oscillates | self.misfits
 
 
-def health(run: Run, likelihood: Likelihood | None = None) -> Health:
+def health(run: Solution, likelihood: Likelihood | None = None) -> Health:
     """Judge a run without reading a value. y is that of the ``likelihood``, or else linear."""
-    problem, state, earlier = run
+    problem, state, earlier = run.problem, run.state, run.earlier
     operator, x = problem.operator, state.estimate
     energy = operator.signal_mean(abs2(x))
     # A final LMMSE stage can fit y whatever went before, so the denoiser's output is judged.
@@ -83,7 +72,7 @@ def health(run: Run, likelihood: Likelihood | None = None) -> Health:
     return Health(*(flags.squeeze(-1) for flags in (diverged, oscillates, misfit > allowed)))
 
 
-def has_settled(run: Run) -> bool:
+def has_settled(run: Solution) -> bool:
     """Whether no estimate moved in the last layer, so that none diverges or oscillates."""
     if not run.earlier:
         return False

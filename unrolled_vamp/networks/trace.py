@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.layers.base import State
+from unrolled_vamp.layers.solver import Solution
 from unrolled_vamp.likelihoods.base import Likelihood
-from unrolled_vamp.networks.health import Run, health
+from unrolled_vamp.networks.health import health
 
 
 class Trace(NamedTuple):
@@ -28,7 +29,7 @@ class Trace(NamedTuple):
     """The layers' whole states."""
 
 
-def record(layers: Iterable[Any], runs: Iterable[Run], likelihood: Likelihood | None) -> Trace:
+def record(layers: Iterable[Any], runs: Iterable[Solution], likelihood: Likelihood | None) -> Trace:
     """Stack the runs, one for each layer."""
     runs = tuple(runs)
     problem, states = runs[0].problem, tuple(run.state for run in runs)

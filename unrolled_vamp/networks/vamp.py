@@ -1,39 +1,42 @@
 """VAMP and learned VAMP."""
 
+import copy
+import functools
 import inspect
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from unrolled_vamp.core.checks import check_interval
 from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Bounds, Message, resolution
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import TensorLike, abs2, to_precision
+from unrolled_vamp.core.tensors import TensorLike, abs2, full_precision, to_precision
 from unrolled_vamp.core.values import Tunable
 from unrolled_vamp.denoisers.probed import as_denoiser
 from unrolled_vamp.layers import tuning
 from unrolled_vamp.layers.base import State
-from unrolled_vamp.layers.guided import Guided, Start
 from unrolled_vamp.layers.lmmse import LearnedFactors, LMMSEStage, SpectralGains
-from unrolled_vamp.layers.onsager import Measured
+from unrolled_vamp.layers.onsager import Onsager, Rule
 from unrolled_vamp.layers.output import checked
-from unrolled_vamp.layers.starts import given_start, moment_start
+from unrolled_vamp.layers.solver import Readout, Solution
+from unrolled_vamp.layers.starts import SignalModel, Start, given_start, moment_start
 from unrolled_vamp.layers.vamp import VAMPLayer
 from unrolled_vamp.likelihoods.base import Likelihood
-from unrolled_vamp.networks.base import Network
+from unrolled_vamp.networks.base import Network, Solver
 from unrolled_vamp.networks.claims import ErrorEstimate, denoiser_claim
-from unrolled_vamp.networks.health import Run
 from unrolled_vamp.networks.parts import Names, Parts
 from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.matrices.dense import Dense
 from unrolled_vamp.priors.bernoulli_gaussian import BernoulliGaussian
 
-_PARTS = ("denoiser", "likelihood", "noise", "gains", "damping", "matrices")
+_PARTS = ("denoiser", "likelihood", "noise", "gains", "damping", "matrices", "rule")
+# Under a learned prior with a start, t₂ stays above this share of what the residual shows. A share
+# well below 1 leaves a run on signals like the examples as it is.
+_LEARNED_VARIANCE_FLOOR = 1 / 3
 
 
 @register
@@ -50,7 +53,7 @@ class VAMP(Network):
         depth: 10, unless a learned prior or the likelihood asks for another.
         likelihood: how y comes from A x, such as ``Sign()``; by default, by Gaussian noise.
         learn: True for the parts that keep state evolution valid ("denoiser", "noise", and
-            "likelihood" or else "gains"), or names from those, "damping" and "matrices".
+            "likelihood" or else "gains"), or names from those, "damping", "matrices" and "rule".
         tied: the parts that all layers share, by the same names.
         damping: the weight of each new message; 1 is none, and the default unless a learned
             prior or the likelihood asks for some.
@@ -58,10 +61,16 @@ class VAMP(Network):
         divergence_bounds: an interval for the denoiser's α.
         measure_variance: read t₂ off the residual, as suits a denoiser that is no posterior mean.
         final_lmmse: end with one more LMMSE stage.
-        self_tuning: fit the noise, the prior and the likelihood to each signal as the layers run
-            (see :class:`Tuning`). The damping is then 0.5 by default.
+        self_tuning: fit the prior, the likelihood and a noise variance that is not given to each
+            signal as the layers run (see :class:`Tuning`). The damping is then 0.5 by default.
+        finds_noise: whether self-tuning estimates σ², with ``noise_variance`` as its floor. By
+            default it does only if none is given. One that is given to a call is never changed.
         balance: where the columns differ in length, give each entry a variance of its own (see
             :class:`Balanced`). False is the textbook algorithm on any matrix.
+        rule: a :class:`Rule` in place of the :class:`Onsager` that the options above describe.
+        initializer: a :class:`Start` in place of the prior's moments.
+        readout: a module that forms the answer from the last layer's solution, as the ``read`` of
+            a :class:`Readout` does.
 
     >>> from unrolled_vamp import BernoulliGaussian, IIDGaussian
     >>> prior = BernoulliGaussian(density=0.1)
@@ -87,24 +96,32 @@ class VAMP(Network):
         measure_variance: bool = False,
         final_lmmse: bool = False,
         self_tuning: bool = False,
+        finds_noise: bool | None = None,
         balance: bool = True,
+        rule: Rule | None = None,
+        initializer: Start | None = None,
+        readout: nn.Module | None = None,
     ) -> None:
         if not isinstance(likelihood, Likelihood | None):
             raise InputError(
                 "likelihood must be a Likelihood, such as Sign() or GaussianNoise(noise_variance), "
                 f"not a {type(likelihood).__name__}."
             )
+        if finds_noise and not self_tuning:
+            raise InputError("finds_noise needs self_tuning=True.")
+        if finds_noise is None:
+            finds_noise = self_tuning and noise_variance is None
         if noise_variance is None and (likelihood or self_tuning):
             noise_variance = likelihood.noise_variance if likelihood else 0.0
         super().__init__(operator, noise_variance)
         denoiser = as_denoiser(denoiser)
-        guided = denoiser if isinstance(denoiser, Guided) else None
-        self.is_exact = guided is not None and guided.is_exact and likelihood is None
+        model = denoiser if isinstance(denoiser, SignalModel) else None
+        self.is_exact = model is not None and model.is_exact and not (likelihood or initializer)
         if depth is None:
-            depth = 10 if guided is None else 1 if self.is_exact else guided.depth
+            depth = 10 if model is None else 1 if self.is_exact else model.depth
             depth = max(depth, likelihood.depth if likelihood else 0)
         if damping is None:
-            damping = guided.damping if guided else 0.5 if self_tuning else 1.0
+            damping = model.damping if model else 0.5 if self_tuning else 1.0
             damping = min(damping, likelihood.damping if likelihood else 1.0)
         if self_tuning and tied is None:
             tied = "denoiser"  # Only the first layer's prior is read, to start the fit.
@@ -114,7 +131,9 @@ class VAMP(Network):
         if likelihood is None and "likelihood" in parts.learn:
             raise InputError('learn names "likelihood", but the network has none.')
         self.learn, self.tied, self.is_complex = parts.learn, parts.tied, denoiser.is_complex
-        self.self_tuning, self.balance = bool(self_tuning), bool(balance)
+        self.self_tuning, self.finds_noise = bool(self_tuning), bool(finds_noise)
+        self.balance, self._has_own_rule = bool(balance), rule is not None
+        self.initializer, self.readout = copy.deepcopy((initializer, readout))
         self.measure_variance, self.final_lmmse = bool(measure_variance), bool(final_lmmse)
         self._balances = balance and denoiser.takes_entry_variances and "matrices" not in self.learn
         if self.operator is not None and not self.operator.has_gradient:
@@ -128,21 +147,27 @@ class VAMP(Network):
         )
         self.variance_bounds = bounds.variance if variance_bounds else None
         self.divergence_bounds = bounds.divergence if divergence_bounds else None
+        has_start = model is not None and model.has_start
+        onsager = functools.partial(
+            Onsager,
+            bounds=bounds,
+            measure_variance=self.measure_variance,
+            adaptive=has_start,
+            variance_floor=_LEARNED_VARIANCE_FLOOR * has_start,
+        )
         layers = [
             VAMPLayer(
                 own_denoiser,
                 stage,
-                (Measured if guided is None else guided.rule)(
-                    own_damping, bounds, self.measure_variance
-                ),
+                own_rule,
                 likelihood=own_likelihood,
                 noise=noise,
                 tuning=tuning.Tuning() if self_tuning else None,
             )
-            for own_denoiser, stage, own_damping, own_likelihood, noise in zip(
+            for own_denoiser, stage, own_rule, own_likelihood, noise in zip(
                 parts.per_layer("denoiser", denoiser),
                 self._stages(parts, learns_noise=likelihood is None),
-                parts.dampings(damping),
+                parts.per_layer("rule", rule) if rule else map(onsager, parts.dampings(damping)),
                 parts.per_layer("likelihood", likelihood),
                 parts.per_layer("noise", None if likelihood is None else Tunable(1.0)),
                 strict=True,
@@ -156,6 +181,11 @@ class VAMP(Network):
         for layer in layers if self_tuning else ():
             if isinstance(layer.denoiser, BernoulliGaussian):  # Each signal sets the scale.
                 layer.denoiser.variance.requires_grad_(False)
+
+    @property
+    def rule(self) -> nn.Module | None:
+        """The first layer's copy of the rule that the network was given, if it was given one."""
+        return self.layers[0].get_submodule("rule") if self._has_own_rule else None
 
     def _stages(self, parts: Parts, learns_noise: bool) -> list[LMMSEStage]:
         noises = parts.per_layer("noise", Tunable(1.0))
@@ -176,13 +206,15 @@ class VAMP(Network):
     def _settle(self) -> None:
         """Work out once what depends on the network's own operator and noise."""
         own, self.own_start = self.operator, None
-        self.own_start = None if own is None or own.has_gradient else self._start_for(own)
+        if own is not None and not own.has_gradient and self.initializer is None:
+            self.own_start = self._start_for(own)
         for module in self.layers.modules():
             if isinstance(module, Likelihood):
                 module.noise_variance = self.noise_variance or 0.0
 
     def for_operator(self, operator: Any, noise_variance: float | None = None) -> Self:
         fixed = super().for_operator(operator, noise_variance)
+        fixed.finds_noise &= noise_variance is None
         fixed._settle()
         return fixed
 
@@ -190,36 +222,44 @@ class VAMP(Network):
         return self._adapted(operator, self.denoiser)
 
     def _adapted(self, operator: Operator, denoiser: Denoiser) -> Operator:
-        operator = denoiser.adapt(operator) if isinstance(denoiser, Guided) else operator
+        operator = denoiser.adapt(operator) if isinstance(denoiser, SignalModel) else operator
         return operator.balanced() if self._balances else operator
 
     def _start_for(self, operator: Operator) -> Start | None:
         denoiser = self.denoiser
-        if (
-            not (isinstance(denoiser, Guided) and denoiser.has_start)
+        if self.initializer is not None or (
+            not (isinstance(denoiser, SignalModel) and denoiser.has_start)
             or denoiser.is_exact != self.is_exact
         ):
-            return None
+            return self.initializer
         # Export hands out proxies of modules, which share their plain attributes.
         is_own = self.operator is not None and operator.groups is self.operator.groups
         return (is_own and self.own_start) or denoiser.start(operator)
 
-    def checked_problem(
-        self, y: Tensor, operator: Operator, noise_variance: TensorLike | None
-    ) -> Problem:
+    def _problem(self, y: Tensor, operator: Operator, noise_variance: TensorLike | None) -> Problem:
         if operator.has_gradient:  # Its columns may have changed since the last call.
             operator = self.adapt(operator)
-        if (likelihood := self.likelihood) is None:
-            problem, denoiser = super().checked_problem(y, operator, noise_variance), self.denoiser
-            return (
-                problem._replace(side=denoiser.side(problem))
-                if isinstance(denoiser, Guided)
-                else problem
-            )
+        likelihood, denoiser = self.likelihood, self.denoiser
+        if likelihood is not None:
+            problem = self._likelihood_problem(likelihood, y, operator, noise_variance)
+        else:
+            problem = super()._problem(y, operator, noise_variance)
+        if self.finds_noise and noise_variance is None:
+            problem = problem._replace(noise_is_known=False)
+        if likelihood is None and isinstance(denoiser, SignalModel):
+            with full_precision(y):
+                problem = problem._replace(side=denoiser.side(problem))
+        return problem
+
+    def _likelihood_problem(
+        self,
+        likelihood: Likelihood,
+        y: Tensor,
+        operator: Operator,
+        noise_variance: TensorLike | None,
+    ) -> Problem:
         rounding, is_real = torch.finfo(y.dtype).eps ** 2 / 12, not y.is_complex()
-        problem = super().checked_problem(
-            checked(likelihood, y, operator), operator, noise_variance
-        )
+        problem = super()._problem(checked(likelihood, y, operator), operator, noise_variance)
         if is_real and problem.y.is_complex() and likelihood.keeps_parts:
             raise InputError(
                 "A x is complex, but y is real. Pass both converters' outputs, as real + 1j * imag."
@@ -238,8 +278,9 @@ class VAMP(Network):
             power = (abs2(mean).mean() + variance.mean()).expand(power.shape)
         return problem._replace(noise_variance=noise, power=power)
 
-    def start(self, problem: Problem, message: Message | None = None) -> State:
-        return self.first_state(problem) if message is None else given_start(message, problem)
+    def solver_for(self, problem: Problem, message: Message | None = None) -> Solver:
+        start = self.first_state if message is None else functools.partial(given_start, message)
+        return Solver(list(self.layers), start, Readout(self.readout) if self.readout else None)
 
     def first_state(self, problem: Problem) -> State:
         # A tuned prior's units are unknown, so it starts at y's.
@@ -247,27 +288,26 @@ class VAMP(Network):
         state = moment_start(moments, problem, Bounds(self.variance_bounds or Bounds().variance))
         if (start := self._start_for(problem.operator)) is None:
             return state
-        if self.likelihood is None:
-            return start(problem, self.self_tuning)
-        return start(
-            VAMPLayer(self.denoiser, likelihood=self.likelihood).observe(state, problem)[1], False
-        )
-
-    def states(self, problem: Problem, start: Message | None = None) -> Iterator[State]:
-        if self.is_exact and start is None:
-            return itertools.repeat(self.first_state(problem), self.depth)
-        return super().states(problem, start)
+        # A start expects Gaussian noise, so under a likelihood it gets y as the layers restate it.
+        if self.likelihood is not None:
+            _, problem = VAMPLayer(self.denoiser, likelihood=self.likelihood).observe(
+                state, problem
+            )
+            problem = problem._replace(noise_is_known=True)
+        return start(problem)
 
     def outside_theory(self, operator: Any = None) -> str | None:
+        if self.initializer or self.readout:
+            return "it has a start or a readout of its own"
         if getattr(self.denoiser, "has_start", False) and (self.self_tuning or self.likelihood):
             return "its prior's start is covered for Gaussian noise of a given variance alone"
         return super().outside_theory(operator)
 
-    def claim(self, run: Run) -> ErrorEstimate | None:
+    def claim(self, run: Solution) -> ErrorEstimate | None:
         start = self._start_for(run.problem.operator)
         if start is None:
             return super().claim(run)
-        if self.is_exact:
+        if run.state.is_exact:
             return ErrorEstimate(start.variance(run.state, run.problem), assumes_mixing=False)
         return denoiser_claim(self.denoiser, run)._replace(is_known=start.mixes)
 

@@ -240,7 +240,7 @@ class Problem(NamedTuple):
     guards: tuple[Tensor, Tensor] | None = None
     """The default bounds on a variance at this ``power``, if they have been worked out."""
     noise_is_known: bool = True
-    """If not, ``noise_variance`` is only a floor, and the layers may find more."""
+    """If so, nothing changes ``noise_variance``. If not, it is a floor under the estimated σ²."""
 
     @property
     def output_power(self) -> Tensor:

@@ -15,17 +15,54 @@ from unrolled_vamp.operators.conjugate_gradients import Map, ridge_regression
 
 # Small signals and groups get several probes, so that the divergence is good to a few percent.
 _PROBED_ENTRIES, _MOST_PROBES, _TYPICAL_GROUP = 8192, 16, 1024
-# In posterior deviations. An Onsager correction amplifies a solve's error, so it needs the finer.
+# A solve's accuracy is counted in posterior deviations. An Onsager correction amplifies the error
+# of a solve, so a solve whose divergence is wanted must be more accurate than a plain step.
 _STEP_ACCURACY, _SOLVE_ACCURACY, _TOLERANCE = 0.05, 0.01, 1e-5
 
 
+class WarmStart(NamedTuple):
+    """The last solutions of conjugate gradients, from which the next layer's solves start."""
+
+    step: Tensor | None = None
+    probes: Tensor | None = None
+
+
 class Workspace(NamedTuple):
-    """One call's y, and the last layer's solutions, from which the next solves start."""
+    """What an iterative operator prepares: y, and how its solves are to run."""
 
     y: Tensor
-    solutions: dict[str, Tensor]
+    solutions: dict[str, Tensor | None] | None = None
+    """One layer's own copy of a :class:`WarmStart`, which that layer's solves update."""
     budget: int | None = None
     """The most steps of a solve, for layers that lose nothing if the next one finishes it."""
+
+
+def warm_started(problem: Problem, warm_start: WarmStart | None) -> Problem:
+    """The problem whose solves begin at ``warm_start``, which itself stays as it is."""
+    if not isinstance(problem.prepared, Workspace):
+        return problem
+    step, probes = WarmStart() if warm_start is None else warm_start
+    solutions = {"step": step, "probes": probes}
+    return problem._replace(prepared=problem.prepared._replace(solutions=solutions))
+
+
+def solutions_in(problem: Problem) -> WarmStart | None:
+    """Where the solves of a :func:`warm_started` problem have got to, if they are iterative."""
+    solutions = problem.prepared.solutions if isinstance(problem.prepared, Workspace) else None
+    return None if solutions is None else WarmStart(solutions["step"], solutions["probes"])
+
+
+def with_budget(problem: Problem, steps: int | None) -> Problem:
+    """The problem whose iterative solves end after so many steps, without a warning."""
+    if not isinstance(problem.prepared, Workspace):
+        return problem
+    return problem._replace(prepared=problem.prepared._replace(budget=steps))
+
+
+def confine(operator: Operator, x: Tensor) -> Tensor:
+    """x, with 0 outside the operator's ``support``, if it has one."""
+    support = getattr(operator, "support", None)
+    return x if support is None else torch.where(support, x, 0)
 
 
 class IterativeOperator(Operator):
@@ -35,6 +72,18 @@ class IterativeOperator(Operator):
     ``iterations``, or once its steps are small beside the error that the layer leaves anyway. With
     a ``tolerance``, it goes on until its gradient has fallen by that much. Subclasses define both
     products and then call :meth:`calibrate`.
+
+    >>> class RunningSums(IterativeOperator):
+    ...     def __init__(self, length):
+    ...         super().__init__((length,), (length,), iterations=50, tolerance=1e-6)
+    ...         self.calibrate()
+    ...     def product(self, x):
+    ...         return x.cumsum(-1)
+    ...     def adjoint_product(self, y):
+    ...         return y.flip(-1).cumsum(-1).flip(-1)
+    >>> sums, start = RunningSums(3), Message(torch.zeros(3), torch.ones(1))
+    >>> sums.step(start, sums.prepare(torch.tensor([1.0, 3, 6])), torch.tensor([1e-8])).round()
+    tensor([1., 2., 3.])
     """
 
     probes: Tensor
@@ -90,7 +139,7 @@ class IterativeOperator(Operator):
         return torch.maximum(excess, 0.05 * shown) / torch.where(per_error > 0, per_error, 1)
 
     def prepare(self, y: Tensor) -> Workspace:
-        return Workspace(y, {})
+        return Workspace(y)
 
     def observe(self, prepared: Workspace, y: Tensor) -> Workspace:
         return prepared._replace(y=y)
@@ -137,7 +186,7 @@ class IterativeOperator(Operator):
         # A solve that starts at its answer takes no steps, and so would have no gradient.
         budget = None if self.tolerance else workspace.budget
         cold = (target.requires_grad or ridge.requires_grad) and not budget
-        previous = None if cold else workspace.solutions.get(name)
+        previous = None if cold or workspace.solutions is None else workspace.solutions[name]
         solution, fell_short = ridge_regression(
             lambda z: self.product(scale * z),
             lambda misfit: scale * self.adjoint_product(misfit),
@@ -149,7 +198,8 @@ class IterativeOperator(Operator):
             0.0 if self.tolerance else accuracy,
             self.preconditioner(ridge),
         )
-        workspace.solutions[name] = (solution / scale).detach()
+        if workspace.solutions is not None:
+            workspace.solutions[name] = (solution / scale).detach()
         if not budget and is_concrete(fell_short) and fell_short.any():
             warnings.warn(
                 f"Conjugate gradients did not converge in {self.iterations} iterations. Give the "

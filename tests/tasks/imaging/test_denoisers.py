@@ -6,7 +6,7 @@ import torch
 import unrolled_vamp as uvamp
 from unrolled_vamp.denoisers.probed import ProbedDenoiser
 from unrolled_vamp.operators.groups import Blocks
-from unrolled_vamp.tasks.imaging.turned import Turned
+from unrolled_vamp.tasks.imaging.rotated import Rotated
 
 
 def noisy(*shape, dtype=torch.float64, axes=2):
@@ -73,7 +73,7 @@ def test_the_divergence_of_each_block_costs_no_second_pass(unet, index):
     passes, blocks = [], Blocks((4, 3), (5, 11))
     unet.head.register_forward_hook(lambda *_: passes.append(1))
     r = noisy(5, 11).value
-    message, turned = uvamp.Message(r, blocks.mean(r.square()), blocks), Turned(unet, index)
+    message, turned = uvamp.Message(r, blocks.mean(r.square()), blocks), Rotated(unet, index)
     value, divergence = turned(message)
     assert len(passes) == 1
     torch.testing.assert_close(value, turned.denoise(message))
@@ -99,4 +99,4 @@ def test_a_turned_denoiser_turns_back(index):
             return message.value * message.variance
 
     message = noisy(5, 7)._replace(variance=torch.rand(5, 7, dtype=torch.float64))
-    torch.testing.assert_close(Turned(Weigh(), index)(message), Weigh()(message))
+    torch.testing.assert_close(Rotated(Weigh(), index)(message), Weigh()(message))

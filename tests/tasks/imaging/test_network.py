@@ -8,7 +8,7 @@ import torch
 import unrolled_vamp as uvamp
 from unrolled_vamp.io.shipped import shipped_checkpoints
 from unrolled_vamp.operators.transforms import patterns
-from unrolled_vamp.tasks.imaging.profile import Profile
+from unrolled_vamp.tasks.imaging.profile import OperatorFeatures
 
 SHAPE = (62, 67)
 BLOCK_MATRIX = uvamp.RowOrthogonal(64, 256).sample()
@@ -52,7 +52,11 @@ def wavelets(depth=3, **options):
 @pytest.mark.parametrize("name", OPERATORS)
 def test_the_probe_knows_which_operators_mix_whatever_their_class(name):
     operator, mixes = OPERATORS[name], name.startswith(("scrambled", "blocks"))
-    assert Profile(operator).mixes == Profile(uvamp.MatrixFree.wrap(operator)).mixes == mixes
+    assert (
+        OperatorFeatures(operator).mixes
+        == OperatorFeatures(uvamp.MatrixFree.wrap(operator)).mixes
+        == mixes
+    )
 
 
 @pytest.mark.parametrize("deviation", [0, 0.3])
@@ -80,7 +84,7 @@ def test_shipped_network_keeps_what_is_measured_without_noise_and_takes_no_pictu
 
 
 def test_blocks_do_not_mix_as_a_whole():
-    assert not Profile(uvamp.MatrixFree.wrap(OPERATORS["blocks"], groups=None)).mixes
+    assert not OperatorFeatures(uvamp.MatrixFree.wrap(OPERATORS["blocks"], groups=None)).mixes
 
 
 @pytest.mark.parametrize("name", OPERATORS)
@@ -96,7 +100,9 @@ def test_shipped_network_finds_the_noise_and_its_own_error(name):
     operator, x = OPERATORS[name], picture()
     y = torch.stack([measure(operator, x, 0.05), operator(x)])
     told, checked = shipped()(y, operator, [0.05**2, 0]), uvamp.assess(shipped(), y, operator)
-    if not Profile(operator).mixes:  # Under the others this noise is below the picture's error.
+    if not OperatorFeatures(
+        operator
+    ).mixes:  # Under the others this noise is below the picture's error.
         assert 0.5 < checked.noise_variance[0] / 0.05**2 < 2
     for each, estimate, variance in zip(told, checked.estimate, checked.variance, strict=True):
         assert psnr(estimate, x) > psnr(each, x) - 0.5

@@ -65,7 +65,9 @@ def test_arrays_that_are_no_pictures_are_named(array, cause, scans):
 
 def test_the_advisers_learn_the_noise_and_the_error():
     torch.manual_seed(0)
-    net = uvamp.ImageNetwork(None, uvamp.WaveletShrinkage(), depth=2, learn=True, advised=True)
+    net = uvamp.ImageNetwork(
+        None, uvamp.WaveletShrinkage(), depth=2, learn=True, learned_schedule=True
+    )
     operator, x = uvamp.Mask(torch.ones(22, 22)), torch.linspace(0, 1, 22).expand(2, 22, 22)
     batch = Batch(x, x + 0.1 * torch.randn(x.shape), operator, torch.full((2,), 0.01))
     optimizer = torch.optim.Adam(net.parameters(), 0.003)

@@ -15,13 +15,13 @@ from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.layers.amp import AMPLayer
 from unrolled_vamp.layers.base import State
+from unrolled_vamp.layers.solver import Solution
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.networks.baselines.proximal import (
     L1Proximal,
     LearnedGradient,
 )
 from unrolled_vamp.networks.claims import ErrorEstimate
-from unrolled_vamp.networks.health import Run
 from unrolled_vamp.networks.parts import MAX_DEPTH
 from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.spectral import SpectralOperator
@@ -62,9 +62,9 @@ class ISTA(Network):
     def _layers(self) -> Iterator[AMPLayer]:
         return itertools.repeat(AMPLayer(L1Proximal(self.penalty), None, corrected=False))
 
-    def claim(self, run: Run) -> ErrorEstimate | None:
+    def claim(self, run: Solution) -> ErrorEstimate | None:
         """Its validation error, or more if the residual shows it (Bayati et al. 2013)."""
-        problem, state, _ = run
+        problem, state = run.problem, run.state
         operator, x = problem.operator, state.estimate
         *_, validated_db = (self.recipe or {}).get("result", {}).get("nmse_db") or [None]
         if validated_db is None or operator is not self.operator or state.divergence is None:

@@ -13,9 +13,9 @@ from unrolled_vamp.core.tensors import TensorLike
 from unrolled_vamp.core.values import Tunable
 from unrolled_vamp.layers.amp import AMPLayer, amp_step
 from unrolled_vamp.layers.base import State
+from unrolled_vamp.layers.solver import Solution
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.networks.baselines.proximal import L1Proximal
-from unrolled_vamp.networks.health import Run
 from unrolled_vamp.networks.parts import MAX_DEPTH
 from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.operators.base import Operator, Problem
@@ -35,8 +35,8 @@ class _Solver(Network):
 
     penalty: float
 
-    def warn(self, runs: Sequence[Run]) -> None:
-        distances = [violation(p.operator, p.y, s.estimate, self.penalty) for p, s, _ in runs]
+    def warn(self, runs: Sequence[Solution]) -> None:
+        distances = [violation(p.operator, p.y, s.estimate, self.penalty) for p, s, *_ in runs]
         unsolved = torch.cat([~(each.flatten() <= _TOLERATED_VIOLATION) for each in distances])
         if unsolved.any():
             warnings.warn(
@@ -45,7 +45,7 @@ class _Solver(Network):
                 stacklevel=5,
             )
 
-    def claim(self, run: Run) -> None:
+    def claim(self, run: Solution) -> None:
         return None  # Its variances are step sizes.
 
     def outside_theory(self, operator: Any = None) -> str:

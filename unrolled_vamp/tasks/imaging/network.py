@@ -1,55 +1,67 @@
 """One network for pictures under any operator."""
 
+import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from unrolled_vamp.core.checks import check_count, check_flag
 from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.messages import Message
+from unrolled_vamp.core.messages import Bounds, Message
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import TensorLike, abs2, as_tensor, is_concrete
+from unrolled_vamp.core.tensors import TensorLike, abs2, as_tensor, full_precision, is_concrete
+from unrolled_vamp.core.values import Tunable
 from unrolled_vamp.layers.base import State
+from unrolled_vamp.layers.lmmse import LMMSEStage
+from unrolled_vamp.layers.onsager import Onsager, Relaxation
+from unrolled_vamp.layers.solver import Readout, Solution
+from unrolled_vamp.layers.splitting import Coefficients, Splitting
+from unrolled_vamp.layers.vamp import VAMPLayer
 from unrolled_vamp.likelihoods.base import Likelihood
+from unrolled_vamp.networks.base import Solver
 from unrolled_vamp.networks.claims import ErrorEstimate
-from unrolled_vamp.networks.health import Run
 from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.operators.base import Operator, Problem
+from unrolled_vamp.operators.iterative import WarmStart, warm_started, with_budget
 from unrolled_vamp.operators.transforms.fast import dct, inverse_dct
 from unrolled_vamp.operators.transforms.fourier import MaskedFourier
 from unrolled_vamp.tasks.imaging.error_map import ErrorMap
 from unrolled_vamp.tasks.imaging.finishing import pixel_means, with_grain
-from unrolled_vamp.tasks.imaging.layer import ImageLayer
-from unrolled_vamp.tasks.imaging.mistakes import refuse_mistakes
-from unrolled_vamp.tasks.imaging.noise import NoiseFinder
+from unrolled_vamp.tasks.imaging.input_checks import check_measurements
+from unrolled_vamp.tasks.imaging.noise import PictureNoiseFinder, noise_network
 from unrolled_vamp.tasks.imaging.operators.coils import MultiCoil
 from unrolled_vamp.tasks.imaging.operators.radon import Radon
-from unrolled_vamp.tasks.imaging.profile import Profile, profile_of
+from unrolled_vamp.tasks.imaging.profile import OperatorFeatures, features_of
 from unrolled_vamp.tasks.imaging.realness import as_real, merged, shows_real_pictures
-from unrolled_vamp.tasks.imaging.rules import Levelled, budgeted, schedule_adviser
-from unrolled_vamp.tasks.imaging.start import Scene, smooth_start
+from unrolled_vamp.tasks.imaging.rotated import Rotated, SelfEnsemble
+from unrolled_vamp.tasks.imaging.schedule import PictureSchedule, schedule_adviser
+from unrolled_vamp.tasks.imaging.start import ImageState, mixing_start, smooth_start
 from unrolled_vamp.tasks.imaging.unet import UNetDenoiser
 
 _MAX_DEPTH = 1000
+_BOUNDS = Bounds(divergence=(1e-4, 0.9))
+_BLOCK_DAMPING = 0.8  # Blocks share one matrix, so their errors are not independent.
 
 
 @register
 class ImageNetwork(VAMP):
     """VAMP for pictures, which probes the operator and takes the form that is safe for it.
 
-    An operator that mixes, such as a scrambled transform, gets plain VAMP. One that mixes within
-    blocks gets a variance for each block, and damping. Masks, blurs and Fourier samples, on which
-    plain VAMP collapses, get a :class:`Scheduled` rule. All share one denoiser. The network maps y,
+    It holds three stacks of :class:`VAMPLayer` on one denoiser. An operator that mixes, such as a
+    scrambled transform, gets plain VAMP (``layers``). One that mixes within blocks gets a variance
+    for each block, and damping (``block_layers``). Masks, blurs and Fourier samples, on which plain
+    VAMP collapses, get the :class:`Splitting` rule (``splitting_layers``). The network maps y,
     shaped (*batch, *operator.output_shape), to pictures (*batch, H, W).
 
-    ``advised`` adds three small networks, which need training: they set the schedule, find the
-    noise level where none is given, and give :func:`assess` its error map. The denoiser then also
-    sees a complex picture without its smooth phase. Otherwise a noise variance that is not given is
-    0, or what a blur shows. A saved network loads frozen: call ``requires_grad_()`` to train it.
+    ``learned_schedule`` adds three small networks, which need training: they set the splitting's
+    step sizes, find the noise level where none is given, and give :func:`assess` its error map. The
+    denoiser then also sees a complex picture without its smooth phase. Without them, a noise
+    variance that is not given is 0, or what a blur shows. A noise variance that is given is never
+    changed. A saved network loads frozen: call ``requires_grad_()`` to train it.
 
     >>> from unrolled_vamp import Mask, WaveletShrinkage
     >>> picture, operator = torch.linspace(0, 1, 32).expand(32, 32), Mask(torch.eye(32) == 0)
@@ -57,6 +69,8 @@ class ImageNetwork(VAMP):
     >>> bool((estimate - picture).abs().mean() < 0.01)
     True
     """
+
+    stacks = ("layers", "block_layers", "splitting_layers")
 
     def __init__(
         self,
@@ -67,31 +81,44 @@ class ImageNetwork(VAMP):
         *,
         likelihood: Likelihood | None = None,
         learn: bool = False,
-        advised: bool = False,
+        learned_schedule: bool = False,
     ) -> None:
         depth = check_count("depth", depth, high=_MAX_DEPTH)
         super().__init__(
             operator, denoiser, noise_variance, 1, likelihood=likelihood, balance=False
         )
+        self.learned_schedule = is_learned = check_flag("learned_schedule", learned_schedule)
         shared, likelihood = self.denoiser, self.likelihood
-        del self.layers[0]
-        self.advised = check_flag("advised", advised)
-        advisers = (schedule_adviser(), NoiseFinder()) if advised else ()
-        layers = [ImageLayer(shared, index, depth, likelihood, *advisers) for index in range(depth)]
-        if advised:
-            layers[-1].error_map = ErrorMap()
-        self.stack(layers)
-        self.layers.requires_grad_(check_flag("learn", learn))
-        self.profile = None if self.operator is None else Profile(self.operator)
+        adviser, weigh = (schedule_adviser(), noise_network()) if is_learned else (None, None)
+        self.layers, self.block_layers, self.splitting_layers = (nn.ModuleList() for _ in range(3))
+        for index in range(depth):
+            view, block_view = _views(shared, index, is_learned)
+            finder = None if weigh is None else PictureNoiseFinder(weigh, index)
+            layer = functools.partial(VAMPLayer, likelihood=likelihood, noise_finder=finder)
+            final = LMMSEStage(Tunable(1.0)) if index == depth - 1 else None
+            rule = Onsager(None, _BOUNDS, measure_variance=True)
+            self.layers.append(layer(view, LMMSEStage(Tunable(1.0)), rule, final=final))
+            relaxation = Relaxation() if is_learned else None
+            rule = Onsager(Tunable(_BLOCK_DAMPING), _BOUNDS, True, relaxation=relaxation)
+            self.block_layers.append(layer(block_view, LMMSEStage(Tunable(1.0)), rule, final=final))
+            splitting = Splitting(PictureSchedule(index, depth, adviser))
+            self.splitting_layers.append(layer(view, rule=splitting))
+        self.error_map = ErrorMap() if is_learned else None
+        for part in self.children():
+            if part is not self.operator:
+                part.requires_grad_(check_flag("learn", learn))
+        self.features = None if self.operator is None else OperatorFeatures(self.operator)
+        if self.operator is not None:
+            self.to(self.operator.device)
 
     def config(self) -> dict[str, Any]:
-        names = ("operator", "denoiser", "noise_variance", "depth", "likelihood", "advised")
+        names = "operator", "denoiser", "noise_variance", "depth", "likelihood", "learned_schedule"
         return {name: getattr(self, name) for name in names}
 
     def for_operator(self, operator: Any, noise_variance: float | None = None) -> Self:
         """A copy with this operator as its own: probed once, and ready for export."""
         fixed = super().for_operator(operator, noise_variance)
-        fixed.profile = Profile(fixed.operator_for(None))
+        fixed.features = OperatorFeatures(fixed.operator_for(None))
         return fixed
 
     def _owns(self, operator: Operator) -> bool:
@@ -123,7 +150,7 @@ class ImageNetwork(VAMP):
         problem = super().make_problem(y, operator, 0.0 if given is None else given)
         problem = problem._replace(noise_is_known=given is not None)
         if self.likelihood is None:
-            refuse_mistakes(problem.operator, problem.y)
+            check_measurements(problem.operator, problem.y)
         is_real = self._real_pictures(problem)
         return as_real(problem) if is_real is not None and is_real.all() else problem
 
@@ -135,73 +162,84 @@ class ImageNetwork(VAMP):
             return None
         return shows_real_pictures(problem)
 
-    def start(self, problem: Problem, message: Message | None = None) -> State:
-        if problem.operator.is_stand_in or (self.likelihood and self.likelihood.needs_start):
-            return super().start(problem, message)
-        own = self.profile if self._owns(problem.operator) else None
-        profile = profile_of(problem.operator) if own is None else own
-        if profile.mixes and not (profile.levels and self.likelihood):
-            scene = Scene(profile, True, problem.noise_variance)
-            state = super().start(problem, message)._replace(memory=scene)
-            # From zero, blocks would spend two layers on finding their means.
-            has_blocks = self.advised and not (problem.operator.groups.is_whole or self.likelihood)
-            if state.message is None or not (profile.levels or has_blocks):
-                return state
-            return Levelled().remeasure(state, problem, level=True)
-        if message is not None:
-            raise InputError("Under this operator the network finds its own start. Leave it out.")
-        if not profile.sees_mean and is_concrete(problem.y):
-            warnings.warn(
-                "The operator does not measure the picture's mean, so the estimate's is arbitrary. "
-                "If this is a Fourier mask with DC in its centre, pass torch.fft.ifftshift(mask).",
-                stacklevel=2,
-            )
-        return smooth_start(problem, profile, self.advised)
+    def solver_for(self, problem: Problem, message: Message | None = None) -> Solver:
+        operator, likelihood = problem.operator, self.likelihood
+        layers, start, _ = super().solver_for(problem, message)
+        if not operator.groups.is_whole:
+            layers = list(self.block_layers)
+        if not (operator.is_stand_in or (likelihood and likelihood.needs_start)):
+            with full_precision(problem.y):
+                features = (self._owns(operator) and self.features) or features_of(operator)
+            if features.mixes and not (features.has_strong_mean and likelihood):
+                # From zero, blocks would spend two layers on finding their means.
+                fits_means = self.learned_schedule and not (operator.groups.is_whole or likelihood)
+                start = functools.partial(mixing_start, start, features, fits_means)
+            else:
+                _check_smooth_start(features, problem, message)
+                layers = list(self.splitting_layers)
+                start = functools.partial(smooth_start, features, self.learned_schedule)
+        count = self.depth // 3 if isinstance(self.denoiser, UNetDenoiser) else 0
+        averaged = list(range(self.depth - count, self.depth))
+        read = Readout(functools.partial(self._read, message), averaged)
+        return Solver(layers[: self.depth], start, read)
 
-    def states(self, problem: Problem, start: Message | None = None) -> Iterator[State]:
-        """Each layer's state. With a U-Net, the last estimate is the mean of the last third."""
+    def _read(self, start: Message | None, solution: Solution, last: Sequence[State]) -> Solution:
+        """The readout. A U-Net errs differently in each orientation, so it averages ``last``."""
+        problem, state, operator = solution.problem, solution.state, solution.problem.operator
+        estimate = state.estimate
+        if len(last) > 1:
+            estimate = torch.stack([each.estimate for each in last]).mean(0)
+            if self.likelihood is None:
+                estimate = _refitted(estimate, state, problem, self.learned_schedule)
+        if self.likelihood is None and not operator.is_stand_in:
+            # y = 0 sets no scale, so whatever a CNN made of it would be in arbitrary units.
+            is_blank = operator.sum_measurements(abs2(problem.y)) == 0
+            estimate = estimate.masked_fill(operator.per_signal(is_blank), 0)
+        solution = solution._replace(state=state._replace(estimate=estimate))
         is_real = self._real_pictures(problem)
         if is_real is None or not is_real.any():
-            return self._states(problem, start)
-        # So that no picture depends on the rest of its batch, this runs as both kinds.
-        both = zip(self._states(as_real(problem), start), self._states(problem, start), strict=True)
-        return (merged(is_real, real, other, problem) for real, other in both)
+            return solution
+        # No picture may depend on the rest of its batch, so a mixed batch runs as both kinds.
+        return merged(is_real, self.run(as_real(problem), start), solution)
 
-    def _states(self, problem: Problem, start: Message | None) -> Iterator[State]:
-        averaged = self.depth // 3 if isinstance(self.denoiser, UNetDenoiser) else 0
-        operator, last = problem.operator, []
-        # y = 0 sets no scale, so whatever a CNN made of it would be in arbitrary units.
-        is_blank = operator.per_signal(operator.sum_measurements(abs2(problem.y)) == 0)
-        for index, state in enumerate(super().states(problem, start)):
-            if index >= self.depth - averaged:
-                last.append(state.estimate)
-            if len(last) == averaged > 1:
-                mean = torch.stack(last).mean(0)
-                if self.likelihood is None:
-                    mean = _refitted(mean, state, problem, self.advised)
-                state = state._replace(estimate=mean)
-            if self.likelihood is None and not operator.is_stand_in:
-                state = state._replace(estimate=state.estimate.masked_fill(is_blank, 0))
-            yield state
-
-    def claim(self, run: Run) -> ErrorEstimate | None:
-        state = run.state
-        if not self.advised or state.memory is None or self.likelihood is not None:
+    def claim(self, run: Solution) -> ErrorEstimate | None:
+        state, last = run.state, self.layers[-1].denoiser
+        if self.error_map is None or state.find(ImageState) is None or self.likelihood is not None:
             return super().claim(run)
-        last = self.layers[-1]
-        assert isinstance(last, ImageLayer) and last.error_map is not None
-        variance = last.error_map(run, last.denoiser.posterior(state.noisy).variance)
+        assert isinstance(last, Denoiser)
+        variance = self.error_map(run, last.posterior(state.noisy).variance)
         return ErrorEstimate(variance, assumes_mixing=False, is_calibrated=True)
 
 
-def _refitted(mean: Tensor, state: State, problem: Problem, advised: bool) -> Tensor:
-    """The mean after an LMMSE step as large as the disagreement: without noise, it fits y."""
-    operator, prepared = problem.operator, problem.prepared
-    noise = state.noise_in(problem)
+def _views(denoiser: Denoiser, index: int, is_learned: bool) -> tuple[Denoiser, Denoiser]:
+    """The denoiser as layer ``index`` uses it: on a whole picture, and under blocks."""
+    if not isinstance(denoiser, UNetDenoiser):
+        return denoiser, denoiser
+    view = Rotated(denoiser, index) if index else denoiser
+    return view, SelfEnsemble(denoiser, index) if is_learned and denoiser.variance_output else view
+
+
+def _check_smooth_start(
+    features: OperatorFeatures, problem: Problem, given: Message | None
+) -> None:
+    if given is not None:
+        raise InputError("Under this operator the network finds its own start. Leave it out.")
+    if not features.sees_mean and is_concrete(problem.y):
+        warnings.warn(
+            "The operator does not measure the picture's mean, so the estimate's is arbitrary. "
+            "If this is a Fourier mask with DC in its centre, pass torch.fft.ifftshift(mask).",
+            stacklevel=2,
+        )
+
+
+def _refitted(mean: Tensor, state: State, problem: Problem, is_learned: bool) -> Tensor:
+    """The layers' mean after an LMMSE step whose variance is their disagreement."""
+    operator, noise, last = problem.operator, state.noise_in(problem), state.find(Coefficients)
+    problem = warm_started(problem, state.find(WarmStart))
     variance = operator.groups.mean(abs2(state.estimate - mean)).detach() + 1e-8 * problem.power
-    if advised and state.memory is not None and not state.memory.mixes:
-        variance, prepared = variance + state.memory.settings.last_variance, budgeted(prepared)
-    x = mean + operator.step(Message(mean, variance, operator.groups), prepared, noise)
-    if advised and isinstance(operator, MultiCoil):
+    if is_learned and last is not None and last.final_variance is not None:
+        variance, problem = variance + last.final_variance, with_budget(problem, last.budget)
+    x = mean + operator.step(Message(mean, variance, operator.groups), problem.prepared, noise)
+    if is_learned and isinstance(operator, MultiCoil):
         return with_grain(x, operator, problem.y - operator.product(x), noise)
-    return pixel_means(x, problem.y, noise) if advised and isinstance(operator, Radon) else x
+    return pixel_means(x, problem.y, noise) if is_learned and isinstance(operator, Radon) else x

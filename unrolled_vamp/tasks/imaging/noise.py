@@ -10,84 +10,105 @@ from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.operators.base import Problem
 from unrolled_vamp.tasks.imaging.perceptron import Perceptron
-from unrolled_vamp.tasks.imaging.profile import MORE_TRAITS, TRAITS, band_energies
+from unrolled_vamp.tasks.imaging.profile import FEATURES, band_energies
+from unrolled_vamp.tasks.imaging.start import ImageState, progress_features, remeasured
 
 _HARMLESS = 0.03  # Noise far below this share of the scale changes no estimate.
-_FIRST_GUESS = -1.5
+_FIRST_GUESS = -1.5  # This is the logarithm of the share that an untrained network gives.
 
 
-class Evidence(NamedTuple):
+class NoiseFeatures(NamedTuple):
     """What one layer's result shows of the noise. Each field is shaped (*batch, ...)."""
 
-    features: Tensor
+    vector: Tensor
     scale: Tensor
     """About the largest variance that the noise could have."""
 
 
-class NoiseFinder(nn.Module):
-    """σ² from the residual y − A x₁, which also holds the error of x₁.
+def noise_network() -> Perceptron:
+    """The small network that the noise finders of all layers share."""
+    return Perceptron(FEATURES + 21, 48, 1)
 
-    Where A has many weak modes, as with several coils or a blur, only noise can be in those. Under
-    other operators the noise shows in the picture's smoothest parts, and in how far the residual
-    exceeds the denoiser's own prediction. A small network weighs these signs.
+
+class PictureNoiseFinder(nn.Module):
+    """Estimates σ² before layer ``index``, from the residual y − A x₁.
+
+    That residual also holds the error of x₁. Where A has many weak modes, as with several coils or
+    a blur, only noise can be in those. Under other operators the noise shows in the picture's
+    smoothest parts, and in how far the residual exceeds the denoiser's own prediction. The network
+    ``weigh`` combines these.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, weigh: Perceptron, index: int) -> None:
         super().__init__()
-        self.weigh = Perceptron(TRAITS + MORE_TRAITS + 21, 48, 1)
+        self.weigh, self.index = weigh, index
 
-    def forward(self, state: State, problem: Problem) -> Tensor:
-        """σ², shaped (*batch, 1)."""
-        if state.memory.profile.is_ample:
-            return _split_residual(state, problem)[2].maximum(state.memory.least_noise)
-        features, scale = self.evidence(state, problem)
-        share = (self.weigh(features) + _FIRST_GUESS).exp() - _HARMLESS
-        share = share.minimum(2 * share - 0.6 * _HARMLESS)  # So that no noise is found as none.
-        return (scale * share).maximum(state.memory.least_noise)
+    def is_due(self, state: State) -> bool:
+        """Whether this layer makes a new estimate. Each one costs a solve, so not all layers do."""
+        if (picture := state.find(ImageState)) is None:
+            return False
+        # With a large noise subspace, the estimate of σ² barely changes between layers.
+        return self.index % 6 == 3 if picture.operator.has_noise_subspace else self.index % 2 == 1
 
-    def loss(self, evidence: Evidence, noise_variance: Tensor) -> Tensor:
-        """Nearly the absolute error of the log. Its minimum is a median, which can be no noise."""
-        wanted = (noise_variance / evidence.scale + _HARMLESS).log() - _FIRST_GUESS
-        return functional.smooth_l1_loss(self.weigh(evidence.features), wanted, beta=0.1)
+    def forward(self, state: State, problem: Problem) -> tuple[State, Problem]:
+        if not self.is_due(state):
+            return state, problem
+        picture = state.get(ImageState)
+        with torch.no_grad():
+            if picture.operator.has_noise_subspace:
+                noise = _split_residual(state, problem)[2]
+            else:
+                vector, scale = noise_features(state, problem)
+                share = (self.weigh(vector) + _FIRST_GUESS).exp() - _HARMLESS
+                # Small shares are pushed to 0, so that exact data are found to have no noise.
+                noise = scale * share.minimum(2 * share - 0.6 * _HARMLESS)
+        state = state._replace(noise_variance=noise.maximum(picture.noise_floor))
+        return remeasured(state, problem) if picture.mixes else state, problem
 
-    def evidence(self, state: State, problem: Problem) -> Evidence:
-        """Noise variances that would each explain one statistic, as logs of shares of the scale."""
-        operator, profile, noisy = problem.operator, state.memory.profile, state.noisy
-        mean, least = operator.signal_mean, state.memory.least_noise
-        x, step, left = _split_residual(state, problem)
-        levels = []
-        for picture, bands in ((step, (0, 1, 2)), (x + step, (1, 2))):
-            energies = band_energies(picture)
-            for band in bands:
-                levels += _typical_ratios(energies[band], profile.response[band], problem)
-        scale = left + levels[-4] + least
-        gain = operator.energy(least) / profile.rows
-        gain = gain / mean(profile.level_factor) if profile.levels else gain
-        levels += [left, gain * mean(noisy.variance)]
-        logs = [((level + least) / scale + 1e-3).log().clamp_max(6) / 2 for level in levels]
-        excess = [0 * least] * 4
-        if state.divergence is not None:
-            assert state.message is not None
-            alpha = state.divergence.clamp(1e-4, 0.9)
-            predicted = gain * mean(noisy.variance * alpha / (1 - alpha)) + least
-            misfit = abs2(problem.y - operator.product(state.message.value))
-            shown = operator.sum_measurements(profile.live * misfit) / profile.rows + least
-            removed = mean(abs2(noisy.value - state.denoised) / noisy.variance + alpha)
-            ratios = (shown / predicted) ** 3, shown / scale, removed**5
-            excess = [1 + 0 * least, *(ratio.log().clamp(-4, 4) for ratio in ratios)]
-        elif state.memory.feedback is not None:
-            excess[2:] = state.memory.feedback.split(1, -1)
-        traits = profile.traits.expand(*least.shape[:-1], -1)
-        return Evidence(torch.cat([*logs, *excess, traits], -1), scale)
+    def loss(self, features: NoiseFeatures, noise_variance: Tensor) -> Tensor:
+        """Nearly the absolute error of log σ². Its minimum is a median, which can be no noise."""
+        wanted = (noise_variance / features.scale + _HARMLESS).log() - _FIRST_GUESS
+        return functional.smooth_l1_loss(self.weigh(features.vector), wanted, beta=0.1)
+
+
+def noise_features(state: State, problem: Problem) -> NoiseFeatures:
+    """The noise variances that would each explain one statistic, as logarithms of their shares.
+
+    The offsets and clamps keep every feature of order one. Trained weights depend on them.
+    """
+    operator, picture, noisy = problem.operator, state.get(ImageState), state.noisy
+    mean, features, least = operator.signal_mean, picture.operator, picture.noise_floor
+    x, step, left = _split_residual(state, problem)
+    levels = []
+    for field, bands in ((step, (0, 1, 2)), (x + step, (1, 2))):
+        energies = band_energies(field)
+        for band in bands:
+            levels += _typical_ratios(energies[band], features.response[band], problem)
+    scale = left + levels[-4] + least
+    gain = operator.energy(least) / features.rows
+    gain = gain / mean(features.mean_mode.variance_factor) if features.has_strong_mean else gain
+    levels += [left, gain * mean(noisy.variance)]
+    logs = [((level + least) / scale + 1e-3).log().clamp_max(6) / 2 for level in levels]
+    excess = [0 * least, 0 * least, progress_features(state, least)]
+    if state.divergence is not None:
+        assert state.message is not None
+        alpha = state.divergence.clamp(1e-4, 0.9)
+        predicted = gain * mean(noisy.variance * alpha / (1 - alpha)) + least
+        misfit = abs2(problem.y - operator.product(state.message.value))
+        shown = operator.sum_measurements(features.live * misfit) / features.rows + least
+        removed = mean(abs2(noisy.value - state.denoised) / noisy.variance + alpha)
+        ratios = (shown / predicted) ** 3, shown / scale, removed**5
+        excess = [1 + 0 * least, *(ratio.log().clamp(-4, 4) for ratio in ratios)]
+    own = features.vector.expand(*least.shape[:-1], -1)
+    return NoiseFeatures(torch.cat([*logs, *excess, own], -1), scale)
 
 
 def _split_residual(state: State, problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
-    """x₁, the step from it that fits y, and the noise variance that would leave what is left."""
-    operator, profile, x = problem.operator, state.memory.profile, state.denoised
-    if profile.levels:
-        x = profile.level(operator, x, problem.y)
-    step, left = profile.weak_noise(problem, x, is_wary=True)
-    return x, step, left
+    """x₁, the step from it that fits y, and the noise variance that the weak modes then show."""
+    features, x = state.get(ImageState).operator, state.denoised
+    if features.has_strong_mean:
+        x = features.mean_mode.fitted(problem.operator, x, problem.y)
+    return x, *features.weak_noise(problem, x, robust=True)
 
 
 def _typical_ratios(energies: Tensor, response: Tensor, problem: Problem) -> list[Tensor]:
@@ -98,7 +119,7 @@ def _typical_ratios(energies: Tensor, response: Tensor, problem: Problem) -> lis
     weights = weights / problem.operator.per_signal(mean(weights) + 1e-30)
     ratios = energies / (response + 1e-3 * usual)
     average = mean(weights * ratios)
-    # Relative to the average, and held off zero, since a part of a picture may be saturated.
+    # A part of a picture may be saturated and show no noise, so the shares are kept above zero.
     shares = ratios / problem.operator.per_signal(average.where(average > 0, 1)) + 1e-3
     return [
         average,

@@ -10,19 +10,20 @@ from torch import Tensor, nn
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Message
 from unrolled_vamp.core.tensors import abs2, is_concrete, seeded, to_complex
+from unrolled_vamp.layers.mean_mode import MeanMode
 from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.groups import Blocks
-from unrolled_vamp.operators.iterative import IterativeOperator
+from unrolled_vamp.operators.iterative import IterativeOperator, confine
 from unrolled_vamp.operators.transforms.patterns import frequency_radius
 from unrolled_vamp.tasks.imaging.fields import curvature, laplacian, window_means
 
-TRAITS, MORE_TRAITS = 4, 5
+MIXING_FEATURES, FEATURES = 4, 9  # The mixing test gives the first of an operator's features.
 WEAK = 0.02  # A mode is weak if its s² is below this share of the mean.
 _LEAST_PER_BLOCK = 20  # Fewer measurements cannot tell a block's variance.
-_AMPLE = 0.15  # With this share of y in weak modes, they alone tell the noise level.
-_FAINT = 30  # A sample is faint up to this many noise variances.
-_WINDOW, _DRAWS = 11, 4
-_PROFILES: weakref.WeakKeyDictionary[Operator, "Profile"] = weakref.WeakKeyDictionary()
+_NOISE_SUBSPACE = 0.15  # With this share of y in weak modes, they alone tell the noise level.
+_FAINT = 30  # A sample is faint if its energy is at most this many noise variances.
+_WINDOW, _DRAWS = 11, 4  # Noise is summed over windows of this side, and averaged over draws.
+_CACHE: weakref.WeakKeyDictionary[Operator, "OperatorFeatures"] = weakref.WeakKeyDictionary()
 
 
 def picture_spectrum(like: Tensor) -> Tensor:
@@ -46,12 +47,6 @@ def draw_probes(operator: Operator, generator: torch.Generator | None) -> tuple[
     return picture, operator.check_measurements(noise)
 
 
-def confine(operator: Operator, x: Tensor) -> Tensor:
-    """x, with 0 where the operator says that it must be."""
-    support = getattr(operator, "support", None)
-    return x if support is None else torch.where(support, x, 0)
-
-
 def ridge_problem(
     operator: Operator, y: Tensor, zeros: Tensor, ridge: Tensor | float
 ) -> tuple[Message, Any, Tensor]:
@@ -71,7 +66,7 @@ def band_energies(picture: Tensor) -> Tensor:
     return torch.stack([window_means(abs2(band), _WINDOW) for band in bands])
 
 
-class Profile(nn.Module):
+class OperatorFeatures(nn.Module):
     """What a few probes show of an operator. Tensors are shaped (*operator.batch_shape, ...).
 
     VAMP needs its linear stage to turn any error e into noise that is unrelated to e, white, and
@@ -79,29 +74,28 @@ class Profile(nn.Module):
 
     Attributes:
         mixes: Whether the operator does.
-        levels: Whether it does so only for an e that went through :meth:`level`. Patterns of 0 and
-            1 see the mean too well, and that one mode would make VAMP diverge.
+        mean_mode: How it measures a constant. With ``has_strong_mean``, it mixes only once the
+            mean is taken from y, as patterns of 0 and 1 do.
         live: The entries of y that depend on x, of which there are ``rows``.
-        traits: Numbers of order one that tell operators apart.
-        picture_energy: The ‖A x‖² of a picture of unit variance.
-        weak_modes: What :meth:`split_weak` leaves of unit noise: the sum of ``weak_shares``.
-        is_ample: Whether that is enough to tell the noise level.
-        response: If it is not, the :func:`band_energies` of the picture that explains unit noise.
+        vector: Numbers of order one, by which the learned parts tell operators apart.
+        picture_energy: The ‖A x‖² of a typical picture of unit variance.
+        weak_shares: The energy that unit noise leaves in each entry of y, in the weak modes.
+        weak_modes: Their sum, which counts those modes.
+        has_noise_subspace: Whether there are enough weak modes to tell the noise level.
+        response: The :func:`band_energies` of the picture that would explain unit noise.
 
     >>> from unrolled_vamp import Mask, ScrambledDCT
-    >>> Profile(ScrambledDCT((64, 64), 0.1)).mixes, Profile(Mask(torch.eye(64))).mixes
-    (True, False)
+    >>> [OperatorFeatures(A).mixes for A in (ScrambledDCT((64, 64), 0.1), Mask(torch.eye(64)))]
+    [True, False]
     """
 
     live: Tensor
     rows: Tensor
-    traits: Tensor
+    vector: Tensor
     picture_energy: Tensor
     weak_modes: Tensor
     weak_shares: Tensor
     response: Tensor
-    flat_share: Tensor
-    level_factor: Tensor
 
     @torch.inference_mode(False)  # It may be kept for a later call that trains.
     @torch.no_grad()
@@ -120,15 +114,17 @@ class Profile(nn.Module):
         energy, rows = total(abs2(seen)), total(seen != 0).clamp_min(1).float()
         self._keep(live=seen != 0, rows=rows)
         self.sees_mean = bool((total(abs2(flat)) > 1e-6 * energy).all())
-        traits = self._try_mixing(operator, picture, flat)
+        self.mean_mode = MeanMode(operator, ones)
+        mixing = self._test_mixing(operator, picture)
 
         passed, weak_shares = self.split_weak(operator, noise, 0 * ones)
         weak_modes = total(weak_shares)
-        self.is_ample = bool((weak_modes > _AMPLE * rows).all())
-        draws = 1 if self.is_ample else _DRAWS
+        self.has_noise_subspace = bool((weak_modes > _NOISE_SUBSPACE * rows).all())
+        draws = 1 if self.has_noise_subspace else _DRAWS
         noises = (draw_probes(operator, generator)[1] for _ in range(1, draws))
         others = (band_energies(self.split_weak(operator, each, 0 * ones)[0]) for each in noises)
         gain = energy / operator.columns
+        # The scales and offsets bring each feature near 0. Trained weights depend on them.
         more = [
             (weak_modes / rows + 1e-3).log() / 3 + 1,
             (operator.signal_mean(abs2(passed)) * gain).clamp(1e-2, 1e3).log() / 3,
@@ -137,7 +133,7 @@ class Profile(nn.Module):
             (rows * (operator.equations / operator.rows / operator.columns)).clamp_max(8).log() / 2,
         ]
         self._keep(
-            traits=torch.cat([traits, *more], -1),
+            vector=torch.cat([mixing, *more], -1),
             picture_energy=energy,
             weak_modes=weak_modes,
             weak_shares=weak_shares,
@@ -148,65 +144,51 @@ class Profile(nn.Module):
         for name, tensor in tensors.items():
             self.register_buffer(name, tensor, persistent=False)
 
-    def _try_mixing(self, operator: Operator, picture: Tensor, flat: Tensor) -> Tensor:
-        """Set ``mixes`` and ``levels``, and return the traits that the probe shows."""
+    def _test_mixing(self, operator: Operator, picture: Tensor) -> Tensor:
+        """Set ``mixes`` and ``has_strong_mean``, and return the features that the test shows."""
         error = (picture + 1) * torch.where(torch.logical_or(*_patches(picture)), 0.1, 1.0)
-        is_noise, traits = _probe(operator, confine(operator, error))
-        self.mixes = self.levels = False
+        is_noise, features = _probe(operator, confine(operator, error))
+        self.mixes = self.has_strong_mean = False
         if (confine(operator, error) != error).any():
-            return traits
+            return features
         self.mixes = is_noise and bool((_pass_on(operator, torch.ones_like(error))[1] < 1.6).all())
-        gain = operator.groups.mean(operator.adjoint_product(flat).real)
-        usual = operator.per_signal(operator.energy(gain)) / operator.columns
-        self._keep(flat_share=torch.where(gain > 0.1 * usual, 1 / gain, 0))
-        excess = operator.sum_measurements(abs2(flat)) / operator.energy(flat)
-        if (excess > (8 if self.mixes else 1.6)).all():
-            white = torch.randn(operator.input_shape, generator=seeded(0, "level")).to(error)
-            error, white = (
-                self.level(operator, each, 0 * flat) for each in (error, white + 0 * error)
-            )
-            seen = operator.sum_measurements(abs2(operator.product(white)))
-            self._keep(level_factor=operator.per_signal(operator.energy(seen) / seen))
-            self.mixes = self.levels = _probe(operator, error)[0]
-        return traits
+        if self.mean_mode.is_strong(self.mixes):
+            centred = self.mean_mode.fitted(operator, error, 0 * operator.product(error))
+            self.mixes = self.has_strong_mean = _probe(operator, centred)[0]
+        return features
 
     def split_weak(self, operator: Operator, y: Tensor, zeros: Tensor) -> tuple[Tensor, Tensor]:
-        """The least picture that explains y, and each entry's energy where A hardly reaches."""
+        """The smallest picture that explains y, and each entry's energy in the weak modes."""
         step = operator.step(*ridge_problem(operator, y, zeros, WEAK))
         return step, self.live * abs2(y - operator.product(step))
 
-    def weak_noise(self, problem: Problem, x: Tensor, is_wary: bool) -> tuple[Tensor, Tensor]:
-        """The step from x that fits y, and the noise variance that would leave what is left.
+    def weak_noise(self, problem: Problem, x: Tensor, robust: bool) -> tuple[Tensor, Tensor]:
+        """The step from x that fits y, and the noise variance that the weak modes then show.
 
-        Flaws of a scan, such as wrong maps or motion, grow with the signal. If it ``is_wary``, it
-        reads a spectrum's noise from the faint samples.
+        Flaws of a scan, such as wrong maps or motion, grow with the signal. So a ``robust``
+        estimate reads a spectrum's noise from its faint samples.
         """
         operator, total = problem.operator, problem.operator.sum_measurements
         seen = operator.product(x)
         step, left = self.split_weak(operator, problem.y - seen, problem.zeros())
         noise = total(left) / self.weak_modes.clamp_min(1e-12)
-        if is_wary and operator.is_complex and self.is_ample:
+        if robust and operator.is_complex and self.has_noise_subspace:
             faint = operator.per_measurement(_FAINT * (noise + problem.noise_variance))
             weights = faint / (faint + abs2(seen))
             noise = total(weights * left) / total(weights * self.weak_shares)
         return step, noise
 
-    def level(self, operator: Operator, x: Tensor, y: Tensor) -> Tensor:
-        """x plus the constant on each variance group that fits y best, where y shows it."""
-        misfit = operator.adjoint_product(y - operator.product(x))
-        return x + operator.groups.mean(misfit) * self.flat_share
 
-
-def profile_of(operator: Operator) -> Profile:
-    """The operator's profile. It is kept as long as the operator is, unless that can be trained."""
+def features_of(operator: Operator) -> OperatorFeatures:
+    """The operator's features, cached for as long as it lives, unless it can be trained."""
     if torch.compiler.is_compiling() or operator.has_gradient or list(operator.parameters()):
-        return Profile(operator)
-    profile = _PROFILES.get(operator)
-    if profile is None or profile.traits.device != operator.device:
-        profile = Profile(operator)
-        if is_concrete(profile.traits):
-            _PROFILES[operator] = profile
-    return profile
+        return OperatorFeatures(operator)
+    features = _CACHE.get(operator)
+    if features is None or features.vector.device != operator.device:
+        features = OperatorFeatures(operator)
+        if is_concrete(features.vector):
+            _CACHE[operator] = features
+    return features
 
 
 def _pass_on(operator: Operator, error: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -219,15 +201,14 @@ def _pass_on(operator: Operator, error: Tensor) -> tuple[Tensor, Tensor, Tensor]
 
 
 def _patches(picture: Tensor) -> tuple[Tensor, Tensor]:
-    """The lower half, and stripes. The probe is faint on both."""
+    """Two regions in which the probing error is faint: the lower half, and vertical stripes."""
     rows, columns = (torch.arange(length, device=picture.device) for length in picture.shape[-2:])
     return (2 * rows >= len(rows))[:, None], columns % 10 >= 5
 
 
 def _probe(operator: Operator, error: Tensor) -> tuple[bool, Tensor]:
-    def mean(field: Tensor) -> Tensor:
-        return operator.signal_mean(field)
-
+    """Whether the linear stage turns this error into even, white noise, and how nearly."""
+    mean = operator.signal_mean
     noise, gain, complement = _pass_on(operator, error)
     noise = noise / (operator.groups.mean(abs2(noise)) + 1e-12).sqrt()
     power = mean(abs2(noise)) + 1e-12
@@ -242,10 +223,10 @@ def _probe(operator: Operator, error: Tensor) -> tuple[bool, Tensor]:
     is_noise = ((gain - 1).abs() < 0.5) & (correlation < 0.2) & (evenness > 0.6)
     if isinstance(operator.groups, Blocks):
         is_noise &= operator.rows >= _LEAST_PER_BLOCK * math.prod(operator.groups.grid)
-    traits = [
+    features = [
         mean(complement).clamp_min(0.02).log() - math.log(0.25),
         gain.clamp(0.5, 30).log() - 0.5,
         2 * correlation,
         evenness.clamp_max(1.2) - 0.5,
     ]
-    return bool(is_noise.all()), torch.cat(traits, -1)
+    return bool(is_noise.all()), torch.cat(features, -1)

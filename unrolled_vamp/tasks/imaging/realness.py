@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.tensors import abs2
-from unrolled_vamp.layers.base import State
+from unrolled_vamp.layers.solver import Solution
 from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.transforms.fourier import MaskedFourier
 from unrolled_vamp.operators.transforms.patterns import mirror
@@ -41,13 +41,12 @@ def as_real(problem: Problem) -> Problem:
     return problem._replace(operator=_TWINS[given])
 
 
-def merged(is_real: Tensor, real: State, other: State, problem: Problem) -> State:
-    """The state ``other``, with the results in ``real`` for the pictures that are."""
-    chosen, noise = problem.operator.per_signal(is_real), other.noise_variance
-    if noise is not None and real.noise_variance is not None:
-        noise = torch.where(is_real, real.noise_variance, noise)
-    return other._replace(
-        estimate=torch.where(chosen, real.estimate, other.estimate),
-        denoised=torch.where(chosen, real.denoised, other.denoised),
-        noise_variance=noise,
-    )
+def merged(is_real: Tensor, real: Solution, other: Solution) -> Solution:
+    """The solution ``other``, with the results in ``real`` for the pictures that are real."""
+    chosen, noise = other.problem.operator.per_signal(is_real), other.state.noise_variance
+    if noise is not None and real.state.noise_variance is not None:
+        noise = torch.where(is_real, real.state.noise_variance, noise)
+    ones, others = ((run.state.estimate, run.state.denoised, *run.earlier) for run in (real, other))
+    estimate, denoised, *earlier = (a.where(chosen, b) for a, b in zip(ones, others, strict=True))
+    state = other.state._replace(estimate=estimate, denoised=denoised, noise_variance=noise)
+    return other._replace(state=state, earlier=tuple(earlier))

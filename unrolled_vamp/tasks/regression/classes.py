@@ -5,19 +5,13 @@ z is (priors, L, rows), with a score for each class, or L = 1 and the log-odds f
 
 import math
 
-import torch
 from torch import Tensor
 
 from unrolled_vamp.core.denoiser import Denoiser
-from unrolled_vamp.core.messages import Correction, Estimate, Message, damp
-from unrolled_vamp.layers.base import State
-from unrolled_vamp.layers.onsager import Measured
+from unrolled_vamp.core.messages import Correction, Estimate, Message
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.likelihoods.logistic import Logistic
-from unrolled_vamp.operators.base import Problem
 from unrolled_vamp.priors.fitted import FittedSparse
-
-_DAMPING = 0.6
 
 
 def softening(variance: Tensor, scores: int) -> Tensor:
@@ -70,39 +64,15 @@ class Labels(Likelihood):
 
 
 class Candidates(Denoiser):
-    """A Bernoulli-Gaussian prior for each density and power. Classes share a support.
+    """A Bernoulli-Gaussian prior for each signal of the batch, given as side information.
 
-    Self-tuning leaves them as they are: classes that can be separated do not show that power.
+    Self-tuning leaves these priors as they are, because classes that can be separated do not show
+    how large the coefficients are.
     """
 
     is_posterior_mean = True
 
-    def __init__(self, densities: Tensor, powers: Tensor) -> None:
-        super().__init__()
-        self.prior = FittedSparse(densities, powers / densities, joint=True)
-
-    def forward(self, message: Message) -> Estimate:
-        mean, variance = self.prior.posterior(message)
+    def forward(self, message: Message, priors: FittedSparse | None = None) -> Estimate:
+        assert priors is not None
+        mean, variance = priors.posterior(message)
         return Estimate(mean, message.groups.mean(variance) / message.variance)
-
-
-class Yielding(Measured):
-    """The textbook's Onsager steps, damped the more for each prior, the more its run swings.
-
-    The row of a rare feature has far more leverage than the one variance allows for.
-    """
-
-    def to_lmmse(
-        self, new: State, old: State, linear: Correction | None, problem: Problem
-    ) -> State:
-        new = super().to_lmmse(new, old, linear, problem)
-        assert new.message and old.message and new.output and old.output
-        change = new.output.value - old.output.value
-        weight, before = old.memory or (torch.full_like(problem.power, _DAMPING), change)
-        swings = (change * before).sum((1, 2), True) < 0
-        weight = torch.where(swings, weight / 2, 1.1 * weight).clamp(0.02, _DAMPING)
-        message, output = (
-            damp(new.message, old.message, weight),
-            damp(new.output, old.output, weight),
-        )
-        return new._replace(message=message, output=output, memory=(weight, change))

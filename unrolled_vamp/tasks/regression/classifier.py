@@ -1,7 +1,7 @@
 """Logistic regression for scikit-learn, with nothing to tune."""
 
 import math
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import scipy.special
@@ -15,17 +15,20 @@ from torch import Tensor
 from unrolled_vamp.core.checks import check_size
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Message
+from unrolled_vamp.core.values import Tunable
 from unrolled_vamp.layers.base import State
+from unrolled_vamp.layers.onsager import Onsager
+from unrolled_vamp.layers.solver import iterate, take
 from unrolled_vamp.layers.tuning import BOUNDS, Tuning
 from unrolled_vamp.layers.vamp import VAMPLayer
 from unrolled_vamp.operators.base import Problem
 from unrolled_vamp.operators.multiple import MultipleVectors
-from unrolled_vamp.tasks.regression.classes import Candidates, Labels, Yielding, chances, softening
+from unrolled_vamp.priors.fitted import FittedSparse
+from unrolled_vamp.tasks.regression.classes import Candidates, Labels, chances, softening
 from unrolled_vamp.tasks.regression.table import as_design, centred, dense
-from unrolled_vamp.tasks.sparse.attempts import take
 from unrolled_vamp.tasks.sparse.design import Design
 
-_ITERATIONS = 60
+_ITERATIONS, _DAMPING = 59, 0.6
 _TRUST = 0.3  # Rows left out share their other rows, so their losses count for less than in full.
 
 
@@ -119,21 +122,39 @@ def _candidates(design: Design, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     density, deviation = y.new_tensor(priors).T[..., None, None]
     power = deviation.square() * rows / columns
     operator, labels = MultipleVectors(design.operator, scores), y.expand(len(priors), -1, -1)
-    problem = Problem(operator, labels, None, y.new_zeros(len(priors), 1), power)
-    state = State.before(Message(problem.zeros(), power, operator.groups), problem)
-    left_out, likelihood = torch.zeros_like(labels), Labels()
-    for iteration in range(1, _ITERATIONS):
-        if iteration % 10 == 0:  # Those that are far behind would get no weight.
-            kept = _weights(left_out, y) > 1e-5
-            state, problem, density, left_out = take((state, problem, density, left_out), kept)
-        prior, rule = Candidates(density, problem.power), Yielding(bounds=BOUNDS)
-        state = VAMPLayer(prior, rule=rule, likelihood=likelihood, tuning=Tuning())(state, problem)
-        assert state.output and state.tuned
-        factor, (intercepts,) = softening(state.output.variance, scores), state.tuned.likelihood
-        before, left_out = left_out, factor * (state.output.value + intercepts)
-        if (chances(left_out) - chances(before)).square().mean() < 1e-7:
-            break
+    side = FittedSparse(density, power / density, joint=True)
+    problem = Problem(operator, labels, None, y.new_zeros(len(priors), 1), power, side)
+    # The row of a rare feature has far more leverage than the one variance allows for, and makes
+    # the run oscillate. So the damping adapts.
+    rule = Onsager(Tunable(_DAMPING), BOUNDS, adaptive=True)
+    layer = VAMPLayer(Candidates(), rule=rule, likelihood=Labels(), tuning=Tuning())
+    start = State.before(Message(problem.zeros(), power, operator.groups), problem)
+    solution = iterate([layer] * _ITERATIONS, problem, lambda _: start, _Race())
+    assert solution.iterations is not None
+    state = take(solution.state, solution.iterations == solution.iterations.max())
+    factor, intercepts, left_out = _predictions(state)
     return factor * state.estimate, factor * intercepts, left_out
+
+
+def _predictions(state: State) -> tuple[Tensor, Tensor, Tensor]:
+    """The factor that softens the scores, the intercepts, and each row's scores if left out."""
+    assert state.output and state.tuned
+    (scores, variance, _), (intercepts,) = state.output, state.tuned.likelihood
+    factor = softening(variance, scores.shape[-2])
+    return factor, intercepts, factor * (scores + intercepts)
+
+
+class _Race(NamedTuple):
+    """Stops the priors that predict far worse than the best, and all once none changes."""
+
+    def update(
+        self, before: State, after: State, problem: Problem, iteration: int
+    ) -> tuple["_Race", Tensor]:
+        left_out = _predictions(after)[2]
+        last = torch.zeros_like(left_out) if before.tuned is None else _predictions(before)[2]
+        has_settled = (chances(left_out) - chances(last)).square().mean() < 1e-7
+        is_behind = _weights(left_out, problem.y[0]) <= 1e-5
+        return self, has_settled | (is_behind & (iteration % 10 == 9))
 
 
 def _loss(scores: Tensor, y: Tensor) -> Tensor:

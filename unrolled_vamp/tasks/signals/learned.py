@@ -5,33 +5,31 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from unrolled_vamp.core.checks import check_vector
+from unrolled_vamp.core.checks import check_count, check_vector
 from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.messages import Bounds, Estimate, Message, Posterior
+from unrolled_vamp.core.messages import Estimate, Message, Posterior
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.tensors import abs2
-from unrolled_vamp.core.values import Tunable
 from unrolled_vamp.denoisers.vector_mixture import VectorMixture
 from unrolled_vamp.layers.base import State
-from unrolled_vamp.layers.guided import Guided, Start
-from unrolled_vamp.layers.onsager import Measured, Rule
+from unrolled_vamp.layers.starts import SignalModel, Start
 from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.matrices.dense import Dense
 from unrolled_vamp.operators.matrices.real_dense import RealDense
 from unrolled_vamp.operators.transforms.fourier import MaskedFourier
-from unrolled_vamp.tasks.signals.aligned import Aligned
 from unrolled_vamp.tasks.signals.neural import NeuralDenoiser
 from unrolled_vamp.tasks.signals.starts import ExactStart, GaussianStart, limit_start
 
 
 @register
-class LearnedPrior(Guided):
+class LearnedPrior(SignalModel):
     """What :func:`learn_prior` gives: a ``model`` of signals of this ``length``, as a denoiser.
 
     ``VAMP(A, prior, noise_variance)`` takes its start, its damping and its depth from it.
     ``levels`` holds the least, the median and the greatest mean square of an example. A signal far
-    beyond them is taken for a louder or quieter one of the same kind.
+    beyond them is taken for a louder or quieter one of the same kind. A
+    :class:`VectorMixture` needs neither: it knows its length, and is then taken as it is.
 
     >>> from unrolled_vamp import VAMP, BernoulliGaussian, IIDGaussian
     >>> prior = LearnedPrior(BernoulliGaussian(0.1), length=200, levels=(0.05, 0.1, 0.2))
@@ -42,11 +40,13 @@ class LearnedPrior(Guided):
 
     tied = is_posterior_mean = True
 
-    def __init__(self, model: Denoiser, length: int, levels: Sequence[float]) -> None:
+    def __init__(
+        self, model: Denoiser, length: int | None = None, levels: Sequence[float] | None = None
+    ) -> None:
         super().__init__()
-        self.model, self.length = model, length
-        low, usual, high = check_vector("levels", levels, low=0).tolist()
-        self.levels = low, usual, high
+        self.model = model
+        self.length = check_count("length", length or getattr(model, "length", None))
+        self.levels = levels and tuple(check_vector("levels", levels, low=0).tolist())
         self.is_complex, self.separable = model.is_complex, model.separable
         self.is_exact = isinstance(model, VectorMixture)
         self.has_start = isinstance(model, VectorMixture | NeuralDenoiser)
@@ -73,13 +73,12 @@ class LearnedPrior(Guided):
             return RealDense(operator.matrix())
         raise InputError("This prior was learned on real signals, but the operator's are complex.")
 
-    def rule(self, damping: Tunable | None, bounds: Bounds, measure_variance: bool) -> Rule:
-        return (Aligned if self.has_start else Measured)(damping, bounds, measure_variance)
-
     def side(self, problem: Problem) -> Tensor | None:
         """How many times larger than the examples each signal is, where it is beyond them all."""
         if isinstance(self.model, NeuralDenoiser):  # It finds the level itself.
             return None
+        if not self.levels:
+            return torch.ones_like(problem.power)
         operator, (low, usual, high) = problem.operator, self.levels
         # Through the LMMSE stage, so that one strong mode of A does not speak for all.
         zeros = Message(problem.zeros(), problem.power.clamp_min(usual), operator.groups)

@@ -4,16 +4,17 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.messages import Bounds, Estimate, Message, extrinsic
-from unrolled_vamp.core.tensors import abs2, matmul, to_double
+from unrolled_vamp.core.tensors import abs2, matmul, to_complex, to_double
 from unrolled_vamp.core.values import FixedArray
 from unrolled_vamp.denoisers.vector_mixture import VectorMixture
 from unrolled_vamp.layers.base import State
-from unrolled_vamp.layers.guided import Start
+from unrolled_vamp.layers.mean_mode import MeanMode
+from unrolled_vamp.layers.onsager import AdaptiveDamping
+from unrolled_vamp.layers.starts import Start
 from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.convert import as_matrix
 from unrolled_vamp.operators.matrices.dense import factorize
 from unrolled_vamp.operators.matrices.randomness import haar_mismatch
-from unrolled_vamp.tasks.signals.aligned import Alignment
 from unrolled_vamp.tasks.signals.posterior import MeasuredMixture
 from unrolled_vamp.theory.evolution.stand_in import StandIn
 
@@ -51,21 +52,18 @@ class _Measuring(Start):
 class ExactStart(_Measuring):
     """Starts at the exact posterior mean under a Gaussian or a mixture of them."""
 
-    def forward(self, problem: Problem, finds_noise: bool) -> State:
-        (y, noise), gain, shape = (
-            self.equations(problem),
-            problem.side.reshape(-1, 1),
-            problem.zeros().shape,
-        )
+    def forward(self, problem: Problem) -> State:
+        (y, noise), gain = self.equations(problem), problem.side.reshape(-1, 1)
         y, noise = y / gain, noise / gain.square()
-        if finds_noise:
+        if not problem.noise_is_known:
             noise = self.posterior.likeliest_noise(y, torch.ones_like(noise), noise)
-        estimate = (gain * self.posterior(y, noise)[0]).reshape(shape)
+        estimate = (gain * self.posterior(y, noise)[0]).reshape(problem.zeros().shape)
         exact = Message(estimate, problem.power, problem.operator.groups)
         return State(
-            estimate,
-            exact,
-            estimate,
+            estimate=estimate,
+            noisy=exact,
+            denoised=estimate,
+            is_exact=True,
             noise_variance=self.found_noise(noise * gain.square(), problem),
         )
 
@@ -102,17 +100,17 @@ class GaussianStart(_Measuring):
         )
         _, singular_values, right = factorize(self.matrix.value)
         self.mixes = operator.isotropic or haar_mismatch(singular_values, right) is None
-        shares = abs2(matmul(gaussian.bases.value[0].to(right.device), right.T))
-        others = gaussian.length - gaussian.rank
-        rest = ((1 - shares.sum(0)) / max(others, 1)).expand(others, -1)
-        self.modes, self.overlaps = FixedArray(right), FixedArray(torch.cat([shares, rest]))
+        ones = torch.ones(operator.input_shape, device=operator.device)
+        is_complex = operator.is_complex and not operator.real_signals
+        mean_mode = MeanMode(operator, to_complex(ones) if is_complex else ones)
+        self.mean_mode = mean_mode if mean_mode.is_strong(self.mixes) else None
 
-    def forward(self, problem: Problem, finds_noise: bool) -> State:
+    def forward(self, problem: Problem) -> State:
         posterior, (y, noise) = self.posterior, self.equations(problem)
         variances, values = posterior.variances.like(y)[0], self.eigenvalues.like(y)
         energy = abs2(y - posterior.measured_means.like(y)).mean(-1, keepdim=True)
         scale = ((energy - noise).maximum(0.1 * noise) / variances.mean()).detach()
-        if finds_noise:
+        if not problem.noise_is_known:
             noise = posterior.likeliest_noise(y, scale, noise)
         linear, score = posterior(y, noise / scale)
         precision = (self.reach.like(y) / (variances + noise / scale)).sum(-1, keepdim=True)
@@ -125,10 +123,14 @@ class GaussianStart(_Measuring):
         )
         noisy, linear = Bounds().clip_variance(noisy, power), linear.reshape(shape)
         weight = torch.full_like(power, 1.0 if self.mixes else _UNMIXED_WEIGHT)
-        spectrum, still = (scale * values).reshape(shape), torch.zeros_like(noisy.value)
-        alignment = Alignment(self.modes.like(y), self.overlaps.like(y), spectrum, weight, still)
-        found = self.found_noise(noise, problem) if finds_noise else None
-        return State(linear, noisy, linear, noise_variance=found, memory=alignment)
+        state = State(
+            estimate=linear,
+            noisy=noisy,
+            denoised=linear,
+            noise_variance=None if problem.noise_is_known else self.found_noise(noise, problem),
+            parts=(AdaptiveDamping(weight, torch.zeros_like(noisy.value)),),
+        )
+        return state if self.mean_mode is None else state.keeping(self.mean_mode)
 
 
 def _matching_variance(values: Tensor, precision: Tensor) -> Tensor:
@@ -177,6 +179,5 @@ def limit_start(
     message = extrinsic(Estimate(wiener, alpha), before._replace(variance=t1))
     r = extrinsic(operator.solve(message, problem.prepared, problem.noise_variance), message).value
     variance = average((1 - gains).square() * (energies + tau1)) / (1 - alpha)
-    return State(
-        wiener, Bounds().clip_variance(Message(r, variance, operator.groups), power), wiener
-    )
+    noisy = Bounds().clip_variance(Message(r, variance, operator.groups), power)
+    return State(estimate=wiener, noisy=noisy, denoised=wiener)

@@ -1,7 +1,6 @@
 """Runs of the self-tuning layer, from the quickest to the most careful, and their errors."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,11 +10,12 @@ from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.core.values import Tunable
 from unrolled_vamp.evaluation.verdict import NOISY_SHARE, RELIABLE_NMSE
 from unrolled_vamp.layers.base import State
-from unrolled_vamp.layers.onsager import Measured
+from unrolled_vamp.layers.onsager import Onsager
+from unrolled_vamp.layers.solver import Step, iterate, take
 from unrolled_vamp.layers.tuning import BOUNDS, Tuning
 from unrolled_vamp.layers.vamp import VAMPLayer
 from unrolled_vamp.likelihoods.base import Likelihood
-from unrolled_vamp.networks.health import Health, Run, health
+from unrolled_vamp.networks.health import Health, health
 from unrolled_vamp.operators.base import Problem
 from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.priors.bernoulli_gaussian import BernoulliGaussian
@@ -38,9 +38,6 @@ _UNSETTLED = 2.5
 # A run has stalled if, this far from the signal, t₁ keeps within a tenth for so many full steps.
 _FAR_NMSE, _PATIENCE = 0.2, 8
 
-Rows = TypeVar("Rows")
-Step = Callable[[Any, Problem], State]
-
 
 class Attempt(NamedTuple):
     """One way to run. ``density`` and ``ceiling`` are the first and most non-zeros per rank."""
@@ -60,7 +57,7 @@ class Attempt(NamedTuple):
             weights = [1 - 2 * density, density, density / 2, density / 2]
             prior = GaussianMixture(weights, [0, 0, 0.7, -0.7], [0, 0.02, 0.5, 0.5])
         rule, tuning = (
-            Measured(Tunable(self.damping), BOUNDS),
+            Onsager(Tunable(self.damping), BOUNDS),
             Tuning(self.noise_share, self.ceiling),
         )
         layer = VAMPLayer(prior, rule=rule, likelihood=likelihood, tuning=tuning)
@@ -120,29 +117,6 @@ class Outcome(NamedTuple):
         return Health(self.diverged, self.oscillates, self.misfits)
 
 
-def _like(tree: tuple[Any, ...], fields: Iterable[Any]) -> Any:
-    return getattr(tree, "_make", tuple)(fields)
-
-
-def take(tree: Rows, rows: Tensor) -> Rows:
-    """The given signals of every tensor in nested named tuples."""
-    if isinstance(tree, Tensor):
-        return tree[rows]  # type: ignore[return-value]
-    if isinstance(tree, tuple):
-        return _like(tree, (take(field, rows) for field in tree))
-    return tree
-
-
-def join(trees: list[Rows]) -> Rows:
-    """The signals of several such trees, one after another."""
-    first: Any = trees[0]
-    if isinstance(first, Tensor):
-        return torch.cat(trees)  # type: ignore[return-value,arg-type]
-    if isinstance(first, tuple):
-        return _like(first, (join(list(fields)) for fields in zip(*trees, strict=True)))
-    return first
-
-
 def solve(
     design: Design,
     steps: dict[Attempt, Step],
@@ -178,61 +152,54 @@ def solve(
     return best
 
 
-def iterate(layer: Step, problem: Problem, attempt: Attempt) -> "_Stop":
-    """Run each signal until it comes to rest or blows up, and count its iterations."""
-    power, limit = problem.power, attempt.iterations
-    state: Any = State.before(Message(problem.zeros(), power), problem)
-    rows = torch.arange(len(power), device=power.device)
-    finished, before = [], state
-    anchor, since = power.squeeze(1), torch.zeros_like(rows)
-    for iteration in range(1, limit + 1):
-        earlier = before.estimate, state.estimate
-        before, state = state, layer(state, problem)
+class _AtRest(NamedTuple):
+    """The stop of an attempt: a signal has converged once it has come to rest, or has stalled."""
+
+    damping: float
+    anchor: Tensor
+    """The t₁ near which each signal has stayed."""
+    since: Tensor
+    """The iteration since which it has stayed there."""
+
+    def update(
+        self, before: State, after: State, problem: Problem, iteration: int
+    ) -> tuple["_AtRest", Tensor]:
+        assert after.divergence is not None
         change, energy = (
-            abs2(x).mean(1) for x in (state.estimate - before.estimate, state.estimate)
+            abs2(x).mean(1) for x in (after.estimate - before.estimate, after.estimate)
         )
+        level = after.noisy.variance.squeeze(1)
         # A precise estimate must settle to well within its own error.
-        error = (state.divergence * state.noisy.variance).squeeze(1)
-        enough = (1e-3 * error).clamp(energy * (resolution(power.dtype) / 4), energy * TOLERANCE**2)
-        settled = (state.noisy.variance > 0.95 * before.noisy.variance).squeeze(1)
-        converged = settled & (change <= enough)
-        if (is_poor := error > 2 * RELIABLE_NMSE * energy).any():
-            level = state.noisy.variance.squeeze(1)
-            is_near = is_poor & ((level - anchor).abs() < 0.1 * anchor)
-            anchor, since = anchor.where(is_near, level), since.where(is_near, iteration)
-            is_still = is_near & (change <= 1e-6 * error)
-            has_stalled = since <= iteration - _PATIENCE / attempt.damping
-            converged |= is_still | has_stalled & (error > _FAR_NMSE * energy)
-        done = converged | ~energy.isfinite() | (iteration == limit)
-        if done.any() or not len(rows):
-            stopped, going = done.nonzero().squeeze(1), (~done).nonzero().squeeze(1)
-            counts = torch.full_like(rows, iteration)
-            finished.append(take(_Stop(rows, state, earlier, counts, converged), stopped))
-            if not len(going):
-                break
-            rows, state, problem = rows[going], take(state, going), take(problem, going)
-            before = before._replace(estimate=before.estimate[going])
-            anchor, since = anchor[going], since[going]
-    stops = join(finished)
-    return take(stops, stops.rows.argsort())
+        error = after.divergence.squeeze(1) * level
+        enough = (1e-3 * error).clamp(energy * (resolution(level.dtype) / 4), energy * TOLERANCE**2)
+        converged = (level > 0.95 * before.noisy.variance.squeeze(1)) & (change <= enough)
+        is_poor = error > 2 * RELIABLE_NMSE * energy
+        if not is_poor.any():
+            return self, converged
+        is_near = is_poor & ((level - self.anchor).abs() < 0.1 * self.anchor)
+        anchor, since = self.anchor.where(is_near, level), self.since.where(is_near, iteration)
+        is_still = is_near & (change <= 1e-6 * error)
+        has_stalled = (since <= iteration - _PATIENCE / self.damping) & (error > _FAR_NMSE * energy)
+        return self._replace(anchor=anchor, since=since), converged | is_still | has_stalled
 
 
-class _Stop(NamedTuple):
-    rows: Tensor
-    state: State
-    earlier: tuple[Tensor, Tensor]
-    iterations: Tensor
-    converged: Tensor
+def _from_zero(problem: Problem) -> State:
+    return State.before(Message(problem.zeros(), problem.power), problem)
 
 
 def run(
     attempt: Attempt, layer: Step, design: Design, problem: Problem, likelihood: Likelihood | None
 ) -> Outcome:
     """Make one attempt, and check what it says of its own error."""
-    _, state, earlier, iterations, converged = iterate(layer, problem, attempt)
+    power = problem.power.squeeze(1)
+    stop = _AtRest(attempt.damping, power, torch.zeros_like(power, dtype=torch.long))
+    problem = problem._replace(noise_is_known=False)
+    solution = iterate([layer] * attempt.iterations, problem, _from_zero, stop)
+    _, state, _, iterations, converged = solution
+    assert iterations is not None and converged is not None
     assert state.tuned is not None and state.noise_variance is not None
     noise = state.noise_variance
-    checked = health(Run(problem._replace(noise_variance=noise), state, earlier), likelihood)
+    checked = health(solution._replace(problem=problem._replace(noise_variance=noise)), likelihood)
     own, active = (
         state.tuned.prior.posterior(state.noisy).variance,
         state.tuned.prior.inclusion(state.noisy),

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
@@ -14,13 +15,14 @@ from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.tensors import TensorLike, as_tensor, is_concrete, to_complex, to_precision
 from unrolled_vamp.core.values import twin
 from unrolled_vamp.layers.base import State
+from unrolled_vamp.layers.solver import Readout, Solution, iterate
 from unrolled_vamp.layers.vamp import VAMPLayer
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.operators.base import Problem
 from unrolled_vamp.tasks.wireless.channel import Channel
 from unrolled_vamp.tasks.wireless.constellations import Constellation
-from unrolled_vamp.tasks.wireless.cooled import Alphabet, Cooled, Memory, Role
-from unrolled_vamp.tasks.wireless.readout import Readout, View
+from unrolled_vamp.tasks.wireless.readout import BitReadout, View
+from unrolled_vamp.tasks.wireless.tempered import Alphabet, Role, TemperedEP
 
 MAX_DEPTH = 1000
 
@@ -30,9 +32,9 @@ class Detector(Network):
     """Detects the symbols x in y = H x + w, with a new H at every call. :func:`detect` runs it.
 
     ``net(y, H, noise_variance)`` is the symbols' posterior mean and ``net.llr`` gives the bits'
-    log-likelihood ratios; both are differentiable. The layers (see :class:`Cooled`) cool from
-    a high temperature to 1. One layer alone is the LMMSE detector. A :class:`Readout`
-    forms the LLRs from three of the layers.
+    log-likelihood ratios; both are differentiable. Each layer (see :class:`TemperedEP`) lowers
+    the denoiser's temperature, down to 1. One layer alone is the LMMSE detector. A
+    :class:`BitReadout` forms the LLRs from three of the layers.
 
     Args:
         constellation: the symbols' alphabet.
@@ -71,9 +73,9 @@ class Detector(Network):
             heat = (depth - number) / max(depth - 1, 1)
             # The last layers go unadvised, so that the variances behind the LLRs are true ones.
             width = hidden if number <= depth - 3 else 0
-            rule = Cooled(own, heat, role if reuse else "always", width)
+            rule = TemperedEP(own, heat, role if reuse else "always", width)
             self.stack([VAMPLayer(own, rule=rule)])
-        self.readout = Readout(self.readout_hidden)
+        self.readout = BitReadout(self.readout_hidden)
         self.requires_grad_(self.learn)
 
     @property
@@ -136,7 +138,7 @@ class Detector(Network):
                 is_told, variance
             )
         first = Message(zeros + mean, variance.expand(zeros.shape), problem.operator.groups)
-        return State(first.value, first, first.value, None, first, memory=Memory())
+        return State(estimate=first.value, noisy=first, denoised=first.value, message=first)
 
     def llr(
         self,
@@ -150,18 +152,19 @@ class Detector(Network):
         return llr if prior_llr is None else llr + as_tensor(prior_llr).to(llr)
 
     def extrinsic(self, problem: Problem) -> Tensor:
-        """The LLRs without each bit's own a-priori one, for a problem from :meth:`measure`."""
-        points, state = self.constellation, self.first_state(problem)
-        numbers, views = (1, max(self.depth // 3, 1), self.depth), {}
-        with torch.autocast(problem.y.device.type, enabled=False):
-            for number, new in enumerate(self.states_from(state, problem), start=1):
-                if self.depth == 1:
-                    return points.llr(new.noisy, problem.side)
-                if number in numbers:
-                    assert state.message is not None
-                    views[number] = View.of(state.message, new, problem, points)
-                state = new
-            return self.readout([views[number] for number in numbers], problem, points)
+        """The LLRs without each bit's own a-priori one, for a problem from ``make_problem``."""
+        readout = Readout(self._read_llrs, (0, max(self.depth // 3 - 1, 0), self.depth - 1))
+        layers = self._steps(list(self.layers))
+        return iterate(layers, problem, self.first_state, readout=readout).state.estimate
+
+    def _read_llrs(self, solution: Solution, states: Sequence[State]) -> Solution:
+        """The solution with LLRs as its estimate, from the first, an early and the last layer."""
+        problem, state, points = solution.problem, solution.state, self.constellation
+        if self.depth == 1:
+            llr = points.llr(state.noisy, problem.side)
+        else:
+            llr = self.readout([View.of(each, problem, points) for each in states], problem, points)
+        return solution._replace(state=state._replace(estimate=llr))
 
 
 def check_constellation(constellation: Any) -> Constellation:

@@ -7,13 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from unrolled_vamp.core.messages import Message
 from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.operators.base import Problem
 from unrolled_vamp.tasks.wireless.bits import bit_llrs, log_add, log_sum
 from unrolled_vamp.tasks.wireless.constellations import Constellation
-from unrolled_vamp.tasks.wireless.cooled import dense, misfit
+from unrolled_vamp.tasks.wireless.tempered import TemperedState, dense, misfit
 
 # Fitted to the bits' cross-entropy on random systems from 2×2 to 64×32, erring towards doubt.
 _LOG_ODDS = (-3.5, -1.4)  # of the first and of the early layer, at the last one's evidence
@@ -39,9 +38,9 @@ class View(NamedTuple):
     """log p(y, x) of the likeliest symbols, up to the same constant: a floor under log p(y)."""
 
     @classmethod
-    def of(cls, before: Message, state: State, problem: Problem, points: Constellation) -> "View":
-        """The view of the layer that took (r₂, t₂) = ``before`` to this state."""
-        linear, factorization, _ = state.memory
+    def of(cls, state: State, problem: Problem, points: Constellation) -> "View":
+        """The view of the layer that left this state."""
+        before, linear, factorization, _ = state.get(TemperedState)
         (r1, t1, _), (r2, t2, _), side = linear, before, problem.side
         rows = problem.operator.rows * (1.0 if problem.y.is_complex() else 0.5)
         levels, scores = points.scores(linear)
@@ -66,7 +65,7 @@ class View(NamedTuple):
         return cls(llr, state.estimate / unit, scatter, t1 / unit**2, evidence, decided)
 
 
-class Readout(nn.Module):
+class BitReadout(nn.Module):
     """Mixes the bit probabilities of the first layer, an early one and the last.
 
         P(bit) = Σₖ wₖ Pₖ(bit);    LLR = log P(0) / P(1), divided by a temperature T ≥ 1

@@ -4,14 +4,15 @@ import functools
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.messages import Message
 from unrolled_vamp.core.tensors import abs2, seeded
 from unrolled_vamp.core.values import twin
 from unrolled_vamp.layers.base import Layer
-from unrolled_vamp.layers.guided import Guided
+from unrolled_vamp.layers.solver import each_layer
+from unrolled_vamp.layers.starts import SignalModel
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.likelihoods.spectral_start import ITERATIONS
 from unrolled_vamp.networks.base import Network
@@ -76,20 +77,19 @@ def evolve(
         )
     # On a fresh matrix, AMP needs no Onsager term.
     changes = {} if remembers or net.solves else {"corrected": False}
-    layers = nn.ModuleList(_in_the_limit(layer, limit, changes) for layer in net.layers)
-    runner, denoiser = twin(net, layers=layers, activation_checkpointing=False), net.denoiser
-    if start is None and isinstance(denoiser, Guided) and denoiser.has_start:
+    (layers, begin, readout), denoiser = net.solver_for(problem, start), net.denoiser
+    if start is None and isinstance(denoiser, SignalModel) and denoiser.has_start:
         noise = split(matrix.right.directions, signals.space.flat(signals.gaussian()))[2]
         first = denoiser.limit_start(problem, x, signals.space.shaped(noise), truth.noise_variance)
-        states = runner.states_from(first, problem)
-    elif start is None and net.likelihood and net.likelihood.needs_start:
-        # The start finds its own overlap on the stand-in, and takes its phase from x.
-        first = net.start(problem)._replace(output=net.likelihood.start(problem, x))
-        states = runner.states_from(first, problem)
     else:
-        first, states = net.start(problem, start), runner.states(problem, start)
+        first = begin(problem)
+    if start is None and net.likelihood and net.likelihood.needs_start:
+        # The start finds its own overlap on the stand-in, and takes its phase from x.
+        first = first._replace(output=net.likelihood.start(problem, x))
+    steps = [twin(each, denoise=functools.partial(limit, each), **changes) for each in layers]
+    states = (run.state for run in each_layer(steps, problem, lambda _: first, readout=readout))
     rows, direct, kept, linear = [], [], [], first.message
-    for layer, state in zip(net.layers, states, strict=True):
+    for layer, state in zip(layers, states, strict=True):
         mse, errors, mismatch = limit.steps.pop()
         is_direct = state.estimate is state.denoised
         if not is_direct:
@@ -132,14 +132,4 @@ def _pose(
         y = z + noise**0.5 * next(matrix.axes)
     else:
         y = truth.likelihood.sample(z, seeded(0, "state evolution"), noise)
-    return net.checked_problem(y, operator, noise if net.noise_variance is None else None)
-
-
-def _in_the_limit(layer: nn.Module, limit: Limit, changes: dict[str, bool]) -> nn.Module:
-    inner = {
-        name: _in_the_limit(part, limit, changes)
-        for name, part in layer.named_children()
-        if isinstance(part, Layer)
-    }
-    assert isinstance(layer, Layer)
-    return twin(layer, denoise=functools.partial(limit, layer), **inner, **changes)
+    return net._problem(y, operator, noise if net.noise_variance is None else None)

@@ -57,7 +57,7 @@ class Recipe(Section):
         if set(self.model) == {"checkpoint"}:
             network = load(str(self.model["checkpoint"]))
             if not any(weight.requires_grad for weight in network.parameters()):
-                network.layers.requires_grad_()
+                network.requires_grad_()
             return network
         try:
             with torch.random.fork_rng(devices=[]):

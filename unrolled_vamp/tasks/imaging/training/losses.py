@@ -8,20 +8,23 @@ import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
+from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Groups, Message
 from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.evaluation.assessment import assess
 from unrolled_vamp.networks.base import Network
-from unrolled_vamp.tasks.imaging.error_map import Signs, read_signs
-from unrolled_vamp.tasks.imaging.layer import ImageLayer
-from unrolled_vamp.tasks.imaging.noise import Evidence
+from unrolled_vamp.tasks.imaging.error_map import error_features
+from unrolled_vamp.tasks.imaging.network import ImageNetwork
+from unrolled_vamp.tasks.imaging.noise import PictureNoiseFinder, noise_features
+from unrolled_vamp.tasks.imaging.start import ImageState
 from unrolled_vamp.tasks.imaging.unet import UNetDenoiser
 from unrolled_vamp.training.data import Batch, Data
 from unrolled_vamp.training.losses import Loss
 
-_FLOOR = 1e-5  # An error of 50 dB, beyond which flat patches would dominate a loss in dB.
-_LEAST_RATIO = 1e-4  # Of v to t. Otherwise one missed edge in a flat patch would swamp a batch.
+_FLOOR = 1e-5  # Without this floor of 50 dB, flat patches would dominate a loss in dB.
+# Without this floor on v/t, one missed edge in a flat patch would swamp a batch.
+_LEAST_RATIO = 1e-4
 
 
 def _log_error(estimate: Tensor, x: Tensor, floor: Tensor | float = _FLOOR) -> Tensor:
@@ -77,31 +80,22 @@ class PictureAdvice(PictureLoss):
 
     kind = "picture-advice"
 
-    @torch.no_grad()
-    def observe(self, network: Network, batch: Batch) -> tuple[list[Evidence], Signs, Tensor]:
-        """What the two parts see of one run, and that run's squared errors."""
-        layers = [layer for layer in network.layers if isinstance(layer, ImageLayer)]
-        if not layers or (finder := layers[0].noise_finder) is None:
-            raise InputError("This loss needs an ImageNetwork with advised=True.")
-        problem = network.make_problem(batch.y, batch.operator)
-        with self._precision(network):
-            runs = list(network.runs(problem))
-            last = runs[-1]
-            signs = read_signs(last, layers[-1].denoiser.posterior(last.state.noisy).variance)
-        evidence = [
-            finder.evidence(run.state, problem)
-            for run, layer in zip(runs, layers[1:], strict=False)
-            if layer.finds_noise(run.state, problem) and not run.state.memory.profile.is_ample
-        ]
-        return evidence, signs, abs2(last.state.estimate - batch.x)
-
     def __call__(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
-        evidence, signs, errors = self.observe(network, batch)
-        last, noise = network.layers[-1], batch.noise_variance
-        assert isinstance(last, ImageLayer) and last.error_map and last.noise_finder
-        assert isinstance(noise, Tensor)
-        misses = [last.noise_finder.loss(each, noise[:, None]) for each in evidence]
-        return last.error_map.loss(signs, errors) + sum(misses) / max(len(misses), 1)
+        if not isinstance(network, ImageNetwork) or network.error_map is None:
+            raise InputError("This loss needs an ImageNetwork with learned_schedule=True.")
+        problem, noise = network.make_problem(batch.y, batch.operator), batch.noise_variance
+        with torch.no_grad(), self._precision(network):
+            runs, last = list(network.runs(problem)), network.layers[-1].get_submodule("denoiser")
+            assert isinstance(last, Denoiser) and isinstance(noise, Tensor)
+            features = error_features(runs[-1], last.posterior(runs[-1].state.noisy).variance)
+        misses = []
+        for run, layer in zip(runs, network.layers[1:], strict=False):
+            finder, operator = layer.noise_finder, run.state.get(ImageState).operator
+            assert isinstance(finder, PictureNoiseFinder)
+            if finder.is_due(run.state) and not operator.has_noise_subspace:
+                misses.append(finder.loss(noise_features(run.state, problem), noise[:, None]))
+        errors = abs2(runs[-1].state.estimate - batch.x)
+        return network.error_map.loss(features, errors) + sum(misses) / max(len(misses), 1)
 
     def errors(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
         checked = assess(network, batch.y, batch.operator)

@@ -1,4 +1,4 @@
-"""A picture denoiser that sees its input mirrored or turned."""
+"""A picture denoiser that sees its input mirrored or rotated."""
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ _SYMMETRIES = [
 ]
 
 
-class Turned(ProbedDenoiser):
+class Rotated(ProbedDenoiser):
     """T⁻¹ g(T r), for the ``index``-th of the square's eight symmetries T. It shares g's weights.
 
     A CNN errs differently in each orientation, so layers that take turns can average that away.
@@ -64,8 +64,8 @@ class Turned(ProbedDenoiser):
         return bool(getattr(self.upright, "variance_output", False))
 
 
-class Paired(Turned):
-    """The mean with a second view, half a turn and one pixel away. For a g with a variance."""
+class SelfEnsemble(Rotated):
+    """The mean of two views, half a turn and one pixel apart. g must give its own variance."""
 
     def posterior(self, message: Message) -> Posterior:
         r, variance, groups = message

@@ -11,14 +11,9 @@ from unrolled_vamp.tasks.imaging.fields import curvature
 from unrolled_vamp.tasks.imaging.operators.blur import check_centred
 
 
-def refuse_mistakes(operator: Operator, y: Tensor) -> None:
-    """Raise an ``InputError`` that names the mistake. y is read only if no GPU must wait."""
+def check_measurements(operator: Operator, y: Tensor) -> None:
+    """Raise an ``InputError`` that names the mistake. On a GPU, y is not read and not checked."""
     shape = operator.input_shape
-    if len(shape) == 3 and shape[-1] in (3, 4) and min(shape[:2]) > 4:
-        raise InputError(
-            f"The operator's pictures are shaped {shape}, with the colour channels last. Give it "
-            f"the shape {shape[:2]}, and move the channels before the rows, as a batch."
-        )
     if len(shape) != 2 or not is_eager_on_cpu(y):
         return
     if isinstance(operator, MaskedFourier):
@@ -43,7 +38,7 @@ def _refuse_centred_spectra(operator: MaskedFourier, y: Tensor) -> None:
 
 
 def _refuse_seams(taps: Tensor, y: Tensor) -> None:
-    """A circular blur smooths the step from the last column to the first like any other."""
+    """Refuse a y that jumps across its border, which a circular blur would have smoothed."""
     if y.shape[-1] < 16:
         return
     # How much more a blurred step bends where it bends most than it does everywhere else.

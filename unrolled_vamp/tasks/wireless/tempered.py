@@ -34,12 +34,16 @@ class Alphabet(NamedTuple):
         return cls(points.spacing, points.energy, points.bits_per_symbol)
 
 
-class Memory(NamedTuple):
-    """The untempered (r₁, t₁), the factorization behind it, and whether that still fits t₂."""
+class TemperedState(NamedTuple):
+    """What a layer of :class:`TemperedEP` leaves for the next one, and for the readout."""
 
-    linear: Message | None = None
-    factorization: Factorization | None = None
-    is_kept: bool = False
+    prior: Message
+    """(r₂, t₂), as the LMMSE stage got it."""
+    cavity: Message
+    """(r₁, t₁), before the temperature is applied."""
+    factorization: Factorization
+    is_reusable: bool
+    """Whether t₂ was kept, so that the factorization serves the next layer too."""
 
 
 def misfit(estimate: Tensor, problem: Problem) -> Tensor:
@@ -93,7 +97,7 @@ class Adviser(nn.Module):
         return 3 * torch.tanh(advice / 3)
 
 
-class Cooled(Rule):
+class TemperedEP(Rule):
     """The Onsager rule for a variance for each symbol, tempered and damped for small systems.
 
         (r₁, t₁) = extrinsic(LMMSE(r₂, t₂));    x₁, v₁ = the posterior moments given (r₁, T t₁)
@@ -121,11 +125,13 @@ class Cooled(Rule):
     def plan(self, state: State, problem: Problem) -> tuple[State, Problem]:
         channel, prepared = problem.operator, problem.prepared
         assert isinstance(channel, Channel) and state.message is not None
-        linear, factorization, is_kept = state.memory
-        if not is_kept:
+        last = state.find(TemperedState)
+        if last is not None and last.is_reusable:
+            factorization = last.factorization
+        else:
             # A decoder may be sure of a symbol at the start. Later, t₂ is bounded.
             factorization = channel.factorize(
-                state.message.variance, prepared, problem.noise_variance, sure=linear is None
+                state.message.variance, prepared, problem.noise_variance, sure=last is None
             )
         return state, problem._replace(prepared=prepared._replace(factorization=factorization))
 
@@ -133,10 +139,11 @@ class Cooled(Rule):
         # Not learned: gradients miss the rare failures that heat prevents, and would cool it.
         return 1 + self.heat * min(problem.operator.columns / problem.operator.rows, 1)
 
-    def to_denoiser(self, linear: Correction, state: State, problem: Problem) -> Message:
+    def to_denoiser(self, linear: Correction, state: State, problem: Problem) -> State:
         assert state.message is not None
         noisy = extrinsic(linear, state.message)
-        return noisy._replace(variance=noisy.variance * self._temperature(problem))
+        tempered = noisy._replace(variance=noisy.variance * self._temperature(problem))
+        return state._replace(noisy=tempered)
 
     def to_lmmse(
         self, new: State, old: State, linear: Correction | None, problem: Problem
@@ -156,20 +163,25 @@ class Cooled(Rule):
             odds = odds * bolder
         weight = odds / (1 + odds)
         damped = torch.lerp(before.value + linear.step, new.denoised, weight.to(new.denoised.dtype))
-        memory = Memory(noisy, problem.prepared.factorization, role == "keep")
+        new = new.keeping(
+            TemperedState(before, noisy, problem.prepared.factorization, role == "keep")
+        )
         if role == "keep":
             # The Onsager step at the α for which t₂ stays what it is.
             value = damped + before.variance / noisy.variance * (damped - noisy.value)
-            return new._replace(message=before._replace(value=value), memory=memory)
+            return new._replace(message=before._replace(value=value))
+        assert new.divergence is not None
         alpha = torch.lerp(linear.complement, new.divergence * (doubt * temperature), weight)
         message = extrinsic(Estimate(damped, alpha.clamp(max=_MAX_DIVERGENCE)), noisy)
         energy = self.alphabet.energy
         bounded = message.variance.clamp(min=_MIN_VARIANCE * noisy.variance.clamp(max=energy))
         message = message._replace(variance=bounded.clamp(max=energy / _MIN_VARIANCE))
-        return new._replace(message=message, memory=memory)
+        return new._replace(message=message)
 
     def outside_theory(self) -> str:
-        return "a detector is cooled for few antennas; predicted_error_rate gives the limit of many"
+        return (
+            "a detector is tempered for few antennas; predicted_error_rate gives the limit of many"
+        )
 
     def extra_repr(self) -> str:
         return f"heat={self.heat:g}, role={self.role}"
