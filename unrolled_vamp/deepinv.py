@@ -34,6 +34,7 @@ def physics_operator(physics: Any, y: Tensor, **options: Any) -> MatrixFree:
 class Reconstructor(nn.Module):
     """A network as ``model(y, physics)``, for deepinv's ``Trainer`` and ``test``.
 
+    It is named after deepinv's base class, and is unrelated to `unrolled_vamp.Reconstructor`.
     Each signal's noise variance is the mean over its measurements, under the physics' noise model.
     Where that model does not fix the level, the network is called without one.
     """
@@ -43,7 +44,7 @@ class Reconstructor(nn.Module):
         self.network, self.options = network, options
 
     def forward(self, y: Tensor, physics: Any, **_: Any) -> Tensor:
-        # A Trainer changes the physics in place between batches, so nothing about it is kept.
+        # A Trainer changes the physics in place between batches, so the operator is built anew.
         operator = physics_operator(physics, y, **self.options)
         unbiased, variances = _as_additive_noise(physics.noise_model, y)
         if variances is None:

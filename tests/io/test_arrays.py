@@ -14,8 +14,7 @@ import scipy.sparse
 import torch
 
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.io.arrays import binary as arrays_binary
-from unrolled_vamp.io.arrays import read_array, read_matrix, read_signals, write_array
+from unrolled_vamp.io.arrays import read_array, read_matrix, read_signals, variables, write_array
 
 MATRIX = np.random.default_rng(0).standard_normal((3, 5)) * (np.arange(15).reshape(3, 5) % 4 > 0)
 COMPLEX = MATRIX[:2] + 1j * MATRIX[1:]
@@ -181,7 +180,7 @@ def test_small_files_that_declare_huge_arrays_are_refused_with_the_limit(tmp_pat
 
 
 def test_a_large_npy_is_mapped_and_never_changed(tmp_path, monkeypatch):
-    monkeypatch.setattr(arrays_binary, "MAP_ABOVE_BYTES", 8)
+    monkeypatch.setattr(variables, "MAP_ABOVE_BYTES", 8)
     np.save(tmp_path / "a.npy", MATRIX)
     read = read_array(tmp_path / "a.npy")
     assert isinstance(read.base, np.memmap)

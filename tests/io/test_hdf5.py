@@ -10,7 +10,7 @@ import pytest
 
 from unrolled_vamp import InputError
 from unrolled_vamp.io import arrays
-from unrolled_vamp.io.arrays import find_array, hdf5, read_array
+from unrolled_vamp.io.arrays import find_array, hdf5, read_array, variables
 
 VALUES = np.arange(24.0).reshape(2, 3, 4)
 
@@ -49,7 +49,8 @@ def test_a_dataset_is_one_array_under_all_of_its_names(name):
 
 @pytest.mark.parametrize("map_above", [0, 2**20])
 def test_links_to_other_files_are_followed(map_above, monkeypatch):
-    monkeypatch.setattr(hdf5, "MAP_ABOVE_BYTES", map_above)
+    for module in (hdf5, variables):
+        monkeypatch.setattr(module, "MAP_ABOVE_BYTES", map_above)
     write("data/part.h5", {"group/y": VALUES, "group/back": h5py.ExternalLink("master.h5", "/")})
     links = {
         "y": h5py.ExternalLink("part.h5", "group/y"),

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from unrolled_vamp import InputError
-from unrolled_vamp.io.arrays import bart, find_array, hdf5, read_array, variables, write_array
+from unrolled_vamp.io.arrays import find_array, hdf5, read_array, variables, write_array
 
 ARRAY = (np.arange(24).reshape(2, 1, 3, 4) * (1 - 2j)).astype(np.complex64)
 
@@ -23,7 +23,7 @@ def folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["k.cfl", "k.hdr", "k"])
 @pytest.mark.parametrize("is_large", [False, True])
 def test_a_pair_is_in_column_order_under_any_of_its_names(name, is_large, tmp_path, monkeypatch):
-    monkeypatch.setattr(bart, "MAP_ABOVE_BYTES", 0 if is_large else 2**20)
+    monkeypatch.setattr(variables, "MAP_ABOVE_BYTES", 0 if is_large else 2**20)
     (tmp_path / "k.hdr").write_bytes(b"# Dimensions\r\n2 1 3 4 1 1 \r\n# Command\r\nones 4\r\n")
     (tmp_path / "k.cfl").write_bytes(ARRAY.tobytes("F"))
     np.testing.assert_array_equal(read_array(name), ARRAY, strict=True)
@@ -96,7 +96,8 @@ def test_datasets_are_found_by_path_and_by_their_usual_names():
 
 
 def test_a_plain_dataset_may_be_larger_than_the_limit(monkeypatch):
-    monkeypatch.setattr(hdf5, "MAP_ABOVE_BYTES", 0)
+    for module in (hdf5, variables):
+        monkeypatch.setattr(module, "MAP_ABOVE_BYTES", 0)
     monkeypatch.setattr(variables, "MAX_ENTRIES", 10)
     with h5py.File("scan.h5", "w", userblock_size=512) as file:
         file["plain"] = ARRAY

@@ -9,7 +9,10 @@ import torch
 Step = TypeVar("Step", bound=Callable[..., Any])
 
 BREAK_EVEN = 1e10
-"""Entries times layers. Compiling takes about 30 s and saves about 3 ns on each."""
+"""The signal entries times layers from which a step is compiled.
+
+Compiling takes about 30 s, and saves about 3 ns for each entry in each layer.
+"""
 
 
 class _Compiled:
@@ -23,7 +26,7 @@ class _Compiled:
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         try:
             return self.current(*arguments, **options)
-        except RuntimeError:  # No compiler, no Triton, an old GPU: they share no other class.
+        except RuntimeError:  # This is all that a missing compiler and too old a GPU both raise.
             if self.current is self.eager:
                 raise
         result = self.eager(*arguments, **options)  # If the step itself is at fault, this raises.

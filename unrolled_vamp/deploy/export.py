@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Message
 from unrolled_vamp.core.tensors import abs2, seeded
-from unrolled_vamp.io.atomic import atomic_write, check_unused
+from unrolled_vamp.io.atomic import atomic_write, check_destination, check_unused
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.priors.base import Prior
@@ -25,18 +25,23 @@ from unrolled_vamp.priors.base import Prior
 Program = Callable[[Tensor], Tensor]
 
 _AGREEMENT_DB = -60
+"""The program's median relative error against the network must be below this."""
 
 
-def _write_pt2(module: nn.Module, example: Tensor, path: Path) -> Program:
-    torch.export.save(_traced(module, example), path)
-    return torch.export.load(path).module()
-
-
-def _write_onnx(module: nn.Module, example: Tensor, path: Path) -> Program:
+def _write(module: nn.Module, example: Tensor, path: Path) -> Program:
+    """Write the module in the format of the path's suffix, and load it back as a user would."""
+    traced = torch.export.export(
+        module, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
+    )
+    if path.suffix.lower() == ".pt2":
+        # Through memory, because torch reports a full disk as an obscure RuntimeError.
+        torch.export.save(traced, buffer := io.BytesIO())
+        path.write_bytes(buffer.getbuffer())
+        return torch.export.load(path).module()
     import onnxruntime
 
     torch.onnx.export(
-        _traced(module, example),
+        traced,
         f=path,
         input_names=["y"],
         output_names=["x"],
@@ -46,13 +51,6 @@ def _write_onnx(module: nn.Module, example: Tensor, path: Path) -> Program:
     )
     runtime = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     return lambda y: torch.from_numpy(runtime.run(None, {"y": y.numpy()})[0])
-
-
-def _traced(module: nn.Module, example: Tensor) -> torch.export.ExportedProgram:
-    return torch.export.export(module, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
-
-
-_WRITERS = {".pt2": _write_pt2, ".onnx": _write_onnx}
 
 
 def export(
@@ -76,14 +74,14 @@ def export(
     >>> torch.export.load(path).module()(torch.ones(7, 20)).shape
     torch.Size([7, 40])
     """
-    path = Path(path) if overwrite else check_unused(path)
+    path = check_destination(path) if overwrite else check_unused(path)
     kind = path.suffix.lower()
-    if kind not in _WRITERS:
+    if kind not in (".pt2", ".onnx"):
         raise InputError(f"{path} must end in .pt2 or .onnx.")
     if kind == ".onnx" and not all(map(importlib.util.find_spec, ("onnxscript", "onnxruntime"))):
         raise InputError("Writing ONNX needs the onnx extra: pip install onnxscript onnxruntime.")
-    is_fixed = operator is None and noise_variance is None
-    net = net if is_fixed else net.for_operator(operator, noise_variance)
+    if operator is not None or noise_variance is not None:
+        net = net.for_operator(operator, noise_variance)
     net = (
         copy.deepcopy(net)
         .to(device if kind == ".pt2" else "cpu")
@@ -92,7 +90,7 @@ def export(
         .requires_grad_(False)
     )
     y = _example_measurements(net)
-    with _quiet():  # These signals are made up, so a failure on them is no news.
+    with _quiet():  # The signals are made up, so a warning that they diverge would mislead.
         expected = net(y)
     if kind == ".onnx" and (y.is_complex() or expected.is_complex()):
         culprit = net.denoiser if net.is_complex else net.operator
@@ -101,12 +99,12 @@ def export(
         )
     with atomic_write(path, overwrite) as temporary, _quiet():
         try:
-            actual = _WRITERS[kind](net, y[:2], temporary)(y)
+            actual = _write(net, y[:2], temporary)(y)
         except OSError:
             raise
         except Exception as error:  # The exporters and the runtime share no narrower type.
             reason = str(error).strip().splitlines()[0][:200]
-            part = _failing_part(net, y[:2], _WRITERS[kind], temporary)
+            part = _failing_part(net, y[:2], temporary)
             raise InputError(f"{kind} cannot express {part}: {reason}") from error
         gap = (
             abs2(actual - expected).flatten(1).sum(1) / abs2(expected).flatten(1).sum(1)
@@ -134,6 +132,8 @@ def _example_measurements(net: Network) -> Tensor:
 
 
 class _Part(nn.Module):
+    """A function of one tensor, as a module that holds the weights of ``part``."""
+
     def __init__(self, part: nn.Module, call: Program) -> None:
         super().__init__()
         self.part, self.call = part, call
@@ -142,9 +142,7 @@ class _Part(nn.Module):
         return self.call(y)
 
 
-def _failing_part(
-    net: Network, y: Tensor, write: Callable[[nn.Module, Tensor, Path], Program], path: Path
-) -> str:
+def _failing_part(net: Network, y: Tensor, path: Path) -> str:
     """Export the operator and the denoiser alone, to say which is at fault."""
     operator: Operator = net.operator_for(None)
     x, variance = net(y), operator.per_signal(torch.ones(1, device=y.device))
@@ -163,7 +161,7 @@ def _failing_part(
         trials.append(("denoiser", denoise, x))
     for role, trial, example in trials:
         try:
-            write(trial, example, path)
+            _write(trial, example, path)
         except Exception:
             return f"the {role} ({type(getattr(trial.part, 'module', trial.part)).__name__})"
     return f"the layers ({type(net.layers[0]).__name__})"

@@ -13,6 +13,10 @@ from unrolled_vamp.core.tensors import TensorLike, as_tensor
 from unrolled_vamp.networks.base import Network
 
 _PACKED_FROM_SIGNALS = 32
+"""The batch size from which the weights are packed in oneDNN's layout.
+
+Packing halves the time of a batch's products on some CPUs, but slows those of a single signal.
+"""
 
 
 def freeze(net: Network, example: TensorLike) -> Callable[[TensorLike], Tensor]:
@@ -30,7 +34,6 @@ def freeze(net: Network, example: TensorLike) -> Callable[[TensorLike], Tensor]:
     example = operator.check_measurements(example).contiguous()
     if net.make_problem(example).y.is_complex():
         raise InputError("freeze takes real networks only: torch compiles no complex arithmetic.")
-    # Weights packed for oneDNN halve a batch's products on some CPUs, but slow a single signal's.
     is_batch = example.numel() >= _PACKED_FROM_SIGNALS * operator.rows
     options = {"freezing": example.is_cpu and is_batch}
     program = torch.export.export(copy.deepcopy(net).eval().requires_grad_(False), (example,))

@@ -13,7 +13,14 @@ _FRAMES = "it holds several frames. Save the one you want as a file of its own."
 
 
 class Samples(NamedTuple):
-    """Colours of shape (H, W, 1 or 3), and what a viewer needs to show them."""
+    """Colours of shape (H, W, 1 or 3), and what a viewer needs to show them.
+
+    Attributes:
+        black, white: The stored values that are shown as black and as white.
+        opacity, opaque: The alpha channel, (H, W), and its value for a pixel that is opaque.
+        premultiplied: Whether the colours are already multiplied by the opacity.
+        orientation: The code, from 1 to 8, by which TIFF and Exif say how to turn the picture.
+    """
 
     colours: np.ndarray
     black: float
@@ -39,7 +46,8 @@ def _check_size(height: int, width: int, max_pixels: int) -> None:
 def _read_with_pillow(file: BinaryIO, max_pixels: int) -> Samples:
     with Image.open(file, formats=FORMATS) as picture:
         _check_size(picture.height, picture.width, max_pixels)
-        if picture.format != "MPO" and getattr(picture, "is_animated", False):  # MPO: previews
+        # MPO is a camera's JPEG, whose further frames are previews.
+        if picture.format != "MPO" and getattr(picture, "is_animated", False):
             raise ValueError(_FRAMES)
         picture.load()
         orientation = picture.getexif().get(ExifTags.Base.Orientation, 1)
@@ -59,7 +67,7 @@ def _read_with_pillow(file: BinaryIO, max_pixels: int) -> Samples:
 
 
 def _read_tiff(file: BinaryIO, max_pixels: int) -> Samples | None:
-    """None for CMYK, Lab and the like, whose colours tifffile does not convert."""
+    """The picture, or None if Pillow must read it, as it must for CMYK and Lab colours."""
     with tifffile.TiffFile(file) as tiff:
         page = tiff.pages.first
         _check_size(page.imagelength, page.imagewidth, max_pixels)

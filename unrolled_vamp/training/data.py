@@ -10,6 +10,7 @@ from lightning.pytorch import LightningDataModule
 from pydantic import Field
 from torch import Tensor, nn
 
+from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.training.sections import TaggedSection
 
@@ -49,8 +50,14 @@ def derive_seed(*key: int) -> int:
 def validation_batches(network: nn.Module, data: Data, seed: int) -> list[Batch]:
     """The validation set of a run: the same on every rank and at every step."""
     with torch.no_grad():
-        generator = torch.Generator().manual_seed(derive_seed(seed, VALIDATION))
-        return data.validation(network, generator)
+        batches = data.validation(
+            network, torch.Generator().manual_seed(derive_seed(seed, VALIDATION))
+        )
+    # The mean error of an empty batch is NaN, which would make every model seem equally bad.
+    batches = [batch for batch in batches if len(batch.x)]
+    if not batches:
+        raise InputError(f"{type(data).__name__} gave no signals to validate the training on.")
+    return batches
 
 
 class DataModule(LightningDataModule):
@@ -87,13 +94,9 @@ class DataModule(LightningDataModule):
 
     def val_dataloader(self) -> torch.utils.data.DataLoader[Batch]:
         batches = validation_batches(self.network, self.data, self.seed)
-        # With its own sampler, so that Lightning leaves every batch to every rank.
+        # Lightning would share the batches out between the ranks if the loader had no such sampler.
         sampler = torch.utils.data.DistributedSampler[int](batches, 1, 0, shuffle=False)  # type: ignore[arg-type]
-        return torch.utils.data.DataLoader(batches, None, sampler=sampler, collate_fn=_same)  # type: ignore[arg-type]
-
-
-def _same(batch: Batch) -> Batch:
-    return batch
+        return torch.utils.data.DataLoader(batches, None, sampler=sampler)  # type: ignore[arg-type]
 
 
 class _Epoch:

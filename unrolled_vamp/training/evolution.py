@@ -1,4 +1,4 @@
-"""Training on state evolution: no signals, no matrix product, and a cost that is free of N."""
+"""Training on state evolution, which draws no signals and costs the same for any N."""
 
 import functools
 from typing import Any, Unpack

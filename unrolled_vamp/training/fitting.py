@@ -20,7 +20,7 @@ from unrolled_vamp.training.losses import Loss
 from unrolled_vamp.training.run.devices import Hardware, as_a_library
 from unrolled_vamp.training.run.folder import MODEL_FILE, claimed
 from unrolled_vamp.training.run.loop import TrainingLoop
-from unrolled_vamp.training.stages import Stage, layers_of
+from unrolled_vamp.training.stages import Stage, as_list, depth_of
 
 
 class FitOptions(TypedDict, total=False):
@@ -111,16 +111,16 @@ def fit(
             f"data must be a PriorData, SignalData, PairData or other Data, not a "
             f"{type(data).__name__}. For an array, pass SignalData(signals=x, noise_variance=...)."
         )
-    stages = [Stage()] if stages is None else [stages] if isinstance(stages, Stage) else stages
+    given: Sequence[Stage] = as_list(Stage() if stages is None else stages)
     recipe = {
         "model": _describe_model(network, must_save=folder is not None),
         "data": data.describe(),
-        "stages": [stage.describe() for stage in stages],
+        "stages": [stage.describe() for stage in given],
         "seed": check_count("seed", seed, low=0, high=2**63 - 1),
     } | json.loads(json.dumps(dict(notes or {})))
     home = next(chain(network.parameters(), network.buffers()), torch.empty(0)).device
     hardware = Hardware(home if device is None else device, devices, nodes, compile)
-    schedule = _schedule(network, stages, hardware.ranks)
+    schedule = _schedule(network, given, hardware.ranks)
     was_training = network.training
     was_checkpointing = {
         part: part.activation_checkpointing
@@ -152,9 +152,10 @@ def fit(
 
 @contextlib.contextmanager
 def preparing(options: FitOptions) -> Iterator[bool]:
-    """For work that comes before `fit`: refuse its folder and devices now, and not afterwards.
+    """Check and lock the folder and devices of a `fit`, around work that comes before that call.
 
-    Yields whether this process is the first of the run's.
+    A mistake in them is then reported at once, and no other run can take the folder meanwhile.
+    The context yields whether this process is the run's first, which alone writes and prints.
     """
     device, devices = options.get("device") or "cpu", options.get("devices", 1)
     leads = Hardware(device, devices, options.get("nodes", 1)).leads
@@ -163,10 +164,11 @@ def preparing(options: FitOptions) -> Iterator[bool]:
 
 
 def _describe_model(network: nn.Module, must_save: bool) -> Any:
+    """The model's registry tree with shapes in place of arrays, or only its class's name."""
     try:
         return registry.describe(network, lambda tensor: {"shape": list(tensor.shape)})
     except InputError:
-        if must_save:  # Now, and not after the training.
+        if must_save:  # Report it before the training, and not when the model is saved.
             raise
         return type(network).__name__
 
@@ -177,7 +179,7 @@ def _schedule(network: nn.Module, stages: Sequence[Stage], ranks: int) -> list[S
     for number, stage in enumerate(stages, start=1):
         if stage.batch_size < ranks:
             raise InputError(f"{ranks} processes cannot share a batch_size of {stage.batch_size}.")
-        parts = stage.expand(len(layers_of(network)))
+        parts = stage.expand(depth_of(network))
         parts = [part for part in parts if part.parameter_groups(network)]
         if not parts:
             raise InputError(

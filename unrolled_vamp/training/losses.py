@@ -7,7 +7,6 @@ import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor, nn
 
-from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Groups, Message
 from unrolled_vamp.core.tensors import abs2
@@ -17,6 +16,7 @@ from unrolled_vamp.training.data import Batch, Data
 from unrolled_vamp.training.sections import TaggedSection
 
 _DIAGONAL_WEIGHT = 30.0
+"""`Decorrelation`'s extra weight on diag(B A) = 1, which ALISTA imposes as a constraint."""
 
 
 class Loss(TaggedSection):
@@ -45,7 +45,7 @@ def _estimates(network: nn.Module, batch: Batch, every_layer: bool = True) -> li
 
 
 def log_nmse(estimate: Tensor, x: Tensor, per_signal: bool = False) -> Tensor:
-    """log(Σ‖x̂ − x‖² / Σ‖x‖²), whose gradient has one size at any error and in any units.
+    """log(Σ‖x̂ − x‖² / Σ‖x‖²), whose gradient is equally large at any error and in any units.
 
     With ``per_signal`` the logarithm comes before the mean over the first axis.
 
@@ -94,15 +94,12 @@ class Denoising(Loss):
     def __call__(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
         x, (low, high) = batch.x, self.snr_db
         power = abs2(x - x.mean()).mean()
-        level = torch.rand(len(x), *(1,) * (x.ndim - 1), dtype=power.dtype, device=x.device)
-        variance = power * 10 ** (
-            -torch.lerp(level.new_tensor(low), level.new_tensor(high), level) / 10
-        )
+        shape = len(x), *(1,) * (x.ndim - 1)
+        snr_db = low + (high - low) * torch.rand(shape, dtype=power.dtype, device=x.device)
+        variance = power * 10 ** (-snr_db / 10)
         noisy = Message(x + variance.sqrt() * torch.randn_like(x), variance, Groups(x.ndim - 1))
-        losses = []
-        for denoiser in dict.fromkeys(layer.get_submodule("denoiser") for layer in network.layers):
-            assert isinstance(denoiser, Denoiser)
-            losses.append(log_nmse(denoiser.denoise(noisy), x, per_signal=True))
+        denoisers: dict[Any, None] = dict.fromkeys(layer.denoiser for layer in network.layers)
+        losses = [log_nmse(each.denoise(noisy), x, per_signal=True) for each in denoisers]
         return torch.stack(losses).mean()
 
 
@@ -110,8 +107,8 @@ class Decorrelation(Loss):
     """Moves LAMP's B towards a pseudo-inverse, by ‖B A − I‖² + ε ‖B‖² with a heavy diagonal.
 
     That is ALISTA's choice of weights (Liu, Chen, Wang and Yin 2019), for A with unit columns.
-    The error's own gradient is weak along A's small singular values and finds this B very slowly.
-    This one uses no signals, so it has no noise, and a few seconds of it give a good start.
+    The NMSE's gradient is weak along A's small singular values and finds this B very slowly. This
+    loss uses no signals, so its gradient has no noise, and a few seconds of it give a good start.
 
     Attributes:
         regularization: ε. A larger one keeps B nearer to a multiple of Aᴴ.

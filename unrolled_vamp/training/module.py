@@ -17,24 +17,22 @@ from unrolled_vamp.deploy.compilation import compiled_if_repaid
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.training.data import Batch, Data
 from unrolled_vamp.training.muon import Muon
-from unrolled_vamp.training.stages import Stage, layers_of
+from unrolled_vamp.training.stages import Stage, stacks_of
 
 MAX_GRADIENT_NORM = 1.0
 
 
-def _with_layers(network: nn.Module, layers: Sequence[nn.Module]) -> nn.Module:
-    """A view of the network that runs these layers. It shares everything else."""
+def _with_stacks(network: nn.Module, stacks: dict[str, nn.ModuleList]) -> nn.Module:
+    """A shallow copy of the network that runs these layers. It shares everything else."""
     if not isinstance(network, Network):
-        return layers[0]
-    if list(layers) == list(network.layers):
-        return network
+        return stacks["layers"][0]
     view = copy.copy(network)
-    view._modules = network._modules | {"layers": nn.ModuleList(layers)}
+    view._modules = network._modules | stacks
     return view
 
 
 def _compiled(layer: nn.Module) -> nn.Module:
-    """A compiled twin on the same weights. Like layers share their code, so depth costs no wait."""
+    """A compiled copy on the same weights. Layers of one class share their compiled code."""
     twin = copy.copy(layer)
     twin.forward = compiled_if_repaid(layer.forward, math.inf)
     return twin
@@ -58,17 +56,19 @@ class NetworkModule(LightningModule):
     ) -> None:
         super().__init__()
         self.network, self.stage, self.data = network, stage or Stage(), data
-        self.first_step = 0
-        self._twins = [_compiled(layer) for layer in layers_of(network)] if compile else []
-        self.skipped = 0
+        self.first_step, self.skipped = 0, 0  # A resumed run sets both.
+        self._stacks = {
+            name: nn.ModuleList(map(_compiled, stack)) if compile else stack
+            for name, stack in stacks_of(network).items()
+        }
 
     def forward(self, *arguments: Any, **keywords: Any) -> Tensor:
         return self.network(*arguments, **keywords)
 
     def loss(self, batch: Batch) -> Tensor:
         """The number to minimize on one batch."""
-        layers = (self._twins or list(layers_of(self.network)))[: self.stage.depth]
-        return self.stage.loss(_with_layers(self.network, layers), batch, self._data())
+        stacks = {name: stack[: self.stage.depth] for name, stack in self._stacks.items()}
+        return self.stage.loss(_with_stacks(self.network, stacks), batch, self._data())
 
     def _data(self) -> Data | None:
         datamodule = getattr(self._trainer, "datamodule", None)
@@ -103,8 +103,8 @@ class NetworkModule(LightningModule):
             planned = self.trainer.estimated_stepping_batches + self.first_step
             if 0 < planned < math.inf:
                 stage = stage.model_copy(update={"steps": int(planned)})
-        # One kernel for all: most parameters are scalars, whose updates would cost more than this.
-        # Under mixed precision, though, Lightning leaves a fused optimizer's gradients scaled.
+        # Most parameters are scalars, and updating them one by one is slow, so Adam is fused. Under
+        # mixed precision it must not be: Lightning leaves a fused optimizer's gradients scaled.
         is_mixed = isinstance(getattr(self._trainer, "precision_plugin", None), MixedPrecision)
         fused = not is_mixed and not any(weight.is_complex() for weight in self.parameters())
         groups = stage.parameter_groups(self.network)

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_MOMENTUM, _DECAY, _LEAST_CHANNELS = 0.95, 0.05, 16
+# The momentum is Jordan et al.'s. The weight decay, and the number of channels below which a kernel
+# is left to Adam, were chosen by experiment.
+_MOMENTUM, _WEIGHT_DECAY, _LEAST_CHANNELS = 0.95, 0.05, 16
 
 
 class Muon(torch.optim.Adam):
@@ -30,16 +32,20 @@ class Muon(torch.optim.Adam):
                     state.update(step=torch.zeros(()), momentum=torch.zeros_like(kernel))
                 momentum = state["momentum"].lerp_(kernel.grad, 1 - _MOMENTUM)
                 direction = _orthogonalize(kernel.grad.lerp(momentum, _MOMENTUM).flatten(1))
-                kernel.mul_(1 - group["lr"] * _DECAY)
+                kernel.mul_(1 - group["lr"] * _WEIGHT_DECAY)
+                # This gives the step a root mean square of 0.2 times the rate, like Adam's.
                 rate = 0.2 * group["lr"] * max(direction.shape) ** 0.5
                 kernel.sub_(direction.reshape(kernel.shape), alpha=rate)
-                kernel.grad = None  # So that Adam passes it by.
+                kernel.grad = None  # Adam skips a parameter that has no gradient.
         super().step()
         return loss
 
 
 def _orthogonalize(matrix: Tensor) -> Tensor:
-    """Five Newton-Schulz steps, which take all but the least singular values near to 1."""
+    """Approximately U Vᵀ for the matrix U S Vᵀ, by five Newton-Schulz steps.
+
+    The coefficients are Jordan et al.'s. They bring all but the smallest singular values near to 1.
+    """
     matrix = (matrix / (matrix.norm() + 1e-12)).bfloat16()
     for _ in range(5):
         gram = matrix @ matrix.T

@@ -1,7 +1,9 @@
-"""Whether examples are overlapping windows, and how far along the file the overlap reaches.
+"""Detect examples that are overlapping windows of a recording, so that validation does not leak.
 
-Examples of one class are alike too, but no more so with a shift to the left than to the right.
-Both tests here look for that asymmetry, so neither takes a class for a recording.
+A window matches the next one when it is shifted one way, and not when it is shifted the other way.
+Examples of one class are alike too, but equally so in both directions. Both tests here look for
+that asymmetry, so neither mistakes a class for a recording. Their thresholds were chosen by
+experiment.
 """
 
 import math
@@ -9,9 +11,11 @@ import math
 import numpy as np
 import scipy.signal
 
-_PAIRS, _PROBES = 256, 64
-_ENDING = 8  # Entries that must recur for a copy to count.
-_SEARCHED_ENTRIES = 2**19  # on each side of a probe
+# These bound the cost: the pairs of neighbours that are compared, the rows whose last entries are
+# searched for, and the entries that are searched on each side of such a row.
+_PAIRS, _PROBES, _SEARCHED_ENTRIES = 256, 64, 2**19
+_ENDING = 8
+"""A row's last entries must recur in this number to count as a copy."""
 
 
 def overlap_reach(examples: np.ndarray) -> int:
@@ -27,14 +31,18 @@ def overlap_reach(examples: np.ndarray) -> int:
     return max(_reach_of_hop(examples), _reach_of_copies(examples))
 
 
-def _spread(count: int, most: int) -> np.ndarray:
-    """Up to ``most`` rows from all over the file, at no regular step that its order could share."""
+def _random_rows(count: int, most: int) -> np.ndarray:
+    """Up to ``most`` of ``count`` rows. A regular step could coincide with the file's order."""
     return np.random.default_rng(0).choice(count, min(count, most), replace=False)
 
 
 def _reach_of_hop(x: np.ndarray) -> int:
-    """For windows at a fixed hop, even if each was then centred or scaled."""
-    rows = _spread(len(x) - 1, min(_PAIRS, max(64, _SEARCHED_ENTRIES // x.shape[1])))
+    """The reach of windows at a fixed hop, even if each was then centred or scaled.
+
+    The signs of each row's slopes are correlated with the next row's. The hop is the shift at which
+    they agree most, if they agree significantly more than at the opposite shift.
+    """
+    rows = _random_rows(len(x) - 1, min(_PAIRS, max(64, _SEARCHED_ENTRIES // x.shape[1])))
     first, second = (np.sign(np.diff(x[rows + k])).astype(np.complex128) for k in (0, 1))
 
     def by_shift(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -43,7 +51,7 @@ def _reach_of_hop(x: np.ndarray) -> int:
     agreements, everywhere = by_shift(first, second), np.ones_like(first[:1])
     slopes = by_shift(abs(first).sum(0)[None], everywhere)
     slopes += by_shift(everywhere, abs(second).sum(0)[None])
-    # The constant keeps a few slopes that agree by chance from beating many.
+    # At large shifts few slopes overlap. The added root keeps their chance agreement from winning.
     shares = agreements.sum(0) / (slopes[0] / 2 + math.sqrt(len(rows)))
     best = int(shares.argmax())
     excess = agreements[:, best] - agreements[:, -1 - best]
@@ -55,10 +63,13 @@ def _reach_of_hop(x: np.ndarray) -> int:
 
 
 def _reach_of_copies(x: np.ndarray) -> int:
-    """For unchanged windows at any hops, and for patches: an ending recurs on one side only."""
+    """The reach of unchanged windows at any hops, and of a picture's patches.
+
+    A row's last entries then recur inside later rows only, or inside earlier rows only.
+    """
     length, radius = x.shape[1], max(2, _SEARCHED_ENTRIES // x.shape[1])
     size, found = min(_ENDING, length // 2), []
-    for row in _spread(len(x), _PROBES):
+    for row in _random_rows(len(x), _PROBES):
         first, ending = max(0, row - radius), x[row, -size:]
         if (ending != ending[0]).any():  # Zeros and flat stretches recur anywhere.
             found.append(first + _rows_that_hold(x[first : row + radius + 1], ending) - row)
@@ -68,7 +79,7 @@ def _reach_of_copies(x: np.ndarray) -> int:
     more = max(later, earlier, key=len)
     if len(more) < 10 + 3 * (len(found) - len(more)):
         return 0
-    # Windows a little further on share less than a whole ending.
+    # Rows a little further on still overlap, by fewer entries than were searched for.
     furthest = np.quantile(more, 0.75, method="higher")
     return int(furthest + 1) * (length - 1) // (length - size + 1)
 

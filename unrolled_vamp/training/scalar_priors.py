@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,10 +13,10 @@ from unrolled_vamp.core.tensors import TensorLike, abs2, matmul, seeded, to_doub
 from unrolled_vamp.priors.base import Components
 from unrolled_vamp.priors.mixtures import GaussianMixture
 
-_MAX_VALUES = 2**16
-_MAX_FITTED = 2**13
-_MAX_ATOMS = 16
-_ATOM_SHARE = 0.02
+# These bound the cost: the entries in which atoms are counted, and those on which EM runs.
+_MAX_VALUES, _MAX_FITTED = 2**16, 2**13
+# An atom is a value that at least this share of the entries have. Only the commonest are kept.
+_ATOM_SHARE, _MAX_ATOMS = 0.02, 16
 
 
 def fit_prior(values: TensorLike) -> GaussianMixture:
@@ -32,30 +33,29 @@ def fit_prior(values: TensorLike) -> GaussianMixture:
     if len(values) == 0:
         raise InputError("values is empty, so there is nothing to fit a prior to.")
     values = values[torch.randperm(len(values), generator=seeded(0, "entries"))[:_MAX_VALUES]]
-    distinct, places, counts = (
-        torch.view_as_real(values).unique(dim=0, return_inverse=True, return_counts=True)
-        if values.is_complex()
-        else values.unique(return_inverse=True, return_counts=True)
-    )
-    distinct = torch.view_as_complex(distinct) if values.is_complex() else distinct
+    found = np.unique(values.numpy(), return_inverse=True, return_counts=True)
+    distinct, places, counts = map(torch.from_numpy, found)
     commonest = counts.argsort(descending=True, stable=True)[:_MAX_ATOMS]
     atoms = commonest[counts[commonest] >= max(3, _ATOM_SHARE * len(values))]
     shares, rest = counts[atoms].double() / len(values), values[~torch.isin(places, atoms)]
     parts = [Components(shares, distinct[atoms], torch.zeros_like(shares))]
     if len(rest):
         floor = max(1e-14 * float(abs2(values).mean()), 1e-300)
-        fits = _gaussian_fits(rest[:_MAX_FITTED], floor)
-        _, best = min(fits, key=lambda fit: fit[0])
+        _, best = min(_gaussian_fits(rest[:_MAX_FITTED], floor), key=lambda fit: fit[0])
         parts.append(best._replace(weights=best.weights * len(rest) / len(values)))
     return GaussianMixture(*(torch.cat(fields) for fields in zip(*parts, strict=True)))
 
 
 def _gaussian_fits(values: Tensor, floor: float) -> Iterator[tuple[float, Components]]:
-    """Mixtures with their information criterion, started from groups of like size or like value."""
+    """Mixtures fitted by EM, each after half its Bayesian information criterion.
+
+    EM starts from equal groups of the values. Sorted by distance from the median, they suit heavy
+    tails, and sorted by value they suit several modes. No variance falls below ``floor``.
+    """
     half = 1.0 if values.is_complex() else 0.5
-    size, place = (values - median(values)).abs(), values.real
-    for count, key in [(1, size), (2, size), (3, size), (5, size), (2, place), (4, place)]:
-        if count > max(1, len(values) // 20):
+    tails, modes = (values - median(values)).abs(), values.real
+    for count, key in [(1, tails), (2, tails), (3, tails), (5, tails), (2, modes), (4, modes)]:
+        if count > max(1, len(values) // 20):  # Each component needs 20 values.
             continue
         groups = key.argsort().argsort() * count // len(values)
         shares = torch.eye(count, dtype=torch.float64)[:, groups]
@@ -66,11 +66,13 @@ def _gaussian_fits(values: Tensor, floor: float) -> Iterator[tuple[float, Compon
             variances = ((shares * distances).sum(1) / sizes).clamp_min(floor)[:, None]
             logits = sizes.log()[:, None] - half * (distances / variances + variances.log())
             shares = logits.softmax(0)
+        # Each component has three parameters, and each parameter costs ½ log n.
         criterion = 1.5 * count * math.log(len(values)) - float(logits.logsumexp(0).sum())
         yield criterion, Components(sizes / sizes.sum(), means, variances.squeeze(1))
 
 
 def median(values: Tensor) -> Tensor:
+    """The median along the first axis. That of complex values is taken part by part."""
     if values.is_complex():
         return torch.complex(median(values.real), median(values.imag))
     return values.median(0).values

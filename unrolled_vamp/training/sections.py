@@ -4,6 +4,7 @@ import contextlib
 import difflib
 import hashlib
 import inspect
+import json
 import os
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Self, TypeVar, get_args
@@ -15,7 +16,6 @@ from pydantic import (
     ConfigDict,
     TypeAdapter,
     ValidationError,
-    model_validator,
 )
 from torch import Tensor
 
@@ -31,29 +31,26 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", arbitrary_types_allowed=True, allow_inf_nan=False)
 
     def __init__(self, /, **fields: Any) -> None:
+        known = type(self).model_fields
+        for key, value in fields.items():
+            if key not in known:
+                raise InputError(_unknown("key", key, known))
+            wanted = known[key].annotation
+            # Pydantic would take true for the number 1.
+            if isinstance(value, bool) and bool not in (wanted, *get_args(wanted)):
+                raise InputError(f"{key}: must be a value, not {value}.")
         try:
             super().__init__(**fields)
         except ValidationError as error:
             raise InputError(_explain(error)) from None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_slips(cls, fields: Any) -> Any:
-        for key in fields if isinstance(fields, Mapping) else ():
-            if key not in cls.model_fields:
-                raise InputError(unknown("key", key, cls.model_fields))
-            wanted = cls.model_fields[key].annotation
-            if isinstance(fields[key], bool) and bool not in (wanted, *get_args(wanted)):
-                raise InputError(f"{key}: must be a value, not {fields[key]}.")
-        return fields
-
     def describe(self) -> dict[str, Any]:
         """The settings as JSON, for a checkpoint. An array appears as its shape and its hash."""
-        return {name: _describe(getattr(self, name)) for name in type(self).model_fields}
+        return json.loads(json.dumps(dict(self), default=_as_json))
 
 
 class TaggedSection(Section):
-    """A section that comes in several kinds. Any subclass that sets `kind` is known to recipes."""
+    """A section of several kinds, such as a loss. Recipes name each subclass by its `kind`."""
 
     kind: ClassVar[str] = ""
 
@@ -74,14 +71,14 @@ class TaggedSection(Section):
             raise InputError(f"the key 'kind' is missing. Choose from {', '.join(sorted(kinds))}.")
         kind = str(fields.pop("kind"))
         if kind not in kinds:
-            raise InputError(unknown("kind", kind, kinds))
+            raise InputError(_unknown("kind", kind, kinds))
         return kinds[kind](**{str(key): value for key, value in fields.items()})
 
     def describe(self) -> dict[str, Any]:
         return {"kind": self.kind or type(self).__name__} | super().describe()
 
 
-def unknown(what: str, name: object, known: Iterable[str]) -> str:
+def _unknown(what: str, name: object, known: Iterable[str]) -> str:
     """The message for a mistyped name."""
     names = sorted(known)
     close = difflib.get_close_matches(str(name).lower(), names, n=1)
@@ -91,22 +88,28 @@ def unknown(what: str, name: object, known: Iterable[str]) -> str:
 
 def build(tree: Any) -> Any:
     """Make what a registry tree describes, with each ``{"file": name}`` in it read as an array."""
-    return registry.build(_read_files(_as_meant(tree))) if isinstance(tree, Mapping) else tree
+    return registry.build(_resolve(tree)) if isinstance(tree, Mapping) else tree
 
 
-def _as_meant(tree: Any) -> Any:
-    """The tree with "10" as a number and "yes" as true, except in arguments that take text."""
+def _resolve(tree: Any) -> Any:
+    """The tree with its files read, and with text such as "10" or "yes" as a number or a flag.
+
+    An argument that takes text keeps its text.
+    """
     if isinstance(tree, str):
         for kind in (int, float, bool):
             with contextlib.suppress(ValidationError):
                 return TypeAdapter(kind).validate_python(tree)
+    if isinstance(tree, Mapping) and set(tree) == {"file"}:
+        return as_tensor(read_array(str(tree["file"])))
     if isinstance(tree, Mapping):
-        texts = {"type", "file", *_text_arguments(str(tree.get("type")))}
-        return {key: value if key in texts else _as_meant(value) for key, value in tree.items()}
-    return [_as_meant(value) for value in tree] if isinstance(tree, list) else tree
+        texts = {"type", *_text_arguments(str(tree.get("type")))}
+        return {key: value if key in texts else _resolve(value) for key, value in tree.items()}
+    return [_resolve(value) for value in tree] if isinstance(tree, list) else tree
 
 
 def _text_arguments(type_name: str) -> list[str]:
+    """The names of the constructor's arguments that are annotated as text."""
     return [
         parameter.name
         for name, cls in registry.registered_types().items()
@@ -116,17 +119,8 @@ def _text_arguments(type_name: str) -> list[str]:
     ]
 
 
-def _read_files(tree: Any) -> Any:
-    if isinstance(tree, Mapping) and set(tree) == {"file"}:
-        return _as_array(str(tree["file"]))
-    if isinstance(tree, Mapping):
-        return {key: _read_files(value) for key, value in tree.items()}
-    return [_read_files(value) for value in tree] if isinstance(tree, list) else tree
-
-
 def _as_array(value: Any) -> Tensor:
-    named = isinstance(value, str | os.PathLike)
-    return as_tensor(read_array(value) if named else _read_files(value))
+    return as_tensor(read_array(value) if isinstance(value, str | os.PathLike) else build(value))
 
 
 Part = TypeVar("Part")
@@ -136,27 +130,23 @@ Array = Annotated[Tensor, BeforeValidator(_as_array)]
 """A field that takes an array, or the name of the file that holds it."""
 
 
-def _describe(value: Any) -> Any:
+def _as_json(value: Any) -> Any:
+    """What stands in a checkpoint's recipe for a setting that JSON cannot hold."""
     if isinstance(value, Section):
         return value.describe()
     if isinstance(value, Tensor | np.ndarray):
         array = np.ascontiguousarray(as_tensor(value).numpy(force=True))
         return {"shape": list(array.shape), "sha256": hashlib.sha256(array.data).hexdigest()[:16]}
-    if isinstance(value, Mapping):
-        return {str(key): _describe(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_describe(item) for item in value]
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     try:
-        return _describe(registry.describe(value))
-    except InputError:  # not registered: it can train, and only its name is on record
+        return registry.describe(value)
+    except InputError:  # An object of an unregistered type can be used, and only its name is kept.
         return type(value).__name__
 
 
 def _explain(error: ValidationError) -> str:
+    """Pydantic's first complaint, after the keys that lead to it: "stages: item 1: steps: ..."."""
     first = error.errors(include_url=False)[0]
     steps = [f"item {step + 1}" if isinstance(step, int) else step for step in first["loc"]]
     place = "".join(f"{step}: " for step in steps if "[" not in step)

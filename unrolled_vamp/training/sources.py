@@ -2,6 +2,7 @@
 
 import math
 import os
+from abc import abstractmethod
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -20,9 +21,10 @@ from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.training.data import Batch, Data
 from unrolled_vamp.training.sections import Built, build
 from unrolled_vamp.training.split import Split, split_examples
-from unrolled_vamp.training.stages import layers_of
+from unrolled_vamp.training.stages import stacks_of
 
 _VALIDATION_ENTRIES = 2**22
+"""By default, the validation signals hold at most this many numbers, which bounds their cost."""
 
 
 def _array_or_file(value: Any) -> Path | Tensor:
@@ -40,11 +42,11 @@ def simulate(network: nn.Module, x: Tensor, variance: float, generator: torch.Ge
     A module that is no network has no operator, and gets the noisy signals y = x + N(0, variance).
     """
     clean = x
-    told: float | None = variance
     if isinstance(network, Network):
         operator = _own_operator(network)
         clean = operator(x.to(operator.device))
-        told = variance if network.noise_variance is None else None
+    # A network that has a noise variance keeps it, since that may be a guess that it is to improve.
+    told = variance if getattr(network, "noise_variance", None) is None else None
     noise = torch.randn(clean.shape, generator=generator, dtype=clean.dtype).to(clean.device)
     return Batch(x, clean + math.sqrt(variance) * noise, noise_variance=told)
 
@@ -57,7 +59,8 @@ def _own_operator(network: nn.Module) -> Operator:
 
 def _like(network: nn.Module) -> Tensor:
     """An empty tensor in the precision of the first parameter, or in float32 if there is none."""
-    return torch.empty(0, dtype=next(layers_of(network).parameters(), torch.empty(0)).dtype)
+    parameters = stacks_of(network)["layers"].parameters()
+    return torch.empty(0, dtype=next(parameters, torch.empty(0)).dtype)
 
 
 def _check_batch_size(count: int, shape: tuple[int, ...]) -> None:
@@ -69,7 +72,7 @@ def _check_batch_size(count: int, shape: tuple[int, ...]) -> None:
 
 
 def _validation_count(data: Data, shape: tuple[int, ...]) -> int:
-    """Unless it is asked for, fewer of long signals, each of which says more."""
+    """The number of validation signals. By default it is lower for long ones, which vary less."""
     if "validation_size" in data.model_fields_set:
         return data.validation_size
     return min(data.validation_size, max(16, _VALIDATION_ENTRIES // math.prod(shape)))
@@ -127,39 +130,32 @@ class _Examples(Data):
     signals: Signals
     validation_fraction: float = Field(default=0.1, gt=0, lt=1)
     layout: Literal["rows", "columns"] | None = None
-    _tables: dict[tuple[str, tuple[int, ...]], Tensor] = PrivateAttr(default_factory=dict)
-    _splits: dict[tuple[int, ...], Split] = PrivateAttr(default_factory=dict)
+    _tables: dict[tuple[str, tuple[int, ...] | None], Tensor] = PrivateAttr(default_factory=dict)
+    _splits: dict[tuple[int, ...] | None, Split] = PrivateAttr(default_factory=dict)
 
+    @abstractmethod
     def _pairs(self, network: nn.Module, rows: Tensor, generator: torch.Generator) -> Batch:
-        raise NotImplementedError
+        """The examples in these rows, with their measurements."""
 
-    def _table(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """The named field as (count, *shape), read and checked once."""
+    def _table(self, name: str, shape: tuple[int, ...] | None) -> Tensor:
+        """The named field as (count, *shape), read and checked once. None keeps its own shape."""
         if (name, shape) not in self._tables:
             source = getattr(self, name)
             label = str(source) if isinstance(source, Path) else name
             if isinstance(source, Path):
-                source = read_signals(source, math.prod(shape), self.layout).reshape(-1, *shape)
+                source = read_signals(source, math.prod(shape) if shape else None, self.layout)
+                source = source.reshape(-1, *shape) if shape else source
             table = check_finite(label, source)
-            if table.shape[-len(shape) :] != shape:
+            if shape and table.shape[-len(shape) :] != shape:
                 raise InputError(
                     f"{label} has shape {tuple(table.shape)}, but for this matrix it must end in "
                     f"{shape}. If each example is a column, transpose it."
                 )
-            self._tables[name, shape] = table.reshape(-1, *shape)
+            self._tables[name, shape] = table.reshape(-1, *shape) if shape else table
         return self._tables[name, shape]
 
-    def _shape(self, network: nn.Module, name: str = "signals") -> tuple[int, ...]:
-        """The shape of one example of the named field: the operator's, or else the array's own."""
-        if isinstance(network, Network):
-            operator = _own_operator(network)
-            return operator.input_shape if name == "signals" else operator.output_shape
-        if isinstance(source := getattr(self, name), Path):
-            setattr(self, name, source := as_tensor(read_signals(source, None, self.layout)))
-        return tuple(source.shape[1:])
-
-    def _split(self, operator: Operator | tuple[int, ...]) -> Split:
-        shape = operator.input_shape if isinstance(operator, Operator) else operator
+    def _split(self, operator: Operator | None) -> Split:
+        shape = None if operator is None else operator.input_shape
         if shape not in self._splits:
             table = self._table("signals", shape)
             self._splits[shape] = split_examples(table, self.validation_fraction)
@@ -167,8 +163,10 @@ class _Examples(Data):
 
     def split(self, network: nn.Module) -> tuple[Tensor, Split]:
         """All the signals, shaped (count, ...) to suit ``network``, and which of them train."""
-        shape = self._shape(network)
-        return self._table("signals", shape), self._split(shape)
+        if not isinstance(network, Network):
+            return self._table("signals", None), self._split(None)
+        operator = _own_operator(network)
+        return self._table("signals", operator.input_shape), self._split(operator)
 
     def draw(self, network: Any, count: int, generator: torch.Generator) -> Batch:
         signals, (rows, _) = self.split(network)
@@ -187,10 +185,6 @@ class _Examples(Data):
             )
         return [batch]
 
-    def _signals(self, network: nn.Module, rows: Tensor) -> Tensor:
-        table = self._table("signals", self._shape(network))
-        return to_precision(table[rows], _like(network))
-
 
 class SignalData(_Examples):
     """Example ``signals``, (count, N) or a file, measured with fresh noise at each step."""
@@ -199,7 +193,8 @@ class SignalData(_Examples):
     noise_variance: NonNegativeFloat
 
     def _pairs(self, network: nn.Module, rows: Tensor, generator: torch.Generator) -> Batch:
-        return simulate(network, self._signals(network, rows), self.noise_variance, generator)
+        x = to_precision(self.split(network)[0][rows], _like(network))
+        return simulate(network, x, self.noise_variance, generator)
 
 
 class PairData(_Examples):
@@ -209,9 +204,10 @@ class PairData(_Examples):
     measurements: Signals
 
     def _pairs(self, network: nn.Module, rows: Tensor, generator: torch.Generator) -> Batch:
-        y = self._table("measurements", self._shape(network, "measurements"))
-        if len(y) != (total := len(self._table("signals", self._shape(network)))):
+        shape = _own_operator(network).output_shape if isinstance(network, Network) else None
+        x, y = self.split(network)[0], self._table("measurements", shape)
+        if len(y) != len(x):
             raise InputError(
-                f"There are {total} signals but {len(y)} measurements. They must come in pairs."
+                f"There are {len(x)} signals but {len(y)} measurements. They must come in pairs."
             )
-        return Batch(self._signals(network, rows), to_precision(y[rows], _like(network)))
+        return Batch(to_precision(x[rows], _like(network)), to_precision(y[rows], _like(network)))

@@ -34,9 +34,10 @@ def split_examples(examples: Tensor, fraction: float = 0.1) -> Split:
         raise InputError(f"Training needs at least 2 example signals, not {total}.")
     held = min(total - 1, math.ceil(fraction * total))
     reach = overlap_reach(to_precision(examples, examples).reshape(total, -1).numpy(force=True))
-    # If nearly all the windows overlap, some leak is the price of having any to train on.
+    # If nearly all the windows overlap, the gaps shrink until a fifth of the windows can train.
     reach = max(0, min(reach, total - held - max(2, total // 5)))
-    # A block costs a gap on each side. Ten blocks are worth gaps twice their size, and more half.
+    # Each block loses ``reach`` rows on either side. Up to ten blocks may each be as short as one
+    # gap, and more than ten must be four times as long. The gaps take at most half the other rows.
     blocks = max(1, min(10, held // reach), held // (4 * reach)) if reach else held
     while blocks > 1 and 2 * reach * blocks > (total - held) / 2:
         blocks //= 2
@@ -44,7 +45,7 @@ def split_examples(examples: Tensor, fraction: float = 0.1) -> Split:
     for block in range(blocks):
         size = held * (block + 1) // blocks - held * block // blocks
         before, through = ((total - held) * k // blocks for k in (block, block + 1))
-        # Blocks lie at no regular step, which classes that take turns could share.
+        # The golden ratio places the blocks irregularly, in case classes take turns in the file.
         early = int((blocks - 1 - block) * _GOLDEN_RATIO % 1 * (through - before + 1))
         start = held * block // blocks + through - early
         validates[start : start + size] = True

@@ -13,8 +13,13 @@ from unrolled_vamp.training.data import Data
 from unrolled_vamp.training.losses import Loss, Reconstruction
 from unrolled_vamp.training.sections import Section
 
+# The default learning rates, chosen by experiment: for our own θ, and for neural weights.
 SCALAR_RATE, WEIGHT_RATE = 3e-2, 1e-3
-Names = Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
+
+
+def as_list(value: Any) -> Any:
+    """A single name or stage as a list of one. Anything else stays as it is."""
+    return [value] if isinstance(value, str | dict | Stage) else value
 
 
 class Stage(Section):
@@ -42,7 +47,7 @@ class Stage(Section):
     batch_size: int = Field(default=128, ge=1, le=10**6)
     learning_rate: PositiveFloat | None = None
     learning_rates: dict[str, PositiveFloat] = Field(default={})
-    only: Names = Field(default=[])
+    only: Annotated[list[str], BeforeValidator(as_list)] = Field(default=[])
     loss: Annotated[Loss, BeforeValidator(Loss.choose)] = Reconstruction()
     optimizer: Literal["adam", "muon"] = "adam"
     schedule: Literal["end-to-end", "layerwise", "greedy"] = "end-to-end"
@@ -64,7 +69,7 @@ class Stage(Section):
         return step % interval == 0 or step == self.steps
 
     def rate_factor(self, step: int) -> float:
-        """The multiple of the learning rates at ``step``."""
+        """The multiple of the learning rates at ``step``: it rises to 1, then falls to 0.01."""
         warm_up = min(1.0, (step + 1) / min(50, 1 + self.steps / 20))
         return warm_up * (0.505 + 0.495 * math.cos(math.pi * min(1.0, step / self.steps)))
 
@@ -80,11 +85,12 @@ class Stage(Section):
                     f"No trainable parameter has {part!r} in its name. "
                     f"The names end in {', '.join(sorted(names)[:20])}."
                 )
-        layers = layers_of(network)
-        depth = self.depth or len(layers)
-        reached = layers[depth - 1 if self.schedule == "greedy" else 0 : depth]
-        fixed = set(layers.parameters()) - set(reached.parameters())
-        weights = _weights(network)
+        depth, stacks = self.depth or depth_of(network), stacks_of(network).values()
+        first = depth - 1 if self.schedule == "greedy" else 0
+        # A parameter that several layers share is trained if any of those layers is.
+        trained = {p for stack in stacks for p in stack[first:depth].parameters()}
+        fixed = {p for stack in stacks for p in stack.parameters()} - trained
+        weights = _neural_weights(network)
         groups: dict[float, list[nn.Parameter]] = {}
         for name, parameter in trainable.items():
             if parameter in fixed or (self.only and not any(part in name for part in self.only)):
@@ -95,13 +101,20 @@ class Stage(Section):
         return [{"params": parameters, "lr": rate} for rate, parameters in groups.items()]
 
 
-def layers_of(module: nn.Module) -> nn.ModuleList:
-    """The layers of a network. Any other module counts as a single layer."""
-    return module.layers if isinstance(module, Network) else nn.ModuleList([module])
+def stacks_of(module: nn.Module) -> dict[str, nn.ModuleList]:
+    """Each stack of a network's layers, by name. Any other module counts as a single layer."""
+    if not isinstance(module, Network):
+        return {"layers": nn.ModuleList([module])}
+    return {name: getattr(module, name) for name in getattr(module, "stacks", ["layers"])}
 
 
-def _weights(network: nn.Module) -> set[nn.Parameter]:
-    """Neural weights, which unlike our own θ are not scaled to suit one learning rate."""
+def depth_of(module: nn.Module) -> int:
+    """The number of layers in a network, and 1 for any other module."""
+    return module.depth if isinstance(module, Network) else 1
+
+
+def _neural_weights(network: nn.Module) -> set[nn.Parameter]:
+    """The weights of neural networks. Unlike a `Tunable`'s θ, they need a small learning rate."""
     return {
         parameter
         for module in network.modules()

@@ -11,9 +11,9 @@ import numpy as np
 
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.io.arrays.bart import find_in_any_case, read_cfl
-from unrolled_vamp.io.arrays.binary import list_npz, list_pt, list_safetensors, read_npy
-from unrolled_vamp.io.arrays.hdf5 import list_hdf5
-from unrolled_vamp.io.arrays.matlab import list_mat
+from unrolled_vamp.io.arrays.binary import open_npz, open_pt, open_safetensors, read_npy
+from unrolled_vamp.io.arrays.hdf5 import open_hdf5
+from unrolled_vamp.io.arrays.matlab import open_mat
 from unrolled_vamp.io.arrays.text import read_text
 from unrolled_vamp.io.arrays.variables import Variables, check_size, describe_shape, pick
 from unrolled_vamp.io.arrays.writing import (
@@ -42,14 +42,14 @@ TEXT_FORMATS = (*TEXT_SEPARATORS, ".dat")
 _SINGLE_READERS = {".npy": read_npy, ".cfl": read_cfl}
 _SINGLE_FORMATS = (*_SINGLE_READERS, *TEXT_FORMATS)
 """The formats that hold one array, which has no name."""
-_LISTERS = {
-    ".npz": list_npz,
-    ".mat": list_mat,
-    ".pt": list_pt,
-    ".pth": list_pt,
-    ".safetensors": list_safetensors,
+_OPENERS = {
+    ".npz": open_npz,
+    ".mat": open_mat,
+    ".pt": open_pt,
+    ".pth": open_pt,
+    ".safetensors": open_safetensors,
 }
-FORMATS = (*_SINGLE_FORMATS, *_LISTERS, ".h5", ".hdf5", ".nxs", ".nx")
+FORMATS = (*_SINGLE_FORMATS, *_OPENERS, ".h5", ".hdf5", ".nxs", ".nx")
 """The suffixes of array files. An HDF5 file is also read under any suffix that is not listed."""
 
 
@@ -81,14 +81,13 @@ def find_array(spec: PathLike, names: Sequence[str]) -> str | None:
     if not names or path.suffix.lower() in _SINGLE_FORMATS:
         return None
     group = (named or "").lstrip("/").rpartition("/")[0]
-    with _reading(path):
-        variables = _list_variables(path, named)
-    for name in names:
-        found = [key for key in variables if key.lower().rpartition("/")[2] == name]
-        if len({variables[key] for key in found}) > 1:
-            found = [key for key in found if key.rpartition("/")[0] == group]
-        if found:
-            return f"{path}:{found[0]}"
+    with _reading(path), _open_variables(path, named) as variables:
+        for name in names:
+            found = [key for key in variables if key.lower().rpartition("/")[2] == name]
+            if len({variables[key] for key in found}) > 1:
+                found = [key for key in found if key.rpartition("/")[0] == group]
+            if found:
+                return f"{path}:{found[0]}"
     return None
 
 
@@ -107,14 +106,16 @@ def read_described(spec: PathLike, length: int | None = None) -> tuple[np.ndarra
             return read_text(path, length)
         if suffix in _SINGLE_READERS:
             return _as_floating(path, _SINGLE_READERS[suffix](path)), str(spec)
-        return _as_floating(path, pick(path, _list_variables(path, name), name)), str(spec)
+        with _open_variables(path, name) as variables:
+            return _as_floating(path, pick(path, variables, name)), str(spec)
 
 
-def _list_variables(path: Path, name: str | None) -> Variables:
-    if (suffix := path.suffix.lower()) in _LISTERS:
-        return _LISTERS[suffix](path)
+def _open_variables(path: Path, name: str | None) -> contextlib.AbstractContextManager[Variables]:
+    """Open a file of named arrays. Each is read only when it is asked for."""
+    if (suffix := path.suffix.lower()) in _OPENERS:
+        return _OPENERS[suffix](path)
     if suffix in FORMATS or h5py.is_hdf5(path):
-        return list_hdf5(path, name or "")
+        return open_hdf5(path, name or "")
     raise InputError(f"{path} is not of a known type. Save it as one of {', '.join(FORMATS)}.")
 
 

@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.io.arrays.binary import MAP_ABOVE_BYTES
-from unrolled_vamp.io.arrays.variables import describe_shape, map_file
+from unrolled_vamp.io.arrays.variables import describe_shape, read_raw
 
 _AXES, _TYPE = 16, np.dtype("<c8")
 
@@ -25,10 +24,10 @@ def read_cfl(path: Path) -> np.ndarray:
     header = find_in_any_case(path.with_suffix(""), ".hdr")
     if not header.is_file():
         raise InputError(f"{path} needs {header.name} beside it, which holds its sizes.")
-    with header.open(encoding="utf-8-sig", errors="replace") as stream:
-        found = re.search(r"^# *Dimensions\s*\n([\d \t]+)$", stream.read(2**16), re.MULTILINE)
-    if not found or not (shape := tuple(map(int, found[1].split()))):
+    text = header.read_text(encoding="utf-8-sig", errors="replace")
+    if not (found := re.search(r"^# *Dimensions\s*\n[ \t]*(\d[\d \t]*)$", text, re.MULTILINE)):
         raise InputError(f"{header} has no line of sizes below '# Dimensions'. Copy it again.")
+    shape = tuple(map(int, found[1].split()))
     while len(shape) > 1 and shape[-1] == 1:
         shape = shape[:-1]
     held, declared = path.stat().st_size, math.prod(shape) * _TYPE.itemsize
@@ -37,9 +36,7 @@ def read_cfl(path: Path) -> np.ndarray:
             f"{path} holds {held:,} bytes, but {header.name} declares {describe_shape(shape)}, "
             f"which is {declared:,}. Copy both again."
         )
-    if held > MAP_ABOVE_BYTES:
-        return map_file(path, _TYPE, shape, order="F")
-    return np.fromfile(path, _TYPE).reshape(shape, order="F")
+    return read_raw(path, _TYPE, shape, order="F")
 
 
 def write_cfl(path: Path, array: np.ndarray) -> None:

@@ -1,8 +1,10 @@
 """Readers of NumPy's, SciPy's, PyTorch's and safetensors' files. None runs code from a file."""
 
+import contextlib
 import math
 import pickle
 import zipfile
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -22,11 +24,8 @@ from unrolled_vamp.io.arrays.variables import (
     Variables,
     check_size,
     densify,
-    map_file,
+    read_raw,
 )
-
-MAP_ABOVE_BYTES = 2**26
-"""An array of more than 64 MiB is mapped from disk, where its format allows that."""
 
 
 def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
@@ -53,18 +52,12 @@ def read_npy(path: Path) -> np.ndarray:
             f"{path} is truncated: its data ends after {held:,} of {declared:,} bytes. "
             "Copy or save it again."
         )
-    if declared > MAP_ABOVE_BYTES:
-        return map_file(path, dtype, shape, offset, "F" if is_fortran else "C")
-    return np.load(path, allow_pickle=False)
+    return read_raw(path, dtype, shape, offset, "F" if is_fortran else "C")
 
 
-def list_npz(path: Path) -> Variables:
+@contextlib.contextmanager
+def open_npz(path: Path) -> Iterator[Variables]:
     """The arrays of ``numpy.savez``, or the one matrix of ``scipy.sparse.save_npz``."""
-
-    def load(name: str) -> np.ndarray:
-        with np.load(path, allow_pickle=False) as arrays:
-            return arrays[name]
-
     with zipfile.ZipFile(path) as archive:
         headers = {
             member.removesuffix(".npy"): _read_header(archive.open(member))
@@ -72,15 +65,17 @@ def list_npz(path: Path) -> Variables:
             if member.endswith(".npy")
         }
     numeric = {name: shape for name, (shape, _, dtype) in headers.items() if dtype.kind in "biufc"}
-    if {"format", "shape", "data"} <= headers.keys() and headers["format"][2].kind in "SU":
-        for name, (shape, _, dtype) in headers.items():  # SciPy loads every member.
-            check_size(path, shape if name in numeric else (*shape, dtype.itemsize))
-        shape = tuple(load("shape")[:32].tolist())
-        return {"matrix": Variable(shape, lambda: densify(scipy.sparse.load_npz(path)))}
     if headers and not numeric:
         name, (_, _, dtype) = next(iter(headers.items()))
         raise _not_numbers(f"{path}:{name}", dtype)
-    return {name: Variable(shape, partial(load, name)) for name, shape in numeric.items()}
+    with np.load(path, allow_pickle=False) as arrays:
+        if {"format", "shape", "data"} <= headers.keys() and headers["format"][2].kind in "SU":
+            for name, (shape, _, dtype) in headers.items():  # SciPy loads every member.
+                check_size(path, shape if name in numeric else (*shape, dtype.itemsize))
+            shape = tuple(arrays["shape"][:32].tolist())
+            yield {"matrix": Variable(shape, lambda: densify(scipy.sparse.load_npz(path)))}
+        else:
+            yield {name: Variable(numeric[name], partial(arrays.get, name)) for name in numeric}
 
 
 def to_numpy(array: ArrayLike | torch.Tensor) -> np.ndarray:
@@ -94,7 +89,8 @@ def to_numpy(array: ArrayLike | torch.Tensor) -> np.ndarray:
     return tensor.numpy(force=True)
 
 
-def list_pt(path: Path) -> Variables:
+@contextlib.contextmanager
+def open_pt(path: Path) -> Iterator[Variables]:
     """A tensor, or a dictionary of tensors, saved by ``torch.save``."""
     if zipfile.is_zipfile(path):  # torch.load unpacks the whole archive at once.
         with zipfile.ZipFile(path) as archive:
@@ -102,29 +98,31 @@ def list_pt(path: Path) -> Variables:
     try:
         with path.open("rb") as stream, torch.sparse.check_sparse_tensor_invariants():
             held = torch.load(stream, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
+    except (pickle.UnpicklingError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "TorchScript" not in str(error):
+            raise
         raise InputError(
             f"{path} holds something other than tensors, and other pickled objects are never "
             "loaded. Save a tensor or a dictionary of tensors."
         ) from None
     named = held if isinstance(held, dict) else {"tensor": held}
-    return {
+    yield {
         str(name): Variable(tuple(tensor.shape), partial(to_numpy, tensor))
         for name, tensor in named.items()
         if isinstance(tensor, torch.Tensor)
     }
 
 
-def list_safetensors(path: Path) -> Variables:
+@contextlib.contextmanager
+def open_safetensors(path: Path) -> Iterator[Variables]:
     """The tensors of a ``.safetensors`` file."""
 
     def load(name: str) -> np.ndarray:
-        with safetensors.safe_open(path, framework="pt") as tensors:
-            return to_numpy(tensors.get_tensor(name)).copy()
+        return to_numpy(tensors.get_tensor(name)).copy()  # The tensor is a view of the file.
 
     try:
         with safetensors.safe_open(path, framework="pt") as tensors:
-            return {
+            yield {
                 name: Variable(tuple(tensors.get_slice(name).get_shape()), partial(load, name))
                 for name in list(tensors.keys())
             }

@@ -11,14 +11,20 @@ import h5py
 import numpy as np
 
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.io.arrays.binary import MAP_ABOVE_BYTES
-from unrolled_vamp.io.arrays.variables import Variable, Variables, check_size, map_file
+from unrolled_vamp.io.arrays.variables import (
+    MAP_ABOVE_BYTES,
+    Variable,
+    Variables,
+    check_size,
+    read_raw,
+)
 
 with contextlib.suppress(ImportError):  # Importing it registers bitshuffle, LZ4, Blosc and others.
     importlib.import_module("hdf5plugin")
 
 
-def list_hdf5(path: Path, wanted: str = "") -> Variables:
+@contextlib.contextmanager
+def open_hdf5(path: Path, wanted: str = "") -> Iterator[Variables]:
     """Every dataset of numbers, by its paths. A large one that is stored plainly is mapped.
 
     Data that cannot be read is listed too, so that its neighbour never passes for the only array.
@@ -26,8 +32,7 @@ def list_hdf5(path: Path, wanted: str = "") -> Variables:
     """
 
     def load(name: str) -> np.ndarray:
-        with h5py.File(path, "r") as file:
-            return read_dataset(path, file[name])
+        return read_dataset(path, file[name])
 
     variables: Variables = {}
     by_address: dict[tuple[Path, int], Variable] = {}
@@ -47,11 +52,11 @@ def list_hdf5(path: Path, wanted: str = "") -> Variables:
             elif node.shape is not None and _holds_numbers(node):
                 holder, offset = Path(node.file.filename).resolve(), node.id.get_offset()
                 if node.nbytes > MAP_ABOVE_BYTES and offset and node.dtype.kind in "fc":
-                    mapped = partial(map_file, holder, node.dtype, node.shape, offset)
-                    variable = Variable(node.shape, mapped, is_mapped=True)
+                    raw = partial(read_raw, holder, node.dtype, node.shape, offset)
+                    variable = Variable(node.shape, raw, is_mapped=True)
                 address = holder, h5py.h5o.get_info(node.id).addr
                 variables[name] = by_address.setdefault(address, variable)
-    return variables
+        yield variables
 
 
 def _walk(file: Any, first_group: str) -> Iterator[tuple[str, Any, Any]]:

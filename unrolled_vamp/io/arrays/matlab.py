@@ -1,5 +1,7 @@
 """The reader of MATLAB's files: versions 4 to 7 through SciPy, version 7.3 through HDF5."""
 
+import contextlib
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,23 +20,25 @@ NUMERIC_CLASSES = {"double", "single", "logical", "sparse"} | {
 }
 
 
-def list_mat(path: Path) -> Variables:
+@contextlib.contextmanager
+def open_mat(path: Path) -> Iterator[Variables]:
     """The numeric variables of a ``.mat`` file, oriented as MATLAB shows them."""
-    if h5py.is_hdf5(path):
-        with h5py.File(path, "r") as file:
-            return {
-                name: Variable(shape, partial(_load_hdf5, path, name, shape))
-                for name, node in file.items()
-                if (shape := _hdf5_shape(node)) is not None
-            }
     with path.open("rb") as stream:
         if stream.read(20).startswith(b"# Created by Octave"):
             raise InputError(f"{path} is in Octave's text format. Save it again with save -v7.")
-    return {
-        name: Variable(tuple(shape), partial(_load_classic, path, name))
-        for name, shape, kind in scipy.io.whosmat(path, appendmat=False)
-        if kind in NUMERIC_CLASSES and not name.startswith("__")
-    }
+    if h5py.is_hdf5(path):
+        with h5py.File(path, "r") as file:
+            yield {
+                name: Variable(shape, partial(_load_hdf5, path, node, shape))
+                for name, node in file.items()
+                if (shape := _hdf5_shape(node)) is not None
+            }
+    else:
+        yield {
+            name: Variable(tuple(shape), partial(_load_classic, path, name))
+            for name, shape, kind in scipy.io.whosmat(path, appendmat=False)
+            if kind in NUMERIC_CLASSES and not name.startswith("__")
+        }
 
 
 def _load_classic(path: Path, name: str) -> np.ndarray:
@@ -55,12 +59,10 @@ def _hdf5_shape(node: Any) -> tuple[int, ...] | None:
     return (0, 0) if node.attrs.get("MATLAB_empty") else node.shape[::-1]
 
 
-def _load_hdf5(path: Path, name: str, shape: tuple[int, ...]) -> np.ndarray:
-    with h5py.File(path, "r") as file:
-        node, values = file[name], partial(read_dataset, path)
-        if "MATLAB_sparse" not in node.attrs:
-            return values(node).T  # MATLAB stores its arrays in column-major order.
-        if "data" not in node:  # A sparse matrix of zeros stores no values.
-            return np.zeros(shape)
-        rows, starts = (values(node[part]).ravel().astype(np.int64) for part in ("ir", "jc"))
-        return densify(scipy.sparse.csc_array((values(node["data"]).ravel(), rows, starts), shape))
+def _load_hdf5(path: Path, node: Any, shape: tuple[int, ...]) -> np.ndarray:
+    if "MATLAB_sparse" not in node.attrs:
+        return read_dataset(path, node).T  # MATLAB stores its arrays in column-major order.
+    if "data" not in node:  # A sparse matrix of zeros stores no values.
+        return np.zeros(shape)
+    values, rows, starts = (read_dataset(path, node[part]).ravel() for part in ("data", "ir", "jc"))
+    return densify(scipy.sparse.csc_array((values, rows.astype(int), starts.astype(int)), shape))

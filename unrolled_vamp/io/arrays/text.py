@@ -75,9 +75,8 @@ class TextTable:
         self.path, self.may_have_lost_data, self.may_be_one_column = path, False, False
         self.skipped: dict[str, array[int]] = defaultdict(lambda: array("q"))
         last = [*deque((line for line in self._lines() if _HOLDS_A_NUMBER.match(line[1])), 20)]
-        last = (
-            last[-max(3, 2**18 // len(last[-1][1])) :] if last else []
-        )  # Fewer, if they are long.
+        # Of very long lines fewer are looked at, which bounds the time.
+        last = last[-max(3, 2**18 // len(last[-1][1])) :] if last else []
         self.separator = cells.find_separator(texts := [text for _, text in last])
         self.separator = "\t" if self._is_one_column(texts) else self.separator
         self.sample = {line: split(text, self.separator) for line, text in last}

@@ -11,6 +11,8 @@ from unrolled_vamp.core.errors import InputError
 
 MAX_ENTRIES = 2**28
 LIMIT = f"the limit is {MAX_ENTRIES:,} entries (2 GiB in float64)"
+MAP_ABOVE_BYTES = 2**26
+"""An array of more than 64 MiB is mapped from disk, where its format allows that."""
 
 
 class Variable(NamedTuple):
@@ -19,7 +21,7 @@ class Variable(NamedTuple):
     shape: tuple[int, ...]
     load: Callable[[], np.ndarray]
     is_mapped: bool = False
-    """Whether `load` maps the array from disk, in which case it may have any size."""
+    """Whether `load` maps the array from disk if it is large, so that it may have any size."""
     obstacle: str = ""
     """Why the array cannot be read, if it cannot: a phrase that completes "It is ..."."""
 
@@ -36,20 +38,19 @@ def pick(path: Path, variables: Variables, name: str | None) -> np.ndarray:
         )
     if name is None and len(set(variables.values())) == 1:
         name = next(iter(variables))
-    if name is not None and name not in variables:
-        name = name.lstrip("/")
-    if name is None or name not in variables:
+    # An HDF5 path may be given with its leading slash.
+    variable = None if name is None else variables.get(name, variables.get(name.lstrip("/")))
+    if variable is None:
         held = [f"{key} ({v.obstacle or describe_shape(v.shape)})" for key, v in variables.items()]
         listing = ", ".join(held[:30]) + (", …" if len(held) > 30 else "")
         problem = "holds several arrays:" if name is None else f"has no array {name!r}. It holds"
         example = min(variables, key=lambda key: bool(variables[key].obstacle))
         raise InputError(f"{path} {problem} {listing}. Pick one, as in {path}:{example}")
-    shape, load, is_mapped, obstacle = variables[name]
-    if obstacle:
-        raise InputError(f"{path}:{name} is {obstacle}.")
-    if not is_mapped:
-        check_size(path, shape)
-    return np.empty(shape) if 0 in shape else load()
+    if variable.obstacle:
+        raise InputError(f"{path}:{name} is {variable.obstacle}.")
+    if not variable.is_mapped:
+        check_size(path, variable.shape)
+    return np.empty(variable.shape) if 0 in variable.shape else variable.load()
 
 
 def describe_shape(shape: tuple[int, ...]) -> str:
@@ -67,14 +68,19 @@ def check_size(path: Path, shape: tuple[int, ...]) -> None:
         )
 
 
-def map_file(
+def read_raw(
     path: Path | str,
     dtype: np.dtype,
     shape: tuple[int, ...],
     offset: int = 0,
     order: Literal["C", "F"] = "C",
 ) -> np.ndarray:
-    """An array that is read from disk as needed. A change to it never reaches the file."""
+    """The array whose bytes begin at ``offset``. A large one is read from disk as it is needed.
+
+    A change to the array never reaches the file.
+    """
+    if math.prod(shape) * dtype.itemsize <= MAP_ABOVE_BYTES:
+        return np.fromfile(path, dtype, math.prod(shape), offset=offset).reshape(shape, order=order)
     try:
         return np.memmap(path, dtype, "c", offset, shape, order)
     except OSError:

@@ -18,11 +18,7 @@ from unrolled_vamp.training.fitting import FitOptions, Run, fit, preparing
 from unrolled_vamp.training.recipes.changes import Changes
 from unrolled_vamp.training.recipes.yaml_text import read_tree
 from unrolled_vamp.training.sections import Section, TaggedSection, build
-from unrolled_vamp.training.stages import Stage
-
-
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, dict | Stage) else value
+from unrolled_vamp.training.stages import Stage, as_list
 
 
 class FittedPart(TaggedSection):
@@ -49,7 +45,7 @@ class Recipe(Section):
 
     model: dict[str, Any]
     data: Annotated[Data, BeforeValidator(Data.choose)]
-    stages: Annotated[list[Stage], BeforeValidator(_as_list)] = Field(default=[Stage()])
+    stages: Annotated[list[Stage], BeforeValidator(as_list)] = Field(default=[Stage()])
     seed: int = Field(default=0, ge=0, lt=2**63)
 
     def network(self, seed: int | None = None) -> Network:

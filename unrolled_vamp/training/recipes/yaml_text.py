@@ -1,5 +1,6 @@
 """A recipe's text as YAML 1.2, within limits. Reading it runs no code."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,8 @@ def read_tree(path: Path) -> dict[str, Any]:
     text = path.read_bytes()
     try:
         _check(YAML(typ="safe", pure=True).compose(text), iter(range(MAX_VALUES)))
-        tree = _unshare(YAML(typ="safe", pure=True).load(text))
+        # JSON writes the aliases out, so that a change to one part leaves the others as they are.
+        tree = json.loads(json.dumps(YAML(typ="safe", pure=True).load(text), default=str))
     except MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         spacing = isinstance(error, ScannerError)
@@ -41,7 +43,10 @@ def read_tree(path: Path) -> dict[str, Any]:
 
 
 def _check(node: Node, budget: Iterator[int]) -> None:
-    """Refuse slips that are valid YAML, and aliases that multiply a small file beyond memory."""
+    """Refuse typing errors that are valid YAML, and aliases that expand beyond the memory.
+
+    Each node that is visited takes one item from ``budget``.
+    """
     if next(budget, None) is None:
         raise InputError(
             f"its values and aliases expand to over {MAX_VALUES:,}. Use {{file: ...}}."
@@ -57,6 +62,7 @@ def _check(node: Node, budget: Iterator[int]) -> None:
 
 
 def _mistake(key: Node, has_no_value: bool, earlier_keys: set[str]) -> str | None:
+    """What is wrong with a key, if anything. In braces, 0,05 and steps:2 make valueless keys."""
     if not isinstance(key, ScalarNode):
         return "a key must be a name"
     if key.value in earlier_keys:  # The library lets this pass beside a merge key.
@@ -69,10 +75,3 @@ def _mistake(key: Node, has_no_value: bool, earlier_keys: set[str]) -> str | Non
     if has_no_value and ":" in key.value:
         return f"{key.value!r} needs a space after the colon"
     return None
-
-
-def _unshare(tree: Any) -> Any:
-    """A copy with the aliases written out, so that a change to one part leaves the others."""
-    if isinstance(tree, dict):
-        return {str(key): _unshare(value) for key, value in tree.items()}
-    return [_unshare(item) for item in tree] if isinstance(tree, list | tuple) else tree

@@ -89,22 +89,24 @@ class Hardware:
     def _distribution(self) -> dict[str, Any]:
         if self.ranks == 1:  # One process has no use for a cluster, even inside one.
             return {"plugins": [LightningEnvironment()]}
-        # Otherwise the matrix is broadcast at every step. Torch 2.13 renamed the switch.
+        # DDP would broadcast the buffers, and with them the matrix, at every step. The switch that
+        # stops it has another name from torch 2.13 on.
         known = inspect.signature(DistributedDataParallel).parameters
         switch = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
         options: dict[str, Any] = {switch: False}
         # Lightning's own requeueing would ignore SIGTERM, and save a checkpoint that we never read.
-        plugins = [SLURMEnvironment(auto_requeue=False)] if _is_started_by_slurm() else []
+        is_slurm = SLURMEnvironment.detect() and not TorchElasticEnvironment.detect()
+        plugins = [SLURMEnvironment(auto_requeue=False)] if is_slurm else []
         return {"strategy": DDPStrategy(**options), "plugins": plugins}
-
-
-def _is_started_by_slurm() -> bool:
-    return SLURMEnvironment.detect() and not TorchElasticEnvironment.detect()
 
 
 @contextlib.contextmanager
 def as_a_library() -> Iterator[None]:
-    """Keep Lightning from chatting, and from turning Ctrl-C or SIGTERM into a plain exit."""
+    """Silence Lightning's notes, and undo its changes to how the process handles signals.
+
+    Lightning turns Ctrl-C and SIGTERM into a plain exit. Here Ctrl-C raises `KeyboardInterrupt`,
+    and SIGTERM exits with the status that shells give it.
+    """
     loggers = [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric")]
     levels = [logger.level for logger in loggers]
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}

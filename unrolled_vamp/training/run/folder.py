@@ -2,13 +2,14 @@
 
 import contextlib
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
 
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.io.atomic import PathLike, expand_home
+from unrolled_vamp.io.atomic import SCRATCH_PREFIX, PathLike, check_destination, expand_home
 
 MODEL_FILE, STATE_FILE, LOG_FOLDER = "model.safetensors", "training-state.pt", "logs"
 STARTED_FILE = ".started"
@@ -41,50 +42,41 @@ def claimed(name: PathLike | None, resume: bool, leads: bool) -> Iterator[Path |
     if folder is None or not leads:  # The other processes may start after the first has written.
         yield folder
         return
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file. A run needs a folder: choose another name.")
+    check_destination(folder / MODEL_FILE)
+    was_started = (folder / STARTED_FILE).exists()
     new_folders = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
+    lock = _lock(folder)
     try:
-        with _locked(folder):
-            _check_free(folder, resume)
-            started = folder / STARTED_FILE
-            was_started = started.exists()
-            started.touch()
-            try:
-                yield folder
-            except InputError:
-                if not was_started:
-                    started.unlink(missing_ok=True)
-                raise
+        _check_free(folder, resume)
+        (folder / STARTED_FILE).touch()
+        for left_by_a_kill in folder.glob(f"{SCRATCH_PREFIX}*") if resume else ():
+            shutil.rmtree(left_by_a_kill)
+        yield folder
     except InputError:
-        for path in new_folders:
-            with contextlib.suppress(OSError):  # A folder that holds anything stays.
-                path.rmdir()
+        if not was_started:
+            (folder / STARTED_FILE).unlink(missing_ok=True)
         raise
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Make the folder, and keep every other process and thread out of it during the block."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(folder.resolve() / LOCK_FILE, is_singleton=True)
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise InputError(
-            f"Another run is training in {folder}. Choose another folder, or wait until it ends."
-        ) from None
-    except OSError as error:
-        raise InputError(
-            f"The run's folder {folder} cannot be written: {error.strerror}. Choose another."
-        ) from None
-    try:
-        yield
     finally:
         if lock.lock_counter == 1:
             with contextlib.suppress(OSError):  # On Windows, the release deletes it.
                 (folder / LOCK_FILE).unlink()
         lock.release()
+        for path in new_folders:
+            with contextlib.suppress(OSError):  # A folder that holds anything stays.
+                path.rmdir()
+
+
+def _lock(folder: Path) -> filelock.BaseFileLock:
+    """Make the folder, and keep other processes and threads out until the lock is released."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder.resolve() / LOCK_FILE, is_singleton=True)
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(
+            f"Another run is training in {folder}. Choose another folder, or wait until it ends."
+        ) from None
+    return lock
 
 
 def _check_free(folder: Path, resume: bool) -> None:

@@ -1,7 +1,6 @@
 """One run of training: its stages in turn, with validation and saving between steps."""
 
 import math
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -31,11 +30,14 @@ from unrolled_vamp.training.run.state import TrainingState, restore, snapshot
 from unrolled_vamp.training.stages import Stage
 
 BREAK_EVEN = 1e9
-"""Entries times layers in a stage. Compiling takes about 30 s and saves 50 ns on each."""
+"""The signal entries times layers from which a stage is compiled.
+
+Compiling takes about 30 s, and saves about 50 ns for each entry in each layer.
+"""
 
 
 class TrainingLoop(Callback):
-    """Runs stages, and keeps the best weights and the run's files up to date as their callback.
+    """Runs each stage in a Lightning Trainer, and as its callback validates and saves the run.
 
     Every rank validates on the same data and keeps the same state. The first alone writes.
     """
@@ -55,8 +57,7 @@ class TrainingLoop(Callback):
         self.seed: int = recipe["seed"]
         trainer = hardware.trainer()
         self.device, self.leads = trainer.strategy.root_device, trainer.is_global_zero
-        resuming = folder is not None and resume and (folder / STATE_FILE).exists()
-        self.folder, self.owns_folder = folder if self.leads else None, resuming
+        self.folder = folder if self.leads else None
         self.judge = judge or (stages[-1].loss if stages else Reconstruction())
 
         self.batches = validation_batches(network.to(self.device), data, self.seed)
@@ -64,14 +65,11 @@ class TrainingLoop(Callback):
         self.state = TrainingState(
             recipe, _fingerprint(self.batches[0]), errors, errors, weights, weights
         )
-        if folder is not None and resuming:
+        if folder is not None and resume and (folder / STATE_FILE).exists():
             self.state = self.state.resumed_from(folder)
         if self.folder is not None:
             self.state.adopt_model(self.folder)
-        if self.folder is not None and resume:
-            for left_by_a_kill in self.folder.glob(".partial-*"):
-                shutil.rmtree(left_by_a_kill)
-        self.familiar = _familiar_measurements(self.batches) if isinstance(network, Network) else {}
+        self.statistics = _measurement_statistics(network, self.batches)
 
     @property
     def steps_done(self) -> int:
@@ -87,7 +85,7 @@ class TrainingLoop(Callback):
         try:
             restore(network, state.best)
             self._write(with_model=True)
-            with self.monitor:
+            with self.monitor.bar:
                 if self.steps_done == 0:
                     self.monitor.validated(0, state.best_db, state.best_db[-1], network, self.data)
                 restore(network, state.weights)
@@ -109,14 +107,14 @@ class TrainingLoop(Callback):
             network, data, stage.batch_size, remaining, self.seed, state.stage, state.step
         )
         trained = {p for group in stage.parameter_groups(network) for p in group["params"]}
-        resting = [p for p in network.parameters() if p.requires_grad and p not in trained]
+        frozen = nn.ParameterList(
+            p for p in network.parameters() if p.requires_grad and p not in trained
+        )
         try:
-            for parameter in resting:
-                parameter.requires_grad_(False)
+            frozen.requires_grad_(False)
             self.hardware.trainer(remaining, self).fit(module, datamodule=batches)
         finally:
-            for parameter in resting:
-                parameter.requires_grad_(True)
+            frozen.requires_grad_(True)
 
     def _compiles(self, stage: Stage) -> bool:
         if self.hardware.compile is not None:
@@ -176,16 +174,13 @@ class TrainingLoop(Callback):
             "skipped_steps": state.skipped,
             "finished": state.stage == len(self.stages),
         }
-        return self.familiar | state.recipe | {"result": result}
+        return self.statistics | state.recipe | {"result": result}
 
     def _write(self, with_model: bool) -> None:
-        if self.folder is None:
-            return
-        if with_model:
-            self.state.write_with_model(self.folder, self.owns_folder, self.network, self.record())
-        else:
-            self.state.write(self.folder, self.owns_folder)
-        self.owns_folder = True
+        if self.folder is not None and with_model:
+            self.state.write_with_model(self.folder, self.network, self.record())
+        elif self.folder is not None:
+            self.state.write(self.folder)
 
     def _on_device(self, batch: Batch) -> Batch:
         return move_data_to_device(batch, self.device)
@@ -199,11 +194,15 @@ class TrainingLoop(Callback):
 
 
 def _fingerprint(batch: Batch) -> list[float]:
+    """Weighted sums of |x| and |y|. Unlike a hash, they survive another machine's rounding."""
     sizes = [field.flatten().abs().double().cpu() for field in (batch.x, batch.y)]
     return [float(size @ torch.linspace(1, 2, len(size), dtype=size.dtype)) for size in sizes]
 
 
-def _familiar_measurements(batches: Sequence[Batch]) -> dict[str, Any]:
-    if any(batch.operator is not None or batch.y.ndim < 2 for batch in batches):
+def _measurement_statistics(network: nn.Module, batches: Sequence[Batch]) -> dict[str, Any]:
+    """What y looks like under a network's own operator, to flag inputs out of distribution."""
+    if not isinstance(network, Network) or any(
+        b.operator is not None or b.y.ndim < 2 for b in batches
+    ):
         return {}
     return {"measurements": measurement_statistics(torch.cat([batch.y for batch in batches]))}

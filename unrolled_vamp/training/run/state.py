@@ -1,4 +1,4 @@
-"""Where a run stands, and the files that let it outlive its process."""
+"""The state of a training run, which is saved at each validation so that the run can resume."""
 
 import hashlib
 import io
@@ -26,8 +26,7 @@ def changing_tensors(network: nn.Module) -> dict[str, Tensor]:
 
 def snapshot(network: nn.Module) -> dict[str, Tensor]:
     """A copy of the network's weights, on the CPU."""
-    tensors = changing_tensors(network)
-    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+    return {name: t.detach().to("cpu", copy=True) for name, t in changing_tensors(network).items()}
 
 
 @torch.no_grad()
@@ -39,12 +38,16 @@ def restore(network: nn.Module, weights: dict[str, Tensor]) -> None:
 
 @dataclass
 class TrainingState:
-    """Everything that the rest of a run depends on. Batches need no state: steps seed them."""
+    """Everything that the rest of a run depends on. Each batch is seeded from its step's number.
+
+    ``best`` holds the weights that validated best, and ``weights`` those that training goes on
+    from. ``untrained_db`` and ``best_db`` give the validation error after each layer.
+    """
 
     recipe: dict[str, Any]
     """What was asked for, which a resumed run must ask for again."""
     fingerprint: list[float]
-    """Sums over the validation data, which tell another matrix or other signals."""
+    """Sums over the validation data, which differ for another matrix or for other signals."""
     untrained_db: list[float]
     best_db: list[float]
     best: dict[str, Tensor]
@@ -57,26 +60,24 @@ class TrainingState:
     models: list[str] = field(default_factory=list)
     """Digests of the last two models that the run wrote: a kill may leave either in its folder."""
 
-    def write(self, folder: Path, overwrite: bool) -> None:
+    def write(self, folder: Path) -> None:
         """Write the folder's state, whole or not at all."""
         # Through memory, because torch.save reports a full disk as an obscure RuntimeError.
         buffer = io.BytesIO()
         torch.save(vars(self), buffer)
-        with atomic_write(folder / STATE_FILE, overwrite) as temporary:
+        with atomic_write(folder / STATE_FILE, overwrite=True) as temporary:
             temporary.write_bytes(buffer.getbuffer())
         (folder / STARTED_FILE).unlink(missing_ok=True)
 
-    def write_with_model(
-        self, folder: Path, overwrite: bool, network: nn.Module, recipe: dict[str, Any]
-    ) -> None:
-        """Put the state in place first, since it can give the model again."""
+    def write_with_model(self, folder: Path, network: nn.Module, recipe: dict[str, Any]) -> None:
+        """Write the model too. The state takes its place first, since it holds the best weights."""
         with atomic_write(folder / MODEL_FILE, overwrite=True) as temporary:
             save(network, temporary, recipe)
             self.models = [*self.models[-1:], _digest(temporary)]
-            self.write(folder, overwrite)
+            self.write(folder)
 
     def adopt_model(self, folder: Path) -> None:
-        """Take over the folder's model, which the run will replace, if the run itself wrote it."""
+        """Refuse to go on if the folder holds a model that this run did not write."""
         if (model := folder / MODEL_FILE).exists():
             if (digest := _digest(model)) not in self.models:
                 raise InputError(
@@ -86,7 +87,7 @@ class TrainingState:
             self.models = [digest]
 
     def resumed_from(self, folder: Path) -> "TrainingState":
-        """The folder's state, once it is seen to belong to the run that this one starts."""
+        """The state that is saved in ``folder``, if it has the same settings and data as this."""
         path = folder / STATE_FILE
         try:
             with zipfile.ZipFile(path) as archive:  # torch.load does not verify the checksums

@@ -13,7 +13,7 @@ from torch import Tensor
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.evaluation.assessment import assess
 from unrolled_vamp.evaluation.verdict import RELIABLE_NMSE, Verdict
-from unrolled_vamp.io.arrays.binary import MAP_ABOVE_BYTES
+from unrolled_vamp.io.arrays.variables import MAP_ABOVE_BYTES
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.operators.base import Operator
 
