@@ -128,13 +128,18 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except (InputError, PermissionError, Warning):
         raise
-    except MemoryError:
-        raise InputError(f"{path} does not fit in memory. Split it, or save it as .npy.") from None
     except Exception as error:  # Each library has many ways of its own to report a damaged file.
         cause = str(error).partition("\n")[0][:160] or type(error).__name__
+        # PyTorch reports a lack of memory as a RuntimeError that quotes the operating system.
+        if isinstance(error, MemoryError) or os.strerror(errno.ENOMEM) in str(error):
+            raise InputError(
+                f"{path} does not fit in memory. Split it, or save it as .npy."
+            ) from None
         # An error of the operating system, such as another program's lock, says nothing about the
-        # contents. The exception is EINVAL, which a seek to a damaged offset raises.
-        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+        # contents. The exception is EINVAL, which a seek to a damaged offset raises. HDF5 also has
+        # a lock of its own, which is a flag in the file.
+        is_system = isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
+        if is_system or "already open for write" in cause:
             raise InputError(f"{path} cannot be read: {cause}") from error
         raise InputError(
             f"{path} is truncated, damaged or not a {path.suffix.lower()} file ({cause}). Copy or "

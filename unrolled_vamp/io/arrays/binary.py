@@ -18,6 +18,7 @@ from numpy.typing import ArrayLike
 
 from unrolled_vamp.core.entries import check_unmasked
 from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.tensors import to_precision
 from unrolled_vamp.io.arrays.variables import (
     LIMIT,
     Variable,
@@ -31,11 +32,16 @@ from unrolled_vamp.io.arrays.variables import (
 def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
     """The shape of a ``.npy`` array, whether it is in Fortran order, and its type."""
     is_version_1 = npy.read_magic(stream) == (1, 0)
-    return (npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0)(stream)
+    read = npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0
+    return read(stream, max_header_size=2**17)  # The default refuses a table of 500 named columns.
 
 
 def _not_numbers(place: str, dtype: np.dtype) -> InputError:
-    held = "pickled Python objects, which are never loaded" if dtype.hasobject else f"type {dtype}"
+    held = (
+        "pickled Python objects, which are never loaded"
+        if dtype.hasobject
+        else f"type {dtype!s:.80}"
+    )
     return InputError(f"{place} holds {held}. Save it as one array of numbers.")
 
 
@@ -62,7 +68,7 @@ def open_npz(path: Path) -> Iterator[Variables]:
         headers = {
             member.removesuffix(".npy"): _read_header(archive.open(member))
             for member in archive.namelist()
-            if member.endswith(".npy")
+            if member.endswith(".npy") and not member.startswith("__MACOSX/")
         }
     numeric = {name: shape for name, (shape, _, dtype) in headers.items() if dtype.kind in "biufc"}
     if headers and not numeric:
@@ -83,9 +89,10 @@ def to_numpy(array: ArrayLike | torch.Tensor) -> np.ndarray:
     check_unmasked(array, "The array")
     if not isinstance(array, torch.Tensor):
         return np.asarray(array)
-    tensor = array.detach().to_dense()
-    if tensor.is_floating_point() and tensor.element_size() < 4:  # NumPy has no bfloat16.
-        tensor = tensor.float()
+    tensor = array.detach().dequantize() if array.is_quantized else array.detach().to_dense()
+    # NumPy has no bfloat16, no 8-bit floats and no complex numbers of half precision.
+    if tensor.dtype == torch.complex32 or (tensor.is_floating_point() and tensor.itemsize < 4):
+        tensor = to_precision(tensor, tensor)
     return tensor.numpy(force=True)
 
 
@@ -99,6 +106,7 @@ def open_pt(path: Path) -> Iterator[Variables]:
         with path.open("rb") as stream, torch.sparse.check_sparse_tensor_invariants():
             held = torch.load(stream, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError) as error:
+        # A TorchScript program is healthy too, but torch refuses it with a RuntimeError.
         if isinstance(error, RuntimeError) and "TorchScript" not in str(error):
             raise
         raise InputError(

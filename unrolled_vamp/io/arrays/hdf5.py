@@ -31,15 +31,17 @@ def open_hdf5(path: Path, wanted: str = "") -> Iterator[Variables]:
     ``wanted`` is the path of a dataset that must be listed under that very path if it exists.
     """
 
-    def load(name: str) -> np.ndarray:
-        return read_dataset(path, file[name])
+    def load(stored_name: bytes) -> np.ndarray:
+        return read_dataset(path, file[stored_name])
 
     variables: Variables = {}
     by_address: dict[tuple[Path, int], Variable] = {}
     with h5py.File(path, "r") as file:
-        for name, node, link in _walk(file, wanted.lstrip("/").rpartition("/")[0]):
-            variable = Variable(getattr(node, "shape", None) or (), partial(load, name))
+        for stored_name, node in _walk(file, wanted.lstrip("/").rpartition("/")[0].encode()):
+            name = stored_name.decode(errors="backslashreplace")  # Old files use Latin-1.
+            variable = Variable(getattr(node, "shape", None) or (), partial(load, stored_name))
             if node is None:
+                link = file.get(stored_name, getlink=True)
                 target = f"{getattr(link, 'filename', path.name)}:{getattr(link, 'path', name)}"
                 variables[name] = variable._replace(
                     obstacle=f"a link to {target}, which is missing"
@@ -59,31 +61,31 @@ def open_hdf5(path: Path, wanted: str = "") -> Iterator[Variables]:
         yield variables
 
 
-def _walk(file: Any, first_group: str) -> Iterator[tuple[str, Any, Any]]:
-    """The path, the dataset and the link of each member. A broken link has None as its dataset.
+def _walk(file: Any, first_group: bytes) -> Iterator[tuple[bytes, Any]]:
+    """The path and the dataset of each member. A broken link has None as its dataset.
 
     Links may form cycles, so each group is entered once, under the first path that reaches it.
     """
-    paths, entered = [first_group, ""], set()
+    paths, entered = [first_group, b""], set()
     for path in paths:  # The list grows as groups are found.
-        group = _follow(file, path or "/")
+        group = _follow(file, path or b"/")
         if not isinstance(group, h5py.Group) or group in entered:
             continue
         entered.add(group)
-        for key in group:
-            name, node = f"{path}/{key}".lstrip("/"), _follow(group, key)
+        for key in group.id:
+            name, node = (path + b"/" + key).lstrip(b"/"), _follow(group, key)
             if isinstance(node, h5py.Dataset | None):
-                yield name, node, group.get(key, getlink=True)
+                yield name, node
             else:
                 paths.append(name)
 
 
-def _follow(group: Any, name: str) -> Any:
+def _follow(group: Any, name: bytes) -> Any:
     """What a name leads to, or None if it is a soft or external link that leads nowhere."""
     try:
         return group[name]
     except (KeyError, RuntimeError):  # RuntimeError: a link that leads back to itself.
-        if "/" not in name and isinstance(group.get(name, getlink=True), h5py.HardLink):
+        if b"/" not in name and isinstance(group.get(name, getlink=True), h5py.HardLink):
             raise
         return None
 

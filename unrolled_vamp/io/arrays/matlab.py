@@ -1,6 +1,7 @@
 """The reader of MATLAB's files: versions 4 to 7 through SciPy, version 7.3 through HDF5."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -24,8 +25,8 @@ NUMERIC_CLASSES = {"double", "single", "logical", "sparse"} | {
 def open_mat(path: Path) -> Iterator[Variables]:
     """The numeric variables of a ``.mat`` file, oriented as MATLAB shows them."""
     with path.open("rb") as stream:
-        if stream.read(20).startswith(b"# Created by Octave"):
-            raise InputError(f"{path} is in Octave's text format. Save it again with save -v7.")
+        if re.fullmatch(rb"# Created by Octave.|[-+.\deE\s]+", stream.read(20)):
+            raise InputError(f"{path} was saved as text. Save it again with save -v7.")
     if h5py.is_hdf5(path):
         with h5py.File(path, "r") as file:
             yield {

@@ -9,7 +9,7 @@ from pathlib import Path
 import filelock
 
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.io.atomic import SCRATCH_PREFIX, PathLike, check_destination, expand_home
+from unrolled_vamp.io.atomic import SCRATCH_PREFIX, PathLike, expand_home
 
 MODEL_FILE, STATE_FILE, LOG_FOLDER = "model.safetensors", "training-state.pt", "logs"
 STARTED_FILE = ".started"
@@ -42,8 +42,9 @@ def claimed(name: PathLike | None, resume: bool, leads: bool) -> Iterator[Path |
     if folder is None or not leads:  # The other processes may start after the first has written.
         yield folder
         return
-    check_destination(folder / MODEL_FILE)
-    was_started = (folder / STARTED_FILE).exists()
+    if os.path.isfile(folder):  # noqa: PTH113  Path.is_file raises on a name that is too long.
+        raise InputError(f"{folder} is a file. A run needs a folder: choose another name.")
+    was_started = os.path.lexists(folder / STARTED_FILE)
     new_folders = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
     lock = _lock(folder)
     try:
@@ -68,13 +69,17 @@ def claimed(name: PathLike | None, resume: bool, leads: bool) -> Iterator[Path |
 
 def _lock(folder: Path) -> filelock.BaseFileLock:
     """Make the folder, and keep other processes and threads out until the lock is released."""
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder.resolve() / LOCK_FILE, is_singleton=True)
     try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(folder.resolve() / LOCK_FILE, is_singleton=True)
         lock.acquire(blocking=False)
     except filelock.Timeout:
         raise InputError(
             f"Another run is training in {folder}. Choose another folder, or wait until it ends."
+        ) from None
+    except OSError as error:
+        raise InputError(
+            f"The run's folder {folder} cannot be written: {error.strerror}. Choose another."
         ) from None
     return lock
 
