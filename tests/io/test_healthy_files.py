@@ -85,3 +85,10 @@ def test_safetensors_larger_than_the_memory():
         file.truncate(file.tell() + 4 * count)
     assert ".npy" in refusal("x.safetensors")
     Path("x.safetensors").unlink()
+
+
+@pytest.mark.parametrize("fields", [[("Re", "f4"), ("Im", "f4")], [("r", "i2"), ("i", "i2")]])
+def test_complex_hdf5_as_other_programs_write_it(fields):
+    with h5py.File("x.h5", "w") as file:
+        file["x"] = np.array([(1, 2), (3, -4)], fields)
+    np.testing.assert_array_equal(read_array("x.h5"), [1 + 2j, 3 - 4j])

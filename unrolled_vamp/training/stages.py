@@ -105,7 +105,7 @@ def stacks_of(module: nn.Module) -> dict[str, nn.ModuleList]:
     """Each stack of a network's layers, by name. Any other module counts as a single layer."""
     if not isinstance(module, Network):
         return {"layers": nn.ModuleList([module])}
-    return {name: getattr(module, name) for name in getattr(module, "stacks", ["layers"])}
+    return {name: getattr(module, name) for name in module.stacks}
 
 
 def depth_of(module: nn.Module) -> int:

@@ -98,7 +98,9 @@ def _dtype(dataset: Any) -> np.dtype:
 
 
 def _holds_numbers(dataset: Any) -> bool:
-    return _dtype(dataset).kind in "biufc" or _dtype(dataset).names == ("real", "imag")
+    """Whether it holds plain numbers, or complex ones as pairs under one of the usual names."""
+    fields = " ".join(_dtype(dataset).names or ()).lower()
+    return _dtype(dataset).kind in "biufc" or fields in ("real imag", "re im", "r i")
 
 
 def read_dataset(path: Path, dataset: Any) -> np.ndarray:
@@ -108,7 +110,8 @@ def read_dataset(path: Path, dataset: Any) -> np.ndarray:
         raise ValueError(f"{dataset.name} does not hold numbers")
     _check_storage(dataset)
     values = np.asarray(dataset[()])
-    return values["real"] + 1j * values["imag"] if values.dtype.names else values
+    names = values.dtype.names
+    return values[names[0]] + 1j * values[names[1]] if names else values
 
 
 def _check_storage(dataset: Any) -> None:
