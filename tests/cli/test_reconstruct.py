@@ -12,9 +12,9 @@ import unrolled_vamp as uvamp
 from benchmarks.hard_problems import Problem, decibels, gaussian, nmse
 from unrolled_vamp.cli.app import main
 from unrolled_vamp.cli.commands import reconstruct
+from unrolled_vamp.core import chunks
 from unrolled_vamp.evaluation.familiarity import measurement_statistics
 from unrolled_vamp.io.arrays import read_array
-from unrolled_vamp.tasks.sparse import reconstruction
 
 A, X, Y = Problem(lambda rng: gaussian(rng, 120, 200)).draw(120)
 
@@ -71,7 +71,7 @@ def test_a_model_without_a_matrix_takes_one(run):
 
 
 def test_chunks_show_progress_and_details_hold_everything(run, monkeypatch):
-    monkeypatch.setattr(reconstruction, "chunk_size", lambda *_: 2)
+    monkeypatch.setattr(chunks, "chunk_size", lambda *_: 2)
     np.save("A.npy", np.column_stack([A, 0 * A[:, 0]]))
     printed = run("y.npy --matrix A.npy --out x.npy --details d.npz")
     assert "Reconstructing" in printed.err and "Columns 201 (counting from 1)" in printed.err

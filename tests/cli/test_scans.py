@@ -8,9 +8,11 @@ import h5py
 import numpy as np
 import pytest
 import scipy.signal
+import tifffile
 
 import unrolled_vamp as uvamp
 from tests.tasks.imaging.instruments import coils, kspace, phantom, psnr, sinogram
+from unrolled_vamp.cli.scan_files import read_values
 from unrolled_vamp.io.arrays import read_array, write_array
 from unrolled_vamp.tasks.imaging.scans import pieces
 
@@ -56,12 +58,59 @@ def test_barts_stack_gets_maps_and_comes_back_with_barts_axes(run, monkeypatch):
     assert psnr(abs(read_array("x")), np.moveaxis(x, 0, -1).reshape(1, 32, 24, *[1] * 10, 2)) > 38
 
 
+def test_barts_slices_from_one_coil_stay_slices(run):
+    x = np.stack([phantom((32, 24), seed) for seed in (0, 1)])
+    stack = kspace(x, np.ones((1, 32, 24)))[:, 0].transpose(1, 2, 0)
+    write_array("k.cfl", stack.reshape(32, 24, *[1] * 11, 2))
+    run("k.cfl --operator mri --out x.npy")
+    assert psnr(abs(np.load("x.npy")), x) > 33
+    write_array("slab.cfl", stack)  # BART's dimension 2 holds frequencies.
+    error = run("slab.cfl --operator mri --out y.npy", 1)[1]
+    assert "a volume's" in error and "--axes y,x,slice." in error
+
+
+def test_counts_beside_their_flat_field_are_refused(run):
+    with h5py.File("scan.h5", "w") as file:  # The object is wider than the detector.
+        file["exchange/data"] = 900 * np.exp(-sinogram(X, DEGREES)[:, None, 10:22] / 20)
+        file["exchange/data_white"], file["exchange/theta"] = np.full((2, 1, 12), 900), DEGREES
+    assert "exchange/data_white" in run("scan.h5 --operator ct --out x.npy", 1)[1]
+
+
+@pytest.mark.parametrize(("dtype", "unit"), [("i1", 127), ("i2", 32767), ("i4", 65535)])
+def test_a_tiff_of_signed_measurements_keeps_its_zero(dtype, unit, tmp_path):
+    values = np.array([[-100, 0, 3], [120, -1, 50]], dtype)
+    tifffile.imwrite(tmp_path / "y.tif", values, photometric="minisblack")
+    np.testing.assert_allclose(unit * read_values(f"{tmp_path}/y.tif", "ct"), values, rtol=1e-6)
+
+
+def test_kspace_may_be_pairs_of_real_numbers_and_must_be_finite(tmp_path):
+    k, file = kspace(X, MAPS), f"{tmp_path}/k.npz"
+    spoiled = np.where(k[2, 4, 5] == k, np.nan, k)
+    np.savez(file, kspace=np.stack([k.real, k.imag], -1), real=abs(k), spoiled=spoiled)
+    np.testing.assert_array_equal(read_values(file, "mri"), k)
+    for name, cause in {"real": "real numbers", "spoiled": r"first at \[2, 4, 5\]"}.items():
+        with pytest.raises(uvamp.InputError, match=cause):
+            read_values(f"{file}:{name}", "mri")
+
+
+def test_an_array_with_a_last_axis_of_three_or_four_is_colours_or_named_slices(run):
+    x = np.stack([X, X**2, 0.8 - X, X.T])[:, 8:24, 8:24]
+    np.savez("colour.npz", photo=np.moveaxis(x[:3], 0, -1), kernel=[[1.0]])
+    np.savez("four.npz", photo=np.moveaxis(x, 0, -1), kernel=[[1.0]])
+    assert "1 colour picture of 16×16" in run("colour.npz --operator blur --out c.npy")[0]
+    assert psnr(np.load("c.npy"), x[:3]) > 35
+    assert "--axes y,x,slice" in run("four.npz --operator blur --out x.npy", 1)[1]
+    run("four.npz --operator blur --axes y,x,slice --out x.npy")
+    assert psnr(np.load("x.npy"), x) > 35
+
+
 def test_a_turned_sinogram_off_the_middle_with_radians(run):
     x = np.pad(phantom((26, 26)), 3)
     with h5py.File("scan.h5", "w") as file:
         file["exchange/data"] = sinogram(x, DEGREES, 17.5).T
         file["exchange/theta"] = np.deg2rad(DEGREES)
-    out, error = run("scan.h5 --operator ct --out x.png --error-map e.png")
+    assert "Try --axes detector,angle" in run("scan.h5 --operator ct --out x.png", 1)[1]
+    out, error = run("scan.h5 --operator ct --axes detector,angle --out x.png --error-map e.png")
     assert "radians" in error and "detector 17.5" in out
     white, worst = map(float, re.findall(r"white is \D*(\S+)\.$", out, re.MULTILINE))
     assert psnr(white * uvamp.read_picture("x.png"), x) > 33
@@ -100,6 +149,8 @@ def test_patterns_of_zeros_and_ones(run):
         ("k.npy --operator mri --out x.npy --angles k.npy", "goes with --operator ct"),
         ("k.npy --operator mri --out x.npy --basis dct", "does not go with"),
         ("k.npy --operator ct --out x.npy", "needs --angles"),
+        ("k.npy --operator mri --out x.npy --axes coil,y,x", "Name every axis"),
+        ("k.npy --matrix k.npy --out x.npy --axes y,x", "goes with --operator"),
         ("k.npy --operator blur --out x.npy", "needs --kernel"),
         ("k.npy --matrix k.npy --shape 64 --out x.npy", "as in 64x64"),
         ("k.npy --matrix k.npy --shape 8x8 --out x.npy", "M×64"),

@@ -13,8 +13,7 @@ from unrolled_vamp.cli.commands.export import export
 from unrolled_vamp.cli.commands.picture import picture
 from unrolled_vamp.cli.commands.predict import predict
 from unrolled_vamp.cli.commands.reconstruct import reconstruct
-from unrolled_vamp.cli.commands.train import train
-from unrolled_vamp.cli.commands.train_pictures import train_pictures
+from unrolled_vamp.cli.commands.train import train, train_pictures
 from unrolled_vamp.cli.console import reporting
 from unrolled_vamp.core.errors import InputError
 
@@ -40,7 +39,7 @@ for command in (
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Run one command. What a user can mend ends it with one message and status 1."""
+    """Run one command. A mistake that the user can mend ends it with one message and status 1."""
     try:
         with reporting():
             app(arguments, prog_name="unrolled-vamp")

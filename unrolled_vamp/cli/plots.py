@@ -1,7 +1,8 @@
-"""The plots of ``evaluate``, ``predict`` and ``concentration``."""
+"""The plots of the commands, and how a command presents one beside its table."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
@@ -9,28 +10,51 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from unrolled_vamp.cli.console import print_json, print_table
 from unrolled_vamp.evaluation.measured import NORMAL_SCORES, Evaluation
 from unrolled_vamp.io.atomic import atomic_write
+from unrolled_vamp.tasks.wireless.simulation import ErrorRate
 from unrolled_vamp.theory.concentration.deviations import Concentration
 from unrolled_vamp.theory.design.phase import phase_transition
 from unrolled_vamp.theory.design.regions import Regions
 
-_CEILING_DB = 10.0
+_CEILING_DB = 10.0  # The top of an NMSE axis on which a baseline diverges.
 
 
-def save_figure(figure: Figure, path: Path) -> None:
-    """Write a figure to a new file, whole or not at all."""
-    with atomic_write(path) as temporary:
+def present(
+    figure: Figure,
+    plot: Path,
+    title: str | None,
+    table: Mapping[str, Sequence[Any]],
+    notes: Iterable[Any],
+    json: Mapping[str, Any] | None,
+) -> None:
+    """Write the figure to ``plot``, and print ``json`` if there is any, or else the table.
+
+    Each of the ``notes`` is a line below the table, and is left out if it is None or False.
+    """
+    with atomic_write(plot) as temporary:
         figure.savefig(temporary, dpi=130)
+    if json is not None:
+        print_json({**json, "plot": str(plot)})
+    else:
+        print_table(table, title)
+        print(*filter(None, notes), f"Wrote {plot}", sep="\n")
 
 
-def layer_axes(figure: Figure, title: str, position: int = 111) -> Axes:
-    """Axes for NMSE against the layer."""
-    axes = figure.add_subplot(position, xlabel="layer", ylabel="NMSE (dB)")
+def _error_axes(title: str, size: tuple[float, float], position: int, **labels: str) -> Axes:
+    """A new figure's first axes, with a grid. The title may hold a file's name, so it is no TeX."""
+    axes = Figure(figsize=size, layout="constrained").add_subplot(position, **labels)
     axes.set_title(title, parse_math=False)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(alpha=0.3)
     return axes
+
+
+def _layer_axes(title: str, size: tuple[float, float], position: int = 121) -> tuple[Any, Axes]:
+    """A new figure, and its axes for the NMSE against the layer."""
+    axes = _error_axes(title, size, position, xlabel="layer", ylabel="NMSE (dB)")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return axes.figure, axes
 
 
 def prediction_figure(
@@ -47,12 +71,11 @@ def prediction_figure(
 
     ``boundary`` maps densities to the least M/N at which the network reaches ``target_db``.
     """
-    figure = Figure(figsize=(11, 4.8), layout="constrained")
-    axes = layer_axes(figure, title, 121)
+    figure, axes = _layer_axes(title, (11, 4.8))
     axes.plot(range(1, len(nmse_db) + 1), nmse_db, "k.-")
     if optimal_db is not None:
         label = f"the best of any method: {optimal_db:.1f} dB"
-        # Far below, the line would squeeze the curve flat.
+        # A line far below the curve would flatten it, so then only the legend shows it.
         shown = optimal_db if optimal_db > min(nmse_db) - 100 else np.nan
         axes.plot([0.5, len(nmse_db) + 0.5], [shown] * 2, "--", color="grey", label=label)
         axes.legend()
@@ -73,9 +96,12 @@ def prediction_figure(
 
 
 def _shade(axes: Axes, regions: Regions) -> None:
-    """Each region over the one before. Nothing lies beyond k = N."""
-    axes.set(xlim=(0, regions.widest), ylim=(0, 1.05 * axes.get_ylim()[1]))
-    axes.set_title(f"Phase diagram for an NMSE of {regions.target_db:g} dB")
+    """Fill the impossible, hard and easy regions, each over the one before, up to k = N."""
+    axes.set(
+        title=f"Phase diagram for an NMSE of {regions.target_db:g} dB",
+        xlim=(0, regions.widest),
+        ylim=(0, 1.05 * axes.get_ylim()[1]),
+    )
     densities = np.linspace(regions.densities[0], 1, 300)
     for least, colour, label in (
         ([1e-6] * len(regions.easy), "#f4c7c3", "impossible for any method"),
@@ -89,10 +115,26 @@ def _shade(axes: Axes, regions: Regions) -> None:
         axes.fill(ratios, heights, color=colour, linewidth=0, label=label, zorder=0)
 
 
+def measurements_figure(
+    nmse_db: list[float], title: str, errors: Mapping[int, float], target_db: Any, fewest: Any
+) -> Figure:
+    """State evolution and, if there are ``errors``, the last layer's NMSE in dB against M."""
+    figure, axes = _layer_axes(title, (10 if errors else 5.5, 4), 121 if errors else 111)
+    axes.plot(range(1, len(nmse_db) + 1), nmse_db, "k.-")
+    if errors:
+        axes = figure.add_subplot(122, xlabel="measurements, M", ylabel="NMSE (dB)")
+        axes.plot(list(errors), list(errors.values()), "k.-", label="predicted")
+        axes.axhline(target_db, color="grey", linestyle="--", label="target")
+        axes.plot(fewest, errors[fewest], "*", markersize=14, label=f"fewest: M = {fewest}")
+        axes.grid(alpha=0.3)
+        axes.legend()
+    return figure
+
+
 def evaluation_figure(result: Evaluation, title: str) -> Figure:
     """The measured error on state evolution and its band, and a QQ plot of r − x."""
-    figure = Figure(figsize=(11, 4.4), layout="constrained")
-    axes, layers = layer_axes(figure, title, 121), range(1, len(result.nmse_db) + 1)
+    figure, axes = _layer_axes(title, (11, 4.4))
+    layers = range(1, len(result.nmse_db) + 1)
     if result.predicted_nmse_db is not None:
         axes.plot(
             layers,
@@ -113,15 +155,19 @@ def evaluation_figure(result: Evaluation, title: str) -> Figure:
     ):
         if level is not None:
             axes.axhline(level, color="grey", linestyle=style, label=label)
-    # A baseline that diverges would squeeze all else into a line.
+    # A baseline that diverges would flatten every other curve.
     lowest, highest = axes.get_ylim()
     if lowest < 0 and highest > _CEILING_DB:
         axes.set_ylim(axes.dataLim.ymin - 2, _CEILING_DB)
     for text in axes.legend(fontsize="small").get_texts():
         text.set_parse_math(False)
 
-    axes = figure.add_subplot(122, xlabel="normal quantile", ylabel="quantile of (r − x) / RMS")
-    axes.set_title("The denoiser's input error: on the line if Gaussian")
+    axes = figure.add_subplot(
+        122,
+        title="The denoiser's input error: on the line if Gaussian",
+        xlabel="normal quantile",
+        ylabel="quantile of (r − x) / RMS",
+    )
     axes.axline((0, 0), slope=1, color="k", linewidth=1)
     for layer in sorted({1, (len(layers) + 1) // 2, len(layers)}):
         axes.plot(NORMAL_SCORES, result.input_quantiles[layer - 1], ".", label=f"layer {layer}")
@@ -149,7 +195,32 @@ def concentration_figure(study: Concentration, title: str) -> Figure:
     prefactor, rate = (float(constant.value[-1]) for constant in study.constants)
     grid = np.linspace(0, tails.get_xlim()[1], 100)
     tails.plot(grid, prefactor * np.exp(-rate * grid), "k--", label="empirical fit C exp(−c N ε²)")
-    tails.set(yscale="log", ylim=(0.7 / study.losses.shape[1], 1.2), title=f"Tail at layer {depth}")
-    tails.set(xlabel="N ε²", ylabel="share of runs that deviate by ε or more")
+    tails.set(
+        title=f"Tail at layer {depth}",
+        xlabel="N ε²",
+        ylabel="share of runs that deviate by ε or more",
+        yscale="log",
+        ylim=(0.7 / study.losses.shape[1], 1.2),
+    )
     tails.legend(fontsize="small")
     return figure
+
+
+def error_rate_figure(
+    snrs: list[float], rates: Mapping[str, list[ErrorRate]], predicted: Any, title: str
+) -> Any:
+    """Each detector's symbol error rate against the SNR, and the rate that is ``predicted``."""
+    axes = _error_axes(
+        title, (6, 4), 111, xlabel="SNR per receiver (dB)", ylabel="symbol error rate"
+    )
+    seen = [rate.symbol for curve in rates.values() for rate in curve if rate.errors]
+    axes.set(yscale="log", ylim=(min([*seen, 0.01]) / 3, 1))
+    for (name, curve), marker in zip(rates.items(), "so^x", strict=False):
+        values = [rate.symbol or np.nan for rate in curve]
+        label = name.upper() if name in ("lmmse", "vamp") else name
+        spreads = [rate.standard_error for rate in curve]
+        axes.errorbar(snrs, values, spreads, marker=marker, capsize=3, label=label)
+    if predicted is not None:
+        axes.plot(snrs, predicted, "k--", label="state evolution (many antennas)")
+    axes.legend()
+    return axes.figure

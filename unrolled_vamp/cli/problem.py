@@ -1,8 +1,8 @@
 """The network, and the true signal, noise and matrix, that a command's options describe."""
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
-from unrolled_vamp.cli.options import usable_device
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.registry import build
 from unrolled_vamp.core.tensors import as_tensor
@@ -11,26 +11,40 @@ from unrolled_vamp.io.checkpoint import load
 from unrolled_vamp.networks.amp import AMP
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.networks.vamp import VAMP
+from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.random.ensembles import Haar, IIDGaussian
 from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.priors.bernoulli_gaussian import BernoulliGaussian
 from unrolled_vamp.theory.evolution.recursion import resolve_problem
 
+# The default problem: that of Borgerding, Schniter and Rangan 2017, at an SNR of 40 dB.
+_ROWS, _COLUMNS, _DENSITY, _NOISE_VARIANCE = 250, 500, 0.1, 2e-5
 
-def load_network(model: str, device: Any = "cpu", finds_noise: bool = False) -> Network:
-    """A checkpoint's network. For a prior, that is VAMP with no matrix of its own."""
+
+def load_network(model: str, device: str = "cpu", finds_noise: bool = False) -> Network:
+    """A checkpoint's network. A prior is put into VAMP, with no matrix of its own."""
     saved = load(model, device)
     if isinstance(saved, Network):
         return saved
     return VAMP(None, saved, self_tuning=finds_noise).to(device).eval()
 
 
-def load_model(model: str, device: str) -> Network:
-    """A checkpoint whose error is an NMSE."""
-    net = load_network(model, usable_device(device))
+def load_estimator(model: str, device: str) -> Network:
+    """As :func:`load_network`, but it refuses a detector, whose error is not an NMSE."""
+    net = load_network(model, device)
     if hasattr(net, "llr"):
         raise InputError(f"{model} is a detector. Run: unrolled-vamp error-rate --model {model}")
     return net
+
+
+def operator_of(net: Network, model: str, file: str | None, ensemble: Any = None) -> Operator:
+    """The matrix in the file, or else the network's own, or else a draw from ``ensemble``."""
+    if file is None and net.operator is None and ensemble is None:
+        raise InputError(
+            f"{model} has no matrix of its own. Give one with --matrix, or pass any operator to "
+            "the model in Python."
+        )
+    return net.operator_for(read_matrix(file) if file else net.operator or ensemble)
 
 
 def trained_on(net: Network, key: str) -> Any:
@@ -39,9 +53,13 @@ def trained_on(net: Network, key: str) -> Any:
 
 
 def true_prior(net: Network, density: float | None, variance: float | None) -> Prior | None:
-    """The prior that the options give, or the model was trained on, or an untrained one assumes."""
-    trained = (net.recipe or {}).get("data")
-    known = trained_on(net, "prior") if trained else getattr(net.layers[0], "denoiser", None)
+    """The prior of the true signals, or None if it is not known.
+
+    The options come first. Without them it is the prior that the network was trained on or, for an
+    untrained network, the one that it assumes.
+    """
+    is_trained = (net.recipe or {}).get("data")
+    known = trained_on(net, "prior") if is_trained else getattr(net.layers[0], "denoiser", None)
     if density is None and variance is None:
         return known if isinstance(known, Prior) else None
     sparse = known if isinstance(known, BernoulliGaussian) else BernoulliGaussian()
@@ -51,76 +69,50 @@ def true_prior(net: Network, density: float | None, variance: float | None) -> P
 
 
 def true_noise_variance(net: Network, given: float | None) -> float | None:
-    """The noise variance that is given, or the model was trained on, or else assumes."""
+    """The given noise variance, or else the one that the network was trained on or assumes."""
     known = (given, trained_on(net, "noise_variance"), net.noise_variance)
     return next((value for value in known if isinstance(value, int | float)), None)
 
 
-class Setting(NamedTuple):
-    """The first four arguments of ``state_evolution``."""
-
-    net: Network
-    prior: Prior
-    noise_variance: Any
-    matrix: Any
-
-
-class Classical(NamedTuple):
-    """The options that describe a classical network, each None where it was not given."""
-
-    algorithm: str | None
-    depth: int | None
-    damping: float | None
-
-    def network(self, prior: Prior, noise_variance: float, default_depth: int) -> Network:
-        """AMP or VAMP, told the true prior and noise."""
-        depth, damping = _or(self.depth, default_depth), _or(self.damping, 1.0)
-        if self.algorithm == "amp":
-            return AMP(None, prior, depth, damping=damping)
-        return VAMP(None, prior, noise_variance, depth, damping=damping)
+def network_to_study(options: Mapping[str, Any], default_depth: int) -> Network:
+    """The options' model or, without one, classical AMP or VAMP for the true prior and noise."""
+    if options["model"] is not None:
+        if any(options[name] is not None for name in ("algorithm", "depth", "damping")):
+            raise InputError("--algorithm, --depth and --damping do not apply to a model.")
+        return load_estimator(options["model"], options["device"])
+    prior = BernoulliGaussian(_or(options["density"], _DENSITY), _or(options["variance"], 1.0))
+    depth, damping = _or(options["depth"], default_depth), _or(options["damping"], 1.0)
+    if options["algorithm"] == "amp":
+        return AMP(None, prior, depth, damping=damping).to(options["device"])
+    noise = _or(options["noise_variance"], _NOISE_VARIANCE)
+    return VAMP(None, prior, noise, depth, damping=damping).to(options["device"])
 
 
-def setting(
-    model: str | None,
-    classical: Classical,
-    signal: tuple[float | None, float | None, float | None],
-    file: str | None,
-    random: tuple[int | None, int | None, float | None],
-    device: str,
-    default_depth: int,
-) -> Setting:
-    """What ``predict`` and ``concentration`` study: by default, VAMP on the standard problem.
-
-    ``signal`` is (density, variance, noise variance) and ``random`` (M, N, condition number).
-    """
-    density, variance, noise_variance = signal
-    if model is None:
-        assumed = BernoulliGaussian(_or(density, 0.1), _or(variance, 1.0))
-        noise_variance = _or(noise_variance, 2e-5)
-        net = classical.network(assumed, noise_variance, default_depth).to(usable_device(device))
-    elif any(option is not None for option in classical):
-        raise InputError("--algorithm, --depth and --damping do not apply to a model.")
-    else:
-        net = load_model(model, device)
-    prior = true_prior(net, density, variance)
-    if prior is None:
+def problem_to_study(net: Network, options: Mapping[str, Any]) -> tuple[Prior, Any, Any]:
+    """The true prior, noise variance and matrix, in the order that state evolution takes them."""
+    model, file, noise = options["model"], options["matrix"], options["noise_variance"]
+    if (prior := true_prior(net, options["density"], options["variance"])) is None:
         raise InputError(f"{model} was not trained on a prior. Give --signals or --density.")
-
     matrix = net.operator or trained_on(net, "matrix")
-    rows, columns, condition_number = random
-    is_random = any(option is not None for option in random)
+    rows, columns, condition_number = (
+        options["rows"],
+        options["columns"],
+        options["condition_number"],
+    )
+    is_random = (rows, columns, condition_number) != (None, None, None)
     if file is not None and is_random:
         raise InputError("Give --matrix, or --rows, --columns and --condition-number, not both.")
     if file is not None:
-        matrix = as_tensor(read_matrix(file)).to(device)
+        matrix = as_tensor(read_matrix(file)).to(options["device"])
     elif is_random or matrix is None:
-        own = (250, 500) if matrix is None else (matrix.rows, matrix.columns)
-        shape, is_complex = (_or(rows, own[0]), _or(columns, own[1])), matrix and matrix.is_complex
-        condition_number = _or(condition_number, getattr(matrix, "condition_number", None))
-        matrix = random_matrix(condition_number, bool(is_complex), *shape)
-    return Setting(
-        net, prior, *resolve_problem(net, true_noise_variance(net, noise_variance), matrix)
-    )
+        matrix = random_matrix(
+            _or(condition_number, getattr(matrix, "condition_number", None)),
+            getattr(matrix, "is_complex", False),
+            _or(rows, getattr(matrix, "rows", _ROWS)),
+            _or(columns, getattr(matrix, "columns", _COLUMNS)),
+        )
+    noise = true_noise_variance(net, noise) if model else _or(noise, _NOISE_VARIANCE)
+    return prior, *resolve_problem(net, noise, matrix)
 
 
 def random_matrix(
@@ -133,4 +125,5 @@ def random_matrix(
 
 
 def _or(value: Any, default: Any) -> Any:
+    """The value if it was given. Unlike ``or``, this keeps a 0."""
     return default if value is None else value

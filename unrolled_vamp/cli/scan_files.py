@@ -1,137 +1,111 @@
 """From the options of ``reconstruct`` that name an instrument's files, to a scan."""
 
-import enum
 import logging
+import math
 import re
 from collections.abc import Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
+
+import numpy as np
 
 from unrolled_vamp.core.errors import InputError
-
-if TYPE_CHECKING:
-    import numpy as np
-
-    from unrolled_vamp.tasks.imaging.scans.pieces import Scan
-
-# What each array is usually called, in a file that holds several.
-_NAMES = {
-    "mri": ("kspace", "k_space", "ksp", "kdata", "data", "y"),
-    "ct": ("sinogram", "sino", "projections", "data", "y"),
-    "blur": ("blurred", "photo", "y"),
-    "maps": ("maps", "sens", "smaps", "mps", "sensitivities"),
-    "angles": ("angles", "theta"),
-    "kernel": ("kernel", "psf"),
-    "matrix": ("patterns", "matrix", "a", "phi"),
-    "readings": ("measurements", "readings", "y"),
-}
-_OWNERS = {"maps": "mri", "angles": "ct", "centre": "ct", "kernel": "blur"}
+from unrolled_vamp.io.arrays import find_array, read_array, read_described, split_spec
+from unrolled_vamp.io.arrays.variables import describe_shape
+from unrolled_vamp.io.conventions import KSPACE, PICTURE, SINOGRAM, USUAL_NAMES, name_axes
+from unrolled_vamp.io.pictures import is_picture, read_picture
+from unrolled_vamp.tasks.imaging.scans.camera import blurred_scan, patterns_scan
+from unrolled_vamp.tasks.imaging.scans.ct import ct_scan
+from unrolled_vamp.tasks.imaging.scans.mri import mri_scan
+from unrolled_vamp.tasks.imaging.scans.pieces import Scan
 
 
-class Instrument(enum.StrEnum):
-    """What took the measurements."""
-
-    mri = "mri"
-    ct = "ct"
-    blur = "blur"
-
-
-class Source(NamedTuple):
-    """The options that say where y and its operator are."""
-
-    measurements: str
-    operator: Instrument | None
-    maps: str | None
-    angles: str | None
-    centre: float | None
-    kernel: str | None
-    matrix: str | None
-    shape: str | None
-    layout: str | None
-
-    def check(self, for_signals: Mapping[str, Any], error_map: Path | None) -> None:
-        """Refuse an option that would have no effect."""
-        for name, owner in _OWNERS.items():
-            if getattr(self, name) is not None and self.operator != owner:
-                raise InputError(f"--{name} goes with --operator {owner}.")
-        if not self.operator and self.shape is None:
-            if error_map is not None:
-                raise InputError("--error-map goes with --operator or --shape. Use --details.")
-            return
-        unused = dict(for_signals)
-        if self.operator:
-            unused |= {"matrix": self.matrix, "shape": self.shape, "layout": self.layout}
-        for name in (name for name, value in unused.items() if value is not None):
+def read_scan(options: Mapping[str, Any]) -> Scan:
+    """Read the measurements, and the other arrays that their instrument needs."""
+    kind = str(options["operator"] or "readings")
+    spec = _pick(options["measurements"], kind)
+    if kind == "readings":
+        if not re.fullmatch(r"\s*[1-9]\d*\s*[xX×,]\s*[1-9]\d*\s*", options["shape"]):
             raise InputError(
-                f"--{name} does not go with {'--operator' if self.operator else '--shape'}."
+                f"--shape must be the rows and columns, as in 64x64, not {options['shape']}."
             )
-
-    def scan(self) -> "Scan":
-        """Read the files."""
-        from unrolled_vamp.io.arrays import find_array, split_spec
-        from unrolled_vamp.tasks.imaging.scans import camera, ct, mri
-
-        y = read_values(self.measurements, self.operator or "readings")
-        if self.operator == Instrument.ct:
-            return ct.ct_scan(y, read_values(self._needed("angles"), "angles"), self.centre)
-        if self.operator == Instrument.blur:
-            kernel = read_kernel(self._needed("kernel"), is_picture(self.measurements))
-            return camera.blurred_scan(y, kernel)
-        if self.operator == Instrument.mri:
-            maps = self.maps
-            if maps is None and split_spec(self.measurements)[1] is None:
-                maps = _noted("maps", find_array(self.measurements, _NAMES["maps"]))
-            return mri.mri_scan(y, None if maps is None else read_values(maps, "maps"))
-        sides = re.fullmatch(r"\s*([1-9]\d*)\s*[xX×,]\s*([1-9]\d*)\s*", self.shape or "")
-        if sides is None:
-            raise InputError(
-                f"--shape must be the rows and columns, as in 64x64, not {self.shape}."
-            )
-        patterns = read_values(self._needed("matrix"), "matrix")
-        return camera.patterns_scan(y, patterns, (int(sides[1]), int(sides[2])), self.layout)
-
-    def _needed(self, option: str) -> str:
-        """The option's file, or else the array of that kind beside the measurements."""
-        from unrolled_vamp.io.arrays import find_array
-
-        spec = getattr(self, option) or _noted(
-            option, find_array(self.measurements, _NAMES[option])
+        rows, columns = map(int, re.findall(r"\d+", options["shape"]))
+        patterns = read_values(_file_of("matrix", options), "matrix")
+        y = read_values(spec, kind, length=math.ceil(patterns.size / (rows * columns)))
+        return patterns_scan(y, patterns, (rows, columns), options["layout"])
+    y = read_values(spec, kind)
+    order = {"mri": KSPACE, "ct": SINOGRAM, "blur": PICTURE}[kind]
+    axes = name_axes(spec, y.shape, order, options["axes"])
+    if kind == "blur":
+        return blurred_scan(y, axes, read_kernel(_file_of("kernel", options), is_picture(spec)))
+    if kind == "mri":
+        # K-space that is picked by name may be one of several, so the file's maps may be another's.
+        is_named = split_spec(options["measurements"])[1] is not None
+        maps = options["maps"] if is_named else _file_of("maps", options, is_needed=False)
+        return mri_scan(y, axes, read_values(maps, "maps") if maps else None)
+    # Line integrals are logarithms, and so are far smaller than the counts of the open beam.
+    if (flat := _find(spec, "flat")) and y.max() > read_array(flat).mean() / 20:
+        raise InputError(
+            f"{spec} holds counts, like its flat field {flat}, and not line integrals. Give "
+            "-log((data - dark) / (white - dark)), in a file of its own."
         )
-        if spec is None:
-            owner = f"--operator {self.operator}" if self.operator else "--shape"
-            raise InputError(f"{owner} needs --{option} FILE.")
-        return spec
+    return ct_scan(y, axes, read_values(_file_of("angles", options), "angles"), options["centre"])
 
 
-def _noted(option: str, spec: str | None) -> str | None:
-    if spec is not None:
-        logging.getLogger(__name__).info("Using --%s %s", option, spec)
+def _find(spec: str, kind: str) -> str | None:
+    """``file:name`` for the array in the file of ``spec`` that has a usual name for this kind."""
+    return None if is_picture(spec) else find_array(spec, USUAL_NAMES[kind])
+
+
+def _pick(spec: str, kind: str) -> str:
+    """``spec`` itself if it names an array, or else with the usual name that the file holds."""
+    return spec if split_spec(spec)[1] is not None else _find(spec, kind) or spec
+
+
+def _file_of(name: str, options: Mapping[str, Any], is_needed: bool = True) -> Any:
+    """The file of the option ``name``, or else the array of that kind beside the measurements."""
+    spec = options[name] or _find(options["measurements"], name)
+    if spec is None and is_needed:
+        owner = f"--operator {options['operator']}" if options["operator"] else "--shape"
+        raise InputError(f"{owner} needs --{name} FILE.")
+    if spec != options[name]:
+        logging.getLogger(__name__).info("Using --%s %s", name, spec)
     return spec
 
 
-def is_picture(file: str | Path) -> bool:
-    from unrolled_vamp.io.pictures import SUFFIXES
+def read_values(spec: str, kind: str, length: int | None = None) -> np.ndarray:
+    """An array of a kind in ``USUAL_NAMES``, whose values are finite and not all zero.
 
-    return str(file).lower().endswith(SUFFIXES)
-
-
-def read_values(spec: str, kind: str = "") -> "np.ndarray":
-    """A picture, which is grey unless it is a blurred photograph, or an array of this kind."""
-    from unrolled_vamp.io.arrays import read_array
-    from unrolled_vamp.io.pictures import read_picture
-
+    A picture file is read as grey, unless it is the blurred photograph. ``length`` is the number of
+    readings of one picture, which settles an ambiguous text file. The checks make no copy of the
+    array, which may be larger than memory.
+    """
     if is_picture(spec):
-        return read_picture(spec, grey=kind != "blur")
-    return read_array(spec, _NAMES.get(kind, ()))
+        array: np.ndarray = read_picture(spec, grey=kind != "blur", keep_zero=True)
+    else:
+        array = np.atleast_1d(read_described(_pick(spec, kind), length)[0])
+    if not np.isfinite(array.sum(dtype=np.complex128)):
+        row = next(index for index, part in enumerate(array) if not np.isfinite(part).all())
+        place = [row, *map(int, np.argwhere(~np.isfinite(array[row]))[0])]
+        raise InputError(f"{spec} holds NaN or infinity, first at {place}. Repair those values.")
+    if not array.any():
+        raise InputError(f"{spec} is all zero.")
+    if np.iscomplexobj(array):  # BART's files hold even real arrays as complex ones.
+        return array if kind in ("mri", "maps") or array.imag.any() else array.real
+    if kind in ("mri", "maps") and array.ndim > 2 and array.shape[-1] == 2:
+        return np.ascontiguousarray(array).view(np.result_type(array, np.complex64))[..., 0]
+    if kind == "mri":
+        raise InputError(
+            f"The k-space holds real numbers, of shape {describe_shape(array.shape)}. It must be "
+            "complex, or have its real and imaginary parts along a last axis of length 2."
+        )
+    return array
 
 
-def read_kernel(spec: str, keeps_brightness: bool = False) -> "np.ndarray":
-    """A picture of a kernel gives its shape but not its scale, so its sum is made 1."""
+def read_kernel(spec: str, keeps_brightness: bool = False) -> np.ndarray:
+    """A blur's kernel. Its sum is made 1 if asked, or if it is a picture, which has no scale."""
     kernel = read_values(spec, "kernel")
-    if kernel.dtype.kind == "c" and not kernel.imag.any():  # BART's files hold no real arrays.
-        kernel = kernel.real
-    if not (keeps_brightness or is_picture(spec)) or not abs(kernel).sum() < float("inf"):
+    if not (keeps_brightness or is_picture(spec)):
         return kernel
     if not abs(kernel.sum()) > 1e-3 * abs(kernel).sum():
-        raise InputError(f"The weights in {spec} add up to 0, so they are no blur's.")
+        raise InputError(f"The weights in {spec} add up to 0, which a blur's never do.")
     return kernel / kernel.sum()

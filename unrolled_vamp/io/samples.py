@@ -113,10 +113,6 @@ def _levels(values: np.ndarray, bits: int) -> tuple[int, int]:
             raise ValueError("it holds complex, NaN or infinite values.")
         return 0, 1
     if bits > 16:  # No camera fills 32 bits: such files hold 16-bit counts.
-        if values.min() < 0 or values.max() > 65535:
-            raise ValueError(
-                "its integers lie outside 0 to 65535. Save it with 8 or 16 bits, or as floats."
-            )
         return 0, 65535
     if values.dtype.kind == "i":
         return -(2 ** (bits - 1)) if values.min() < 0 else 0, 2 ** (bits - 1) - 1

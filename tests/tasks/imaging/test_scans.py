@@ -1,4 +1,4 @@
-"""Arrays in any layout give the same problems. No network runs here."""
+"""An array's axes come from their names, and its values can only refuse. No network runs here."""
 
 import itertools
 
@@ -8,9 +8,9 @@ import torch
 
 from tests.tasks.imaging.instruments import coils, kspace, phantom, sinogram
 from unrolled_vamp import InputError
-from unrolled_vamp.tasks.imaging.scans import camera, pieces
-from unrolled_vamp.tasks.imaging.scans.ct import ct_scan, find_centre
-from unrolled_vamp.tasks.imaging.scans.mri import mri_scan
+from unrolled_vamp.io.conventions import Axes
+from unrolled_vamp.tasks.imaging.scans import camera, ct, mri, pieces
+from unrolled_vamp.tasks.imaging.scans.ct import find_centre
 
 SHAPE = (32, 24)
 MAPS = coils(SHAPE)
@@ -18,6 +18,18 @@ SLICES = np.stack([phantom(SHAPE, seed) for seed in range(3)])
 KSPACE = kspace(SLICES, MAPS)
 DEGREES = np.arange(32) * 180 / 32
 VIEWS = np.stack([sinogram(phantom(seed=seed), DEGREES) for seed in range(9)])
+
+
+def mri_scan(array, maps=None, names="slice,coil,y,x", are_given=False):
+    return mri.mri_scan(array, Axes(names.split(",")[-array.ndim :], array.shape, are_given), maps)
+
+
+def ct_scan(array, angles, names="slice,angle,detector"):
+    return ct.ct_scan(array, Axes(names.split(",")[-array.ndim :], array.shape), angles)
+
+
+def reordered(names, order):
+    return ",".join(names.split(",")[axis] for axis in order)
 
 
 def same_problems(scan, other):
@@ -30,27 +42,34 @@ def same_problems(scan, other):
 @pytest.mark.parametrize(
     "order", [o for o in itertools.permutations(range(4)) if o.index(2) < o.index(3)]
 )
-def test_coils_and_slices_may_lie_along_any_axes(order):
-    scan = mri_scan(KSPACE.transpose(order), np.moveaxis(MAPS, 0, -1))
-    same_problems(scan, mri_scan(KSPACE, MAPS))
+def test_named_axes_may_lie_in_any_order_and_a_wrong_order_is_refused_with_the_right_one(order):
+    array, names = KSPACE.transpose(order), reordered("slice,coil,y,x", order)
+    same_problems(mri_scan(array, np.moveaxis(MAPS, 0, -1), names), mri_scan(KSPACE, MAPS))
+    if order != (0, 1, 2, 3):
+        with pytest.raises(InputError, match=f"lie as in --axes {names}"):
+            mri_scan(array)
 
 
 def test_slices_that_are_alike_or_from_one_coil_are_not_taken_for_coils():
-    for stack in (np.stack([KSPACE[0]] * 20, 1), np.stack([KSPACE[0]] * 20)):
-        assert "20 slices of 32×24 from 4 coils" in mri_scan(stack).description
-    assert "3 slices of 32×24 from 1 coil" in mri_scan(KSPACE[:, :1]).description
+    assert "20 slices of 32×24 from 4 coils" in mri_scan(np.stack([KSPACE[0]] * 20)).description
+    assert "3 slices of 32×24 from 1 coil" in mri_scan(KSPACE[:, 0], None, "slice,y,x").description
     assert "1 slice of 32×24 from 1 coil" in mri_scan(KSPACE[0, 0]).description
-    with pytest.warns(UserWarning, match="slices from one coil"):
+    with pytest.raises(InputError, match="--axes slice,y,x"):
         mri_scan(KSPACE[:, 0])
+
+
+def test_axes_that_the_user_names_are_kept_though_the_data_speak_against_them():
+    with pytest.warns(UserWarning, match="--axes slice,y,x"):
+        assert "from 3 coils" in mri_scan(KSPACE[:, 0], are_given=True).description
 
 
 def test_the_first_of_barts_two_sets_of_maps_is_used():
     scan, sets = KSPACE[0].transpose(1, 2, 0)[None], np.stack([MAPS, 0 * MAPS], -1)
-    same_problems(mri_scan(scan, sets.transpose(1, 2, 0, 3)[None]), mri_scan(KSPACE[0], MAPS))
+    scan = mri_scan(scan, sets.transpose(1, 2, 0, 3)[None], "slice,y,x,coil")
+    same_problems(scan, mri_scan(KSPACE[0], MAPS))
 
 
-def test_real_pairs_are_complex_and_empty_slices_are_left_out():
-    same_problems(mri_scan(np.stack([KSPACE.real, KSPACE.imag], -1)), mri_scan(KSPACE))
+def test_empty_slices_are_left_out():
     scan = mri_scan(KSPACE * np.array([1, 0, 1])[:, None, None, None])
     assert [piece.place for piece in scan.pieces] == [(0,), (2,)]
 
@@ -71,10 +90,10 @@ VOLUME = phantom((16, 16))[:, :, None] * np.hanning(16)
         ((without(range(10, 22)), MAPS), "centre of k-space was not sampled"),
         ((KSPACE, MAPS.conj()), "unexplained"),
         ((KSPACE, MAPS[:3]), "maps have shape 3×32×24"),
-        ((abs(KSPACE),), "real numbers"),
-        ((np.where(KSPACE[1, 2, 4, 5] == KSPACE, np.nan, KSPACE),), r"first at \[1, 2, 4, 5\]"),
         ((np.fft.fftshift(np.fft.fftn(VOLUME)),), "three axes are frequencies"),
-        ((KSPACE[0, 0, 0],), "needs two axes"),
+        ((np.fft.fftshift(np.fft.fftn(VOLUME[..., ::2])).T[:, None],), "a volume's"),
+        ((np.fft.fftshift(np.fft.fft(np.fft.ifftshift(VIEWS[:2], -1)), -1),), "Radial spokes"),
+        ((MAPS * SLICES[0],), "pictures need an FFT"),
     ],
 )
 def test_kspace_that_would_give_a_wrong_picture_is_refused(arrays, cause):
@@ -83,8 +102,12 @@ def test_kspace_that_would_give_a_wrong_picture_is_refused(arrays, cause):
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
-def test_a_sinograms_axes_are_found_though_two_are_as_long(order):
-    same_problems(ct_scan(VIEWS.transpose(order), np.deg2rad(DEGREES)), ct_scan(VIEWS, DEGREES))
+def test_a_sinogram_in_another_order_is_refused_though_two_axes_are_as_long(order):
+    array, names = VIEWS.transpose(order), reordered("slice,angle,detector", order)
+    same_problems(ct_scan(array, np.deg2rad(DEGREES), names), ct_scan(VIEWS, DEGREES))
+    if order != (0, 1, 2):
+        with pytest.raises(InputError, match=f"--axes {names}"):
+            ct_scan(array, DEGREES)
 
 
 @pytest.mark.parametrize("centre", [32, 29.5, 37.3])
@@ -112,10 +135,11 @@ def test_a_sinogram_that_would_give_a_wrong_picture_is_refused(views, angles, ca
 
 
 @pytest.mark.parametrize("kernel", [np.ones((1, 1)), np.ones((4, 5)) / 20])
-def test_tiles_and_colours_are_put_back_in_place(kernel, monkeypatch):
+def test_overlapping_tiles_are_put_back_in_place(kernel, monkeypatch):
     monkeypatch.setattr(camera, "TILE", 1)
     photo = np.random.default_rng(0).random((90, 170, 3))
-    scan, result = camera.blurred_scan(photo, kernel), np.zeros((3, 90, 170))
+    scan = camera.blurred_scan(photo, Axes(["y", "x", "colour"], photo.shape), kernel)
+    result = np.zeros((3, 90, 170))
     for place, y, blur, finish in scan.pieces:
         x = torch.zeros(3, *blur.input_shape)
         blur.crop(x)[:] = y

@@ -1,11 +1,14 @@
 """Training on pictures and scans."""
 
+import h5py
 import numpy as np
 import pytest
 import torch
 
 import unrolled_vamp as uvamp
+from unrolled_vamp.io.arrays import write_array
 from unrolled_vamp.tasks.imaging.training.collages import TILE, Collages
+from unrolled_vamp.tasks.imaging.training.folders import read_slices
 from unrolled_vamp.tasks.imaging.training.losses import PictureAdvice, PictureDenoising
 from unrolled_vamp.tasks.imaging.training.pictures import PictureData
 from unrolled_vamp.training.data import Batch
@@ -54,13 +57,52 @@ def test_complex_scans_keep_their_phase_under_each_instrument(family, scans):
 
 @pytest.mark.parametrize(
     ("array", "cause"),
-    [(np.ones((32, 32, 3)), "must end in"), (np.fft.fft2(np.ones((32, 32))), "k-space")],
+    [(np.ones((32, 32, 4)), "--axes y,x,slice"), (np.fft.fft2(np.ones((32, 32))), "k-space")],
 )
 def test_arrays_that_are_no_pictures_are_named(array, cause, scans):
     np.save(scans / "c.npy", array)
     net = uvamp.ImageNetwork(None, uvamp.WaveletShrinkage(), depth=1)
     with pytest.raises(uvamp.InputError, match=rf"c\.npy.*{cause}"):
         PictureData(folder=scans, size=16).draw(net, 1, torch.Generator())
+
+
+STACK = np.random.default_rng(0).random((20, 64, 48))
+STACK[:, 0, :2] = 0, 1  # Each slice spans [0, 1] already, so its scaling changes nothing.
+LAST = np.moveaxis(STACK, 0, -1)
+
+
+@pytest.mark.parametrize(
+    ("name", "array", "axes", "expected"),
+    [
+        ("a.cfl", LAST, None, STACK[:, None]),
+        ("a.cfl", LAST.reshape(1, 64, 48, *[1] * 10, 20), None, STACK[:, None]),
+        ("a.npy", STACK, None, STACK[:, None]),
+        ("a.mat", LAST, "y,x,slice", STACK[:, None]),
+        ("a.npy", LAST[..., :3], None, STACK[None, :3]),
+    ],
+)
+def test_the_slices_of_a_file_are_where_its_format_or_the_user_says(
+    name, array, axes, expected, tmp_path
+):
+    write_array(tmp_path / name, array)
+    np.testing.assert_allclose(read_slices(tmp_path / name, axes), expected, atol=1e-6)
+
+
+def test_a_matlab_stack_whose_slices_may_be_last_is_refused(tmp_path):
+    write_array(tmp_path / "a.mat", LAST)
+    with pytest.raises(uvamp.InputError, match="--axes y,x,slice"):
+        read_slices(tmp_path / "a.mat")
+
+
+def test_pictures_are_found_by_name_among_a_files_arrays(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["kspace"], file["reconstruction_rss"] = np.fft.fft2(STACK[:, None]), STACK
+    np.testing.assert_allclose(read_slices(tmp_path / "a.h5")[:, 0], STACK, atol=1e-6)
+    np.savez(tmp_path / "b.npz", kspace=np.fft.fft2(STACK), mask=np.ones(48))
+    np.savez(tmp_path / "c.npz", first=STACK, second=STACK)
+    for name, cause in {"b.npz": "like k-space", "c.npz": "Name the pictures one of"}.items():
+        with pytest.raises(uvamp.InputError, match=cause):
+            read_slices(tmp_path / name)
 
 
 def test_the_advisers_learn_the_noise_and_the_error():

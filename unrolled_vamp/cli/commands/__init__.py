@@ -1,1 +1,1 @@
-"""One file for each command."""
+"""The commands, each of which is a function whose arguments are its options."""

@@ -2,21 +2,19 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from unrolled_vamp.cli import options
-from unrolled_vamp.cli.console import print_json, print_table, warn
+from unrolled_vamp.cli.console import warn
 from unrolled_vamp.core.errors import InputError
-
-if TYPE_CHECKING:
-    from unrolled_vamp.evaluation.measured import Evaluation
 
 
 def evaluate(
-    model: options.ModelArgument,
+    model: options.Model,
     signals: Annotated[
         str | None, typer.Option(help="True signals. By default they are drawn from the prior.")
     ] = None,
@@ -27,9 +25,9 @@ def evaluate(
         str | None, typer.Option(help="Training signals, to fit the best linear estimator to.")
     ] = None,
     matrix: Annotated[str | None, typer.Option(help="A, for a model that has none.")] = None,
-    density: options.DensityOption = None,
-    variance: options.VarianceOption = None,
-    noise_variance: options.NoiseOption = None,
+    density: options.Density = None,
+    variance: options.Variance = None,
+    noise_variance: options.Noise = None,
     baseline: Annotated[
         list[str] | None,
         typer.Option(
@@ -38,113 +36,105 @@ def evaluate(
         ),
     ] = None,
     count: Annotated[int, typer.Option(help="How many signals to draw.")] = 1000,
-    seed: options.SeedOption = 0,
-    layout: options.LayoutOption = None,
-    plot: options.PlotOption = None,
-    json: options.JsonOption = False,
-    device: options.DeviceOption = "cpu",
+    seed: options.Seed = 0,
+    layout: options.SignalLayout = None,
+    plot: options.Plot = None,
+    json: options.Json = False,
+    device: options.Device = "cpu",
 ) -> None:
     """Measure a model's error at each layer, beside state evolution and the baselines."""
-    from unrolled_vamp.cli.plots import evaluation_figure, save_figure
-    from unrolled_vamp.cli.problem import load_model, trained_on, true_noise_variance, true_prior
-    from unrolled_vamp.core.tensors import as_tensor
-    from unrolled_vamp.evaluation import measured as evaluation
-    from unrolled_vamp.io.arrays import read_matrix, read_signals
+    from unrolled_vamp.cli import problem
+    from unrolled_vamp.cli.plots import evaluation_figure, present
+    from unrolled_vamp.evaluation import measured
+    from unrolled_vamp.io.arrays import read_signals
+    from unrolled_vamp.priors.base import Prior
 
-    plot = options.plot_path(plot, "evaluation")
-    net = load_model(model, device)
-    ensemble = trained_on(net, "matrix")
-    if net.operator is None and matrix is None and ensemble is None:
-        raise InputError(f"{model} has no matrix of its own. Give one with --matrix.")
-    given = as_tensor(read_matrix(matrix)) if matrix else None if net.operator else ensemble
-    operator = net.operator_for(given).to(device)
+    plot, net = options.plot_path(plot, "evaluation"), problem.load_estimator(model, device)
+    operator = problem.operator_of(net, model, matrix, problem.trained_on(net, "matrix")).to(device)
     if signals is None and measurements is not None:
         raise InputError("--measurements needs --signals: the error is measured against them.")
     if signals is not None and (density, variance) != (None, None):
-        raise InputError("--density and --variance describe drawn signals, so not --signals.")
+        raise InputError("--density and --variance are for drawn signals. Leave out --signals.")
 
     def read(file: str | None, shape: tuple[int, ...] = operator.input_shape) -> Any:
-        if file is None:
-            return None
-        return read_signals(file, math.prod(shape), layout and layout.value).reshape(-1, *shape)
+        return read_signals(file, math.prod(shape), layout).reshape(-1, *shape) if file else None
 
-    truth = read(signals) if signals else true_prior(net, density, variance)
+    truth = read(signals) if signals else problem.true_prior(net, density, variance)
     if truth is None:
         raise InputError(f"{model} was not trained on a prior. Give test signals with --signals.")
-    noise = true_noise_variance(net, noise_variance)
-    rivals = {name: _baseline(name, device) for name in baseline or ()}
-    if lista := [name for name, rival in rivals.items() if rival == "lista"]:
-        rivals[lista[0]] = _trained_lista(operator, net.depth, truth, noise, seed, not json)
-    result = evaluation.evaluate(
+    noise = problem.true_noise_variance(net, noise_variance)
+    baselines = {name: _baseline(name, device) for name in baseline or ()}
+    for name in [name for name, each in baselines.items() if each == "lista"]:
+        from unrolled_vamp.training.lista import train_lista
+
+        if not isinstance(truth, Prior) or noise is None:
+            raise InputError(
+                "LISTA is trained on a prior. For other signals, give a trained model."
+            )
+        baselines[name] = train_lista(
+            operator, truth, noise, net.depth, seed=seed, progress=not json
+        )
+    result = measured.evaluate(
         net,
         truth,
         noise,
         measurements=read(measurements, operator.output_shape),
         operator=operator,
         examples=read(examples),
-        baselines=rivals,
-        likelihood=trained_on(net, "likelihood"),
+        baselines=baselines,
+        likelihood=problem.trained_on(net, "likelihood"),
         count=count,
         seed=seed,
     )
-    title = f"{Path(model).name}: {result.signals} signals, {operator.rows} x {operator.columns}"
-    save_figure(evaluation_figure(result, title), plot)
     if result.diverged:
         warn(f"{result.diverged} of {result.signals} signals diverged.")
-    if json:
-        print_json(dataclasses.asdict(result) | {"plot": str(plot)})
-    else:
-        _print_evaluation(result, title)
-        if result.best_linear_db is None and (linear := (net.recipe or {}).get("linear_nmse_db")):
-            print(f"On the model's validation signals it was {linear:.2f} dB.")
-        print(f"Wrote {plot}")
+    title = f"{Path(model).name}: {result.signals} signals, {operator.rows} x {operator.columns}"
+    present(
+        evaluation_figure(result, title),
+        plot,
+        f"{title}. NMSE in dB.",
+        _table(result),
+        notes=_notes(result, (net.recipe or {}).get("linear_nmse_db")),
+        json=dataclasses.asdict(result) if json else None,
+    )
 
 
 def _baseline(name: str, device: str) -> Any:
-    from unrolled_vamp.cli.problem import load_model
+    """The name of a built-in baseline in lower case, or else the model of that name."""
+    from unrolled_vamp.cli.problem import load_estimator
     from unrolled_vamp.evaluation.comparisons import BASELINES
 
-    if name.lower() in (*BASELINES, "lista"):
-        return name.lower()
+    known = (*BASELINES, "lista")
     try:
-        return load_model(name, device)
+        return name.lower() if name.lower() in known else load_estimator(name, device)
     except (InputError, OSError) as error:
-        known = ", ".join((*BASELINES, "lista"))
-        raise InputError(f"--baseline takes {known}, or a model. {error}") from None
+        raise InputError(f"--baseline takes {', '.join(known)}, or a model. {error}") from None
 
 
-def _trained_lista(
-    operator: Any, depth: int, prior: Any, noise: float | None, seed: int, progress: bool
-) -> Any:
-    from unrolled_vamp.priors.base import Prior
-    from unrolled_vamp.training.lista import train_lista
-
-    if not isinstance(prior, Prior) or noise is None:
-        raise InputError("LISTA is trained on a prior. For other signals, give a trained model.")
-    return train_lista(operator, prior, noise, depth, seed=seed, progress=progress)
-
-
-def _print_evaluation(result: "Evaluation", title: str) -> None:
-    columns: dict[str, Any] = {
-        "layer": range(1, len(result.nmse_db) + 1),
-        "mean": result.nmse_db,
-        "median": result.median_nmse_db,
-    }
+def _table(result: Any) -> dict[str, Any]:
+    """The columns of an ``Evaluation``, with a row for each layer."""
+    layers = range(1, len(result.nmse_db) + 1)
+    columns = {"layer": layers, "mean": result.nmse_db, "median": result.median_nmse_db}
     if result.predicted_nmse_db is not None:
         columns[str(result.prediction_method)] = result.predicted_nmse_db
     if result.band_db is not None and result.within_band is not None:
         columns["95% band"] = [f"{low:.1f} to {high:.1f}" for low, high in result.band_db]
         columns["in band"] = [f"{share:.0%}" for share in result.within_band]
-    print_table(columns, f"{title}. NMSE in dB.")
+    return columns
+
+
+def _notes(result: Any, validated_linear_db: float | None) -> Iterator[str | None]:
+    """The lines below the table of an ``Evaluation``."""
     if result.band_db is not None:
-        print("At this N, chance leaves 95% of the signals in the band. Far fewer is not chance.")
+        yield "At this N, chance leaves 95% of the signals in the band. Far fewer is not chance."
     for name, errors in result.baselines_db.items():
-        print(f"{name}, {len(errors)} layers: {errors[-1]:.2f} dB")
-    if result.no_prediction_reason:
-        print(result.no_prediction_reason)
+        yield f"{name}, {len(errors)} layers: {errors[-1]:.2f} dB"
+    yield result.no_prediction_reason
     if result.known_support_db is not None:
-        print(f"Known support: {result.known_support_db:.2f} dB")
+        yield f"Known support: {result.known_support_db:.2f} dB"
     if result.best_linear_db is not None:
-        print(f"Best linear estimator: {result.best_linear_db:.2f} dB")
+        yield f"Best linear estimator: {result.best_linear_db:.2f} dB"
     else:
-        print("For the best linear estimator's error, give training signals with --examples.")
+        yield "For the best linear estimator's error, give training signals with --examples."
+        if validated_linear_db:
+            yield f"On the model's validation signals it was {validated_linear_db:.2f} dB."

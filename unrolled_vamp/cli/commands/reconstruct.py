@@ -2,40 +2,43 @@
 
 import csv
 import dataclasses
-from collections.abc import Callable
+import enum
+import functools
+import math
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.progress import track
 
+from unrolled_vamp.cli import options
 from unrolled_vamp.cli.console import print_json, warn
-from unrolled_vamp.cli.options import DeviceOption, JsonOption, LayoutOption, usable_device
-from unrolled_vamp.cli.scan_files import Instrument, Source
-from unrolled_vamp.cli.scans import reconstruct_pictures
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.io.atomic import atomic_write, expand_home
+from unrolled_vamp.io.atomic import atomic_write
 
-if TYPE_CHECKING:
-    import numpy as np
-    import torch
+Instrument = enum.StrEnum("Instrument", "mri ct blur")
 
-    from unrolled_vamp.evaluation.result import Assessment
-    from unrolled_vamp.operators.base import Operator
-
+# The options that apply to only some kinds of measurements, and what each goes with.
+_GOES_WITH = {
+    "maps": ["--operator mri"],
+    "angles": ["--operator ct"],
+    "centre": ["--operator ct"],
+    "kernel": ["--operator blur"],
+    "axes": ["--operator"],
+    "error_map": ["--operator", "--shape"],
+    "shape": ["--matrix"],
+    **{name: ["signals", "--shape"] for name in ("matrix", "layout")},
+    **{name: ["signals"] for name in ("prior", "basis", "details")},
+}
+# The results that are one number for each signal.
 _PER_SIGNAL = ("predicted_nmse", "verdict", "noise_variance", "iterations")
 
 
-class Method(NamedTuple):
-    """What recovers a chunk of signals, with the operator that gives their shapes."""
-
-    recover: Callable[["torch.Tensor"], "Assessment"]
-    shapes: "Operator"
-    undetermined: list[int]
-
-
 def reconstruct(
+    context: typer.Context,
     measurements: Annotated[
         str, typer.Argument(help="The file that holds y; FILE:NAME picks one of its variables.")
     ],
@@ -55,7 +58,7 @@ def reconstruct(
         str | None, typer.Option(help="Where x is sparse: dct, a wavelet such as db4, or a file.")
     ] = None,
     noise_variance: Annotated[
-        float | None, typer.Option(help="The noise variance, if you know it.")
+        float | None, options.noise_option("The noise variance, if you know it.")
     ] = None,
     details: Annotated[
         Path | None,
@@ -64,6 +67,13 @@ def reconstruct(
     operator: Annotated[
         Instrument | None,
         typer.Option(case_sensitive=False, help="For k-space, a sinogram or a blurred photograph."),
+    ] = None,
+    axes: Annotated[
+        str | None,
+        typer.Option(
+            help="The array's axes, if they are not in its format's order or the standard one: "
+            "slice,coil,y,x for mri; slice,angle,detector for ct; slice,colour,y,x for blur."
+        ),
     ] = None,
     maps: Annotated[
         str | None, typer.Option(help="mri: the coils' sensitivities. By default they are found.")
@@ -80,123 +90,121 @@ def reconstruct(
     error_map: Annotated[
         Path | None, typer.Option(help="Also write each pixel's predicted squared error.")
     ] = None,
-    layout: LayoutOption = None,
-    device: DeviceOption = "cpu",
-    as_json: JsonOption = False,
+    layout: options.SignalLayout = None,
+    device: options.Device = "cpu",
+    as_json: options.Json = False,
 ) -> None:
     """Recover signals or pictures from measurements, and say how far to trust them."""
-    source = Source(measurements, operator, maps, angles, centre, kernel, matrix, shape, layout)
-    source.check({"prior": prior, "basis": basis, "details": details}, error_map)
-    if operator or shape is not None:
-        reconstruct_pictures(source, out, error_map, model, noise_variance, device, as_json)
-        return
+    task = "--matrix and --shape" if shape is not None else "signals"
+    task = f"--operator {operator}" if operator else task
+    for name, owners in _GOES_WITH.items():
+        if context.params[name] is not None and not any(owner in task for owner in owners):
+            raise InputError(
+                f"--{name.replace('_', '-')} does not go with {task}. It goes with "
+                f"{' or '.join(owners)}."
+            )
+    if task == "signals":
+        _reconstruct_signals(context.params, out, details)
+    else:
+        from unrolled_vamp.cli.scans import reconstruct_pictures
 
-    from unrolled_vamp.io.arrays import orient, read_described
+        reconstruct_pictures(context.params, out, error_map)
+
+
+def _reconstruct_signals(given: Mapping[str, Any], out: Path, details: Path | None) -> None:
+    """Check all that can be checked, recover the signals, write both files or neither, report."""
     from unrolled_vamp.io.arrays.writing import check_fits, check_writable, write_array
 
-    out = check_writable(out)
-    if details is not None:
-        details = expand_home(details)
-        if (
-            details.suffix.lower() not in (".csv", ".npz", ".mat")
-            or details.resolve() == out.resolve()
-        ):
-            raise InputError("--details must be a .csv, .npz or .mat file other than --out.")
-        check_writable(details)
-    if model is None and matrix is None:
+    out, suffix = check_writable(out), details and details.suffix.lower()
+    details = details and check_writable(details)
+    if details and (suffix not in (".csv", ".npz", ".mat") or details.resolve() == out.resolve()):
+        raise InputError("--details must be a .csv, .npz or .mat file other than --out.")
+    if given["model"] is None and given["matrix"] is None:
         raise InputError("Give --matrix FILE, --model with a trained model, or --operator.")
-    if model is not None and (prior or basis):
+    if given["model"] is not None and (given["prior"] or given["basis"]):
         raise InputError("--prior and --basis go with --matrix alone: a model has its own prior.")
-    target = usable_device(device)
-    y, name = read_described(measurements)
-    if model is not None:
-        method = _from_model(model, matrix, noise_variance, target, y.size)
-    else:
-        method = _from_matrix(str(matrix), prior or "auto", basis, noise_variance, target, y.size)
-    sides = method.shapes.output_shape
-    if len(sides) == 1 or y.shape[-len(sides) :] != sides:
-        y = orient(y, method.shapes.rows, layout, name)
-        y = y.reshape(*y.shape[:-1], *sides)
-
-    everything = details is not None and details.suffix.lower() != ".csv"
-    estimate_bytes = y.nbytes // method.shapes.rows * method.shapes.columns
+    y, solve, operator, undetermined = _from_model(given) if given["model"] else _from_matrix(given)
     for path in filter(None, (out, details)):
-        check_fits(path, estimate_bytes)
-    results = _recover_in_chunks(method, y, target, everything)
+        check_fits(path, y.nbytes // operator.rows * operator.columns)
+
+    results = _solve_in_chunks(solve, operator, y, given["device"], suffix in (".npz", ".mat"))
     with atomic_write(out) as temporary:  # Both files or neither: one would block the next try.
         write_array(temporary, results["estimate"])
-        if details is not None:
-            _write_details(details, results, method.undetermined)
-    _report(results, out, method.undetermined, as_json)
+        if details:
+            _write_details(details, results, undetermined)
+    _report(results, out, undetermined, given["as_json"])
 
 
-def _from_model(
-    model: str,
-    matrix: str | None,
-    noise_variance: float | None,
-    device: "torch.device",
-    entries: int,
-) -> Method:
-    from unrolled_vamp.cli.problem import load_network
+def _read_measurements(given: Mapping[str, Any], shape: tuple[int, ...]) -> Any:
+    """The array y, shaped (*batch, *shape), from a file with a signal in each row or column."""
+    from unrolled_vamp.io.arrays import orient, read_described
+
+    y, name = read_described(given["measurements"], math.prod(shape))
+    if len(shape) > 1 and y.shape[-len(shape) :] == shape:
+        return y
+    y = orient(y, math.prod(shape), given["layout"], name)
+    return y.reshape(*y.shape[:-1], *shape)
+
+
+def _from_model(given: Mapping[str, Any]) -> tuple[Any, Callable, Any, list[int]]:
+    """y, the function that recovers a chunk of it, the operator, and the undetermined unknowns."""
+    from unrolled_vamp.cli.problem import load_network, operator_of
     from unrolled_vamp.deploy.compilation import compiled_if_repaid
     from unrolled_vamp.evaluation.assessment import assess
-    from unrolled_vamp.io.arrays import read_matrix
 
-    network = load_network(model, finds_noise=noise_variance is None)
-    if matrix is None and network.operator is None:
-        raise InputError(f"The model {model} has no matrix of its own. Give it one with --matrix.")
-    operator = network.operator_for(None if matrix is None else read_matrix(matrix)).to(device)
-    if network.operator is None and not network.recipe:  # A prior's start is worked out once.
-        network = network.for_operator(operator)
-    if network.solves and noise_variance is None and network.noise_variance is None:
+    model, noise, device = given["model"], given["noise_variance"], given["device"]
+    network = load_network(model, device, finds_noise=noise is None)
+    operator = operator_of(network, model, given["matrix"]).to(device)
+    if network.operator is None and not network.recipe:
+        # A learned prior prepares its start for its own operator once, and not for every chunk.
+        network = network.for_operator(operator).to(device)
+    if network.solves and noise is None and network.noise_variance is None:
         raise InputError(f"The model {model} needs --noise-variance.")
-    network.to(device)
-    run = compiled_if_repaid(assess, entries / operator.rows * operator.columns * network.depth)
-    return Method(lambda y: run(network, y, operator, noise_variance), operator, [])
+    y = _read_measurements(given, operator.output_shape)
+    run = compiled_if_repaid(assess, y.size / operator.rows * operator.columns * network.depth)
+    return y, lambda chunk: run(network, chunk, operator, noise), operator, []
 
 
-def _from_matrix(
-    matrix: str,
-    prior: str,
-    basis: str | None,
-    noise_variance: float | None,
-    device: "torch.device",
-    entries: int,
-) -> Method:
+def _from_matrix(given: Mapping[str, Any]) -> tuple[Any, Callable, Any, list[int]]:
+    """As :func:`_from_model`, with a prior that is fitted to each signal."""
     from unrolled_vamp.evaluation.result import describe_undetermined
     from unrolled_vamp.io.arrays import read_matrix
     from unrolled_vamp.tasks.sparse.reconstruction import Reconstructor
 
-    atoms = read_matrix(basis) if basis and Path(basis).suffix else basis
-    reconstructor = Reconstructor(read_matrix(matrix), prior=prior, basis=atoms, device=device)
-    reconstructor.expect(entries // reconstructor.shapes.rows)
-    undetermined = reconstructor.design.undetermined
-    if undetermined.any():
+    matrix = read_matrix(given["matrix"])
+    y = _read_measurements(given, matrix.shape[:1])
+    # A wavelet's name may hold a dot, as bior2.2 does, but a file's suffix starts with a letter.
+    basis = given["basis"]
+    atoms = read_matrix(basis) if basis and re.search(r"\.[a-zA-Z]", basis) else basis
+    solver = Reconstructor(
+        matrix, prior=given["prior"] or "auto", basis=atoms, device=given["device"]
+    )
+    solver.expect(y.size // len(matrix))
+    if (undetermined := solver.design.undetermined).any():
         warn(describe_undetermined(undetermined, first=1))
-    columns = undetermined.nonzero().squeeze(1).tolist()
-    return Method(lambda y: reconstructor(y, noise_variance), reconstructor.shapes, columns)
+    solve = functools.partial(solver, noise_variance=given["noise_variance"])
+    return y, solve, solver.shapes, undetermined.nonzero().squeeze(1).tolist()
 
 
-def _recover_in_chunks(
-    method: Method, y: "np.ndarray", device: "torch.device", everything: bool
-) -> dict[str, "np.ndarray"]:
-    """The results by name, with y's batch shape. Only one chunk's other results are ever held."""
+def _solve_in_chunks(
+    solve: Callable, operator: Any, y: Any, device: str, keeps_all: bool
+) -> dict[str, Any]:
+    """The results as arrays by name, with y's batch shape.
+
+    Unless ``keeps_all``, the estimate is the only result of its size that outlives its chunk.
+    """
     import numpy as np
 
+    from unrolled_vamp.core.chunks import chunk_size
     from unrolled_vamp.core.tensors import as_tensor
-    from unrolled_vamp.tasks.sparse.reconstruction import chunk_size
 
-    shapes = method.shapes
-    batch = y.shape[: -len(shapes.output_shape)]
-    rows = y.reshape(-1, *shapes.output_shape)
-    size = chunk_size(max(shapes.rows, shapes.columns), device)
-    results: dict[str, np.ndarray] = {}
+    batch, rows = y.shape[: -len(operator.output_shape)], y.reshape(-1, *operator.output_shape)
+    size, results = chunk_size(max(operator.rows, operator.columns), device), {}
     starts, console = range(0, len(rows), size), Console(stderr=True)
     for start in track(starts, "Reconstructing", console=console, disable=len(starts) < 2):
-        result = method.recover(as_tensor(rows[start : start + size]).to(device))
-        names = [field.name for field in dataclasses.fields(result) if field.name != "undetermined"]
-        for name in names:
-            if everything or name in ("estimate", *_PER_SIGNAL):
+        result = solve(as_tensor(rows[start : start + size]).to(device))
+        for name in (field.name for field in dataclasses.fields(result)):
+            if name in ("estimate", *_PER_SIGNAL) or (keeps_all and name != "undetermined"):
                 values = getattr(result, name).numpy(force=True)
                 if name not in results:
                     results[name] = np.empty((len(rows), *values.shape[1:]), values.dtype)
@@ -205,6 +213,7 @@ def _recover_in_chunks(
 
 
 def _write_details(path: Path, results: dict[str, Any], undetermined: list[int]) -> None:
+    """Write every result to a .npz or .mat file, or a row for each signal to a .csv file."""
     import numpy as np
 
     from unrolled_vamp.evaluation.verdict import Verdict
@@ -229,22 +238,22 @@ def _report(results: dict[str, Any], out: Path, undetermined: list[int], as_json
     import torch
 
     from unrolled_vamp.evaluation.verdict import Verdict, summarize
+    from unrolled_vamp.io.arrays.variables import describe_shape
 
     verdicts = torch.from_numpy(results["verdict"]).flatten()
     predicted_db = 10 * torch.from_numpy(results["predicted_nmse"]).flatten().log10()
-    if not as_json:
-        shape = "×".join(map(str, results["estimate"].shape))
-        print(f"Wrote {out}: {shape}, one signal a row.")
+    if as_json:
+        print_json(
+            {
+                "out": str(out),
+                "signals": len(verdicts),
+                "unreliable": int(verdicts.count_nonzero()),
+                "verdicts": [Verdict(code).name.lower() for code in verdicts.tolist()],
+                "predicted_nmse_db": predicted_db.tolist(),
+                "undetermined": undetermined,
+            }
+        )
+    else:
+        print(f"Wrote {out}: {describe_shape(results['estimate'].shape)}, one signal a row.")
         print(f"Predicted NMSE: median {predicted_db.median():.1f} dB.")
         print(summarize(verdicts, first=1))
-        return
-    print_json(
-        {
-            "out": str(out),
-            "signals": len(verdicts),
-            "unreliable": int(verdicts.count_nonzero()),
-            "verdicts": [Verdict(code).name.lower() for code in verdicts.tolist()],
-            "predicted_nmse_db": predicted_db.tolist(),
-            "undetermined": undetermined,
-        }
-    )

@@ -1,30 +1,35 @@
-"""``unrolled-vamp train``."""
+"""``unrolled-vamp train`` and ``unrolled-vamp train-pictures``."""
 
 import contextlib
+import enum
+import functools
 import itertools
-import math
 import shlex
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, cast
+from typing import Annotated, Any, cast
 
 import typer
 
+from unrolled_vamp.cli import options
 from unrolled_vamp.cli.console import print_table, warn
-from unrolled_vamp.cli.options import DeviceOption, LayoutOption, usable_device
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.io.atomic import expand_home
 from unrolled_vamp.io.shipped import shipped_folder
 
-if TYPE_CHECKING:
-    from unrolled_vamp.training import FitOptions, Run
-    from unrolled_vamp.training.recipes.changes import Changes
-
-DEFAULT_RECIPE = "lvamp"
-# Shipped recipes that read runs/NAME, which train/prepare_NAME.py writes.
+# The shipped recipes that read their data from runs/NAME, which train/prepare_NAME.py writes.
 _PREPARED = {"ecg": "ecg", "image": "pictures"}
+# The command that checks a trained network of each class, where it is not `evaluate`.
 _CHECKED_BY = {"ImageNetwork": "picture PICTURE --model", "Detector": "error-rate --model"}
+
+Family = enum.StrEnum("Family", "scrambled blocks fourier blur pixels mri ct")
+Out = Annotated[
+    Path | None, typer.Option(help="The run's folder. By default a new one under runs/.")
+]
+Resume = Annotated[
+    bool, typer.Option("--resume", help="Continue the run that this command began in --out.")
+]
 
 
 def train(
@@ -37,25 +42,21 @@ def train(
     matrix: Annotated[str | None, typer.Option(help="A file with the matrix A.")] = None,
     signals: Annotated[str | None, typer.Option(help="A file with example signals x.")] = None,
     noise_variance: Annotated[
-        float | None, typer.Option(help="The variance of each measurement's noise; 0 for none.")
+        float | None, options.noise_option("The variance of each measurement's noise; 0 for none.")
     ] = None,
     measurements: Annotated[
         str | None,
         typer.Option(help="A file with real measurements y: the signals' own, or alone."),
     ] = None,
-    layout: LayoutOption = None,
-    out: Annotated[
-        Path | None, typer.Option(help="The run's folder. By default a new one under runs/.")
-    ] = None,
-    resume: Annotated[
-        bool, typer.Option("--resume", help="Continue the run that this command began in --out.")
-    ] = False,
+    layout: options.SignalLayout = None,
+    out: Out = None,
+    resume: Resume = False,
     depth: Annotated[int | None, typer.Option(min=1, help="The number of layers.")] = None,
     steps: Annotated[int | None, typer.Option(min=1, help="Optimizer steps in each stage.")] = None,
     seed: Annotated[
         int | None, typer.Option(min=0, help="Seed of the data and the first weights.")
     ] = None,
-    device: DeviceOption = "cpu",
+    device: options.Device = "cpu",
     devices: Annotated[int, typer.Option(min=1, help="Processes on each machine.")] = 1,
     nodes: Annotated[int, typer.Option(min=1, help="The number of machines.")] = 1,
     activation_checkpointing: Annotated[
@@ -76,10 +77,6 @@ def train(
     automatic = recipe is None and bool(signals or measurements)
     if measurements and not signals and not automatic:
         raise InputError("Beside a recipe, --measurements needs --signals: the true x of each.")
-    if resume and out is None:
-        raise InputError("--resume needs --out: the folder of the run to continue.")
-    if noise_variance is not None and not 0 <= noise_variance < math.inf:
-        raise InputError(f"--noise-variance must be finite and at least 0, not {noise_variance}.")
     if automatic and not matrix and (measurements or noise_variance is not None):
         given = "--measurements" if measurements else "--noise-variance"
         raise InputError(f"{given} needs --matrix. For a prior, give --signals alone.")
@@ -91,18 +88,10 @@ def train(
         script = shipped_folder("train") / f"prepare_{_PREPARED[recipe]}.py"
         raise InputError(f"The recipe {recipe} has no data yet. First run: python {script}")
 
-    from unrolled_vamp.training import FitOptions, read_recipe
+    from unrolled_vamp.io.arrays import split_spec
+    from unrolled_vamp.training import read_recipe
     from unrolled_vamp.training.recipes.changes import Changes
 
-    options = FitOptions(
-        resume=resume,
-        device=usable_device(device),
-        devices=devices,
-        nodes=nodes,
-        activation_checkpointing=activation_checkpointing,
-        compile=compile,
-        progress=progress,
-    )
     changes = Changes(
         matrix=matrix,
         signals=signals,
@@ -113,17 +102,72 @@ def train(
         steps=steps,
     )
     if automatic:
-        name, start, own_seed = Path(signals or measurements or "").stem, _automatic(changes), 0
+        source, start = split_spec(signals or measurements or "")[0], _automatic(changes)
     else:
-        plan = read_recipe(recipe or DEFAULT_RECIPE, changes)
-        name, start, own_seed = Path(recipe or DEFAULT_RECIPE).stem, plan.train, plan.seed
-    with run_folder(out, name) as folder:
-        run = start(folder=folder, seed=own_seed if seed is None else seed, **options)
-    if run.path is not None:  # Of several processes, only the one that wrote reports.
-        report(run, run.path)
+        plan = read_recipe(recipe or "lvamp", changes)
+        source, start = Path(recipe or "lvamp"), plan.train
+        seed = plan.seed if seed is None else seed
+    _run(
+        start,
+        out,
+        source.stem,
+        resume,
+        seed=seed or 0,
+        device=device,
+        devices=devices,
+        nodes=nodes,
+        activation_checkpointing=activation_checkpointing,
+        compile=compile,
+        progress=progress,
+    )
 
 
-def _automatic(files: "Changes") -> Callable[..., "Run"]:
+def train_pictures(
+    folder: Annotated[
+        Path,
+        typer.Argument(help="Pictures, or real or complex arrays. Every fifth validates."),
+    ],
+    operator: Annotated[
+        list[Family] | None,
+        typer.Option(case_sensitive=False, help="Train for this kind only. Repeat for several."),
+    ] = None,
+    axes: Annotated[
+        str | None, typer.Option(help="The arrays' axes, such as y,x,slice, if not slice,y,x.")
+    ] = None,
+    model: Annotated[str, typer.Option(help="The checkpoint to start from.")] = "image",
+    out: Out = None,
+    resume: Resume = False,
+    steps: Annotated[int, typer.Option(min=1, help="Optimizer steps.")] = 200,
+    batch_size: Annotated[int, typer.Option(min=1, help="Patches in a step.")] = 4,
+    size: Annotated[int, typer.Option(min=16, max=512, help="The side of a patch.")] = 66,
+    seed: options.Seed = 0,
+    device: options.Device = "cpu",
+    progress: Annotated[bool, typer.Option(help="Show the progress bar.")] = True,
+) -> None:
+    """Adapt the network for pictures to a folder of your own, and write OUT/model.safetensors."""
+    from unrolled_vamp.cli.scans import load_image_network
+    from unrolled_vamp.tasks.imaging.training.losses import PictureReconstruction
+    from unrolled_vamp.tasks.imaging.training.pictures import PictureData
+    from unrolled_vamp.training import Stage, fit
+
+    net = load_image_network(model, device).requires_grad_()
+    chosen: dict[str, Any] = {"operators": {str(f): 1.0 for f in operator}} if operator else {}
+    data = PictureData(
+        folder=expand_home(folder), axes=axes, size=size, validation_size=batch_size, **chosen
+    )
+    stage = Stage(
+        steps=steps,
+        batch_size=batch_size,
+        loss=PictureReconstruction(),
+        learning_rate=1e-3,
+        learning_rates={"denoiser": 2e-5},  # The trained U-Net is only fine-tuned.
+    )
+    start = functools.partial(fit, net, data, stage)
+    _run(start, out, data.folder.resolve().name, resume, seed=seed, progress=progress)
+
+
+def _automatic(files: Any) -> Callable[..., Any]:
+    """The function that trains on the user's files with no recipe. It takes `fit`'s options."""
     from unrolled_vamp.core.checks import check_finite
     from unrolled_vamp.io.arrays import read_matrix, read_signals
     from unrolled_vamp.tasks.signals.training.learning import learning_run
@@ -140,20 +184,22 @@ def _automatic(files: "Changes") -> Callable[..., "Run"]:
             "are columns, give --layout columns.",
             file=sys.stderr,
         )
-    noise, steps = files.noise_variance, files.steps
-    return lambda **options: learning_run(
-        x, y, matrix, noise, steps, True, cast("FitOptions", options), files.depth
+    return lambda **settings: learning_run(
+        x, y, matrix, files.noise_variance, files.steps, True, cast(Any, settings), files.depth
     )
 
 
-@contextlib.contextmanager
-def run_folder(out: Path | None, name: str) -> Iterator[Path]:
-    """The folder that was asked for, or a fresh one. A run that stops is told how to go on."""
+def _run(
+    start: Callable[..., Any], out: Path | None, name: str, resume: bool, **settings: Any
+) -> None:
+    """Train in the folder ``out`` or a new one, and report. If it stops, say how to go on."""
     from unrolled_vamp.training.run.folder import holds_a_run
 
+    if resume and out is None:
+        raise InputError("--resume needs --out: the folder of the run to continue.")
     folder = _fresh_folder(name) if out is None else expand_home(out)
     try:
-        yield folder
+        run = start(folder=folder, resume=resume, **settings)
     except (KeyboardInterrupt, SystemExit, OSError):
         if holds_a_run(folder):
             again = f"--out {shlex.quote(str(folder))} --resume" if out is None else "--resume"
@@ -161,9 +207,11 @@ def run_folder(out: Path | None, name: str) -> Iterator[Path]:
         raise
     finally:
         if out is None:
-            with contextlib.suppress(OSError):  # Only empty folders go.
+            with contextlib.suppress(OSError):  # This removes the folders only if they are empty.
                 folder.rmdir()
                 folder.parent.rmdir()
+    if run.path is not None:  # Of several processes, only the one that saved the model reports.
+        _report(run)
 
 
 def _fresh_folder(name: str) -> Path:
@@ -176,19 +224,21 @@ def _fresh_folder(name: str) -> Path:
     return folder
 
 
-def report(run: "Run", path: Path) -> None:
-    """Print what came of a run, and the command that checks it."""
+def _report(run: Any) -> None:
+    """Print what came of a run, and the command that checks or uses its model."""
     from unrolled_vamp.networks.base import Network
 
-    recipe = run.network.recipe or {}
+    recipe, path = run.network.recipe, shlex.quote(str(run.path))
     error_name = recipe["result"]["error_name"]
-    is_prior = not isinstance(run.network, Network)
-    if is_prior:
-        print(f"{recipe['choice']}: the {error_name} is {run.nmse_db[-1]:.1f} dB.")
-    else:
+    if isinstance(run.network, Network):
         layers = range(1, run.network.depth + 1)[-len(run.nmse_db) :]
         columns = {"layer": layers, "untrained": run.untrained_nmse_db, "trained": run.nmse_db}
         print_table(columns, f"Validation {error_name} (dB)")
+        check = _CHECKED_BY.get(type(run.network).__name__, "evaluate")
+        advice = f"Check it with: unrolled-vamp {check} {path}"
+    else:
+        print(f"{recipe['choice']}: the {error_name} is {run.nmse_db[-1]:.1f} dB.")
+        advice = f"Use it with: unrolled-vamp reconstruct Y --model {path} --matrix A --out X"
     if run.skipped:
         warn(
             f"{run.skipped} steps had no finite gradient and were skipped. Lower the learning rate."
@@ -197,10 +247,4 @@ def report(run: "Run", path: Path) -> None:
         warn("This model does no better than a guess of zero. Check the matrix, data and noise.")
     elif recipe["stages"] and run.nmse_db == run.untrained_nmse_db:
         print("No training step improved on the starting model, so that is the one saved.")
-    print(f"Saved {path}")
-    quoted = shlex.quote(str(path))
-    if is_prior:
-        print(f"Use it with: unrolled-vamp reconstruct Y --model {quoted} --matrix A --out X")
-        return
-    check = _CHECKED_BY.get(type(run.network).__name__, "evaluate")
-    print(f"Check it with: unrolled-vamp {check} {quoted}")
+    print(f"Saved {run.path}", advice, sep="\n")

@@ -2,119 +2,111 @@
 
 import itertools
 import math
-from collections.abc import Iterator
-from functools import partial
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.io.arrays import orient
 from unrolled_vamp.io.arrays.variables import describe_shape
+from unrolled_vamp.io.conventions import PICTURE, Axes
 from unrolled_vamp.operators.transforms.blockwise import Blockwise
-from unrolled_vamp.operators.transforms.fast import dct
 from unrolled_vamp.tasks.imaging.operators.blur import Blur
 from unrolled_vamp.tasks.imaging.scans.pieces import (
     TILE,
     Piece,
     Scan,
-    check_values,
     count_of,
-    single,
+    single_precision,
     tiles,
 )
 
-_HALO = 16  # Pixels by which tiles overlap, beside the kernel's length.
+# Each tile is recovered with a margin of the kernel's length plus this many pixels, which hides
+# the seams. The value was chosen by experiment.
+_MARGIN = 16
 
 
-def blurred_scan(photo: np.ndarray, kernel: np.ndarray) -> Scan:
-    """A picture (H, W), (3, H, W) or (H, W, 3), or a stack. Colours come first in the result."""
-    kernel = np.atleast_2d(kernel)
-    given = describe_shape(photo.shape)
-    if photo.ndim > 2 and photo.shape[-1] in (1, 3):
-        photo = np.moveaxis(photo, -1, -3) if photo.shape[-1] == 3 else photo[..., 0]
-    if photo.ndim < 2 or min(photo.shape[-2:]) <= 4:
+def blurred_scan(photo: np.ndarray, axes: Axes, kernel: np.ndarray) -> Scan:
+    """The scan for a blurred picture or a stack of them. Colours come before the rows."""
+    is_colour, kernel = "colour" in axes.names, np.atleast_2d(kernel)
+    order = PICTURE if is_colour else PICTURE[1:]
+    photo = axes.arrange(photo, order)
+    stack, shape, size = photo.shape[: -len(order)], photo.shape[-len(order) :], photo.shape[-2:]
+    if min(size) <= 4 or (is_colour and shape[0] != 3):
         raise InputError(
-            f"The photograph has shape {given}, but it must be H×W, 3×H×W or H×W×3, with sides "
-            "over 4 pixels. Leave out any channel for opacity."
+            f"{axes}, but a photograph has sides over 4 pixels, and three colours or none. Leave "
+            "out any channel for opacity. For pictures along a last axis, give --axes y,x,slice."
         )
-    check_values(photo, "The photograph")
-    axes = 3 if photo.shape[-3:-2] == (3,) else 2
-    stack, size = photo.shape[:-axes], photo.shape[-2:]
     if kernel.size > math.prod(size):
         raise InputError(
             f"The kernel, {describe_shape(kernel.shape)}, is larger than the photograph, "
             f"{describe_shape(size)}. Are the two swapped?"
         )
-    Blur(kernel, (1, 1))  # Checks the kernel.
-    halos = [_HALO + length for length in kernel.shape]
-    places = tiles(size, max(TILE, 4 * max(halos)))
+    Blur(kernel, (1, 1))  # This refuses a bad kernel before the work starts.
+    margins = [_MARGIN + length for length in kernel.shape]
+    places = list(itertools.product(np.ndindex(stack), tiles(size, max(TILE, 4 * max(margins)))))
 
-    def pieces() -> Iterator[Piece]:
-        for index, tile in itertools.product(np.ndindex(stack), places):
-            starts = [max(s.start - halo, 0) for s, halo in zip(tile, halos, strict=True)]
-            seen = [slice(a, s.stop + h) for a, s, h in zip(starts, tile, halos, strict=True)]
-            kept = [slice(s.start - a, s.stop - a) for a, s in zip(starts, tile, strict=True)]
-            y = single(photo[*index, ..., *seen])
-            blur = Blur(kernel, y.shape[-2:])
-            y = _mixed(_opponents(), y) if axes == 3 else y
-            yield Piece((*index, ..., *tile), y, blur, partial(_finish, blur, kept))
+    def piece(index: tuple[int, ...], tile: tuple[slice, ...]) -> Piece:
+        spans = zip(tile, margins, strict=True)
+        seen: Any = [
+            slice(max(span.start - margin, 0), span.stop + margin) for span, margin in spans
+        ]
+        rows, columns = (
+            slice(inner.start - outer.start, inner.stop - outer.start)
+            for inner, outer in zip(tile, seen, strict=True)
+        )
+        y = single_precision(photo[*index, ..., *seen])
+        blur = Blur(kernel, y.shape[-2:])
+        return Piece(
+            (*index, ..., *tile),
+            y,
+            blur,
+            lambda *results: [blur.crop(result)[..., rows, columns] for result in results],
+        )
 
-    what = count_of(math.prod(stack), "colour picture" if axes == 3 else "picture")
+    what = count_of(math.prod(stack), "colour picture" if is_colour else "picture")
     text = f"{what} of {describe_shape(size)}, under a kernel of {describe_shape(kernel.shape)}"
-    count = math.prod(stack) * len(places)
-    return Scan(stack, photo.shape[-axes:], np.iscomplexobj(photo), count, pieces(), text)
-
-
-def _opponents() -> Tensor:
-    """The rotation to brightness and two colour differences, which are far smoother."""
-    return dct(torch.eye(3)).T
-
-
-def _mixed(matrix: Tensor, channels: Tensor) -> Tensor:
-    return torch.tensordot(matrix.to(channels.dtype), channels, 1)
-
-
-def _finish(blur: Blur, kept: list[slice], x: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
-    if x.ndim == 3:
-        x, variance = _mixed(_opponents().T, x), _mixed(_opponents().T.square(), variance)
-    return blur.crop(x)[..., kept[0], kept[1]], blur.crop(variance)[..., kept[0], kept[1]]
+    pieces = itertools.starmap(piece, places)
+    return Scan(stack, shape, np.iscomplexobj(photo), len(places), pieces, text)
 
 
 def patterns_scan(
     y: np.ndarray, patterns: np.ndarray, shape: tuple[int, int], layout: str | None = None
 ) -> Scan:
-    """Readings y_m = Σ pattern_m · x. A pattern is a picture, or one flattened row by row."""
-    check_values(y, "The file of readings")
-    pixels, given = math.prod(shape), describe_shape(patterns.shape)
-    if patterns.ndim == 3 and shape in (patterns.shape[1:], patterns.shape[:2]):
-        patterns = patterns if patterns.shape[1:] == shape else np.moveaxis(patterns, 2, 0)
-        patterns = patterns.reshape(-1, pixels)
-    elif patterns.ndim == 2 and pixels in patterns.shape:
-        patterns = patterns if patterns.shape[1] == pixels else patterns.T
-    else:
-        raise InputError(
-            f"The patterns have shape {given}, but pictures of {describe_shape(shape)} need "
-            f"M×{pixels} or M×{describe_shape(shape)}."
-        )
-    y = orient(y, len(patterns), layout, "The file of readings")
-    y = y.reshape(-1) if y.size == len(patterns) else y
-    _check_rows(patterns, y[(0,) * (y.ndim - 1)], shape)
-    operator, stack = Blockwise(patterns, shape, shape), y.shape[:-1]
-    pieces = (Piece(index, single(y[index])[None], operator) for index in np.ndindex(stack))
-    count, is_complex = math.prod(stack), np.iscomplexobj(y) or np.iscomplexobj(patterns)
-    text = (
-        f"{count_of(count, 'picture')} of {describe_shape(shape)}, from {len(patterns):,} patterns"
-    )
+    """The scan for readings y_m = Σ pattern_m · x.
+
+    Each pattern is a picture of this shape, or is flattened row by row. The patterns lie along the
+    first or the last axis, whichever the shape leaves.
+    """
+    forms = (shape, (math.prod(shape),))
+    if patterns.shape[1:] not in forms:
+        if patterns.shape[:-1] not in forms:
+            raise InputError(
+                f"The patterns have shape {describe_shape(patterns.shape)}, but pictures of "
+                f"{describe_shape(shape)} need M×{math.prod(shape)} or M×{describe_shape(shape)}."
+            )
+        patterns = np.moveaxis(patterns, -1, 0)
+    matrix = patterns.reshape(len(patterns), -1)
+    y = orient(y, len(matrix), layout, "The file of readings")
+    y = y.reshape(-1) if y.size == len(matrix) else y
+    _check_row_length(matrix, y[(0,) * (y.ndim - 1)], shape)
+    operator, stack = Blockwise(matrix, shape, shape), y.shape[:-1]
+    pieces = (Piece(i, single_precision(y[i])[None], operator) for i in np.ndindex(stack))
+    count, is_complex = math.prod(stack), np.iscomplexobj(y) or np.iscomplexobj(matrix)
+    text = f"{count_of(count, 'picture')} of {describe_shape(shape)}, from {len(matrix):,} patterns"
     return Scan(stack, shape, is_complex, count, pieces, text)
 
 
-def _check_rows(patterns: np.ndarray, y: np.ndarray, shape: tuple[int, int]) -> None:
-    """Refuse a shape whose transpose fits far better: a pixel is like the one a row below it."""
-    flat = patterns.sum(1)
+def _check_row_length(matrix: np.ndarray, y: np.ndarray, shape: tuple[int, int]) -> None:
+    """Refuse a shape whose sides are swapped.
+
+    A pixel resembles the one below it, so the flattened back-projection Aᴴy correlates with itself
+    at a lag of one row. The test is whether the other side, as that lag, wins by five standard
+    errors. The picture's mean is projected out of y first.
+    """
+    flat = matrix.sum(1)  # The readings of a picture that is 1 everywhere.
     y = y - flat * (np.vdot(flat, y) / (np.vdot(flat, flat) or 1))
-    rough = (y - y.mean()) @ patterns.conj()
+    rough = (y - y.mean()) @ matrix.conj()
     rough = rough - rough.mean()
     swapped, given = (np.vdot(rough[lag:], rough[:-lag]).real for lag in shape)
     if min(shape) >= 8 and swapped - given > 5 * np.vdot(rough, rough).real / len(rough) ** 0.5:

@@ -1,164 +1,147 @@
-"""Which axis of an array of k-space is which, and whether it is laid out as scanners do it."""
-
-import itertools
-import logging
-import math
-import warnings
+"""Checks that refuse k-space which would give a wrong picture. None of them changes the data."""
 
 import numpy as np
-import torch
-from torch import Tensor
+from torch import Tensor, linalg
 from torch.nn import functional
 
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.tensors import abs2, to_double
-from unrolled_vamp.io.arrays.variables import describe_shape
+from unrolled_vamp.io.conventions import KSPACE, Axes
 from unrolled_vamp.tasks.imaging.operators.calibration import (
     low_resolution,
     middle_and_corners,
     sampled_centre,
 )
-from unrolled_vamp.tasks.imaging.scans.pieces import single
+from unrolled_vamp.tasks.imaging.scans.pieces import single_precision
 
-_BART_COILS = 3  # BART's axis for the coils.
-_SMALLEST_CENTRE = 8  # A smaller one blurs the coils' pictures too much to judge by.
-_MOST_UNEXPLAINED = 0.15  # Simulated coils' own maps leave under 0.04, and turned ones over 0.25.
+# The side of the smallest centre of k-space whose pictures are sharp enough to be judged.
+_SMALLEST_CENTRE = 8
+# The thresholds below were chosen by experiment, on simulated scans and two real ones.
+# Along an axis of frequencies, the peak has this many times the energy of any outer sample.
+_LEAST_PEAK_RATIO = 10
+# The local misfit of `_are_coils` as a share of the global one. Coils give about 0.02.
+_MOST_LOCAL_MISFIT = 0.1
+# A scan's own maps leave under 0.04 of its centre unexplained, and rotated maps over 0.25.
+_MOST_UNEXPLAINED = 0.15
 
 
-def find_axes(kspace: np.ndarray) -> list[int]:
-    """The order of axes that gives (*slices, coils, H, W). The array has at least three."""
-    shape, plane = kspace.shape, _plane(kspace)
-    others = [axis for axis in range(len(shape)) if axis not in plane]
-    usual = _BART_COILS if _BART_COILS in others else others[-1]
-    orders = {coil: [*(a for a in others if a != coil), coil, *plane] for coil in others}
-    scores = {
-        axis: _unlike_coils(kspace.transpose(order)) * (1 if axis == usual else 2)
-        for axis, order in orders.items()
-        if shape[axis] > 1 or axis == usual
-    }
-    coil = min(scores, key=scores.__getitem__)
-    if scores[coil] > 0.1 and shape[coil] > 1:
-        warnings.warn(
-            f"Axis {coil} of the k-space, of length {shape[coil]}, is taken for the coils, but it "
-            "does not look so. If it holds slices from one coil, save them as (slices, 1, H, W).",
-            stacklevel=2,
+def check_axes(kspace: np.ndarray, axes: Axes) -> None:
+    """Doubt the names unless y and x alone are frequencies, and the coils behave as coils."""
+    names = ["slice" if name == "z" else name for name in axes.names]
+    plane = [axis for axis in range(kspace.ndim) if _holds_frequencies(kspace, axis)]
+    likely = _likely_names(kspace, names, plane) if len(plane) == 2 else names
+    if len(plane) > 2 or "z" in axes.names:
+        axes.doubt(
+            "it is a volume's: three axes are frequencies, and 3-D MRI is not supported. Make "
+            "slices by an inverse FFT along the readout, as `bart fft -iu 1` does, and call that "
+            f"axis slice in --axes. If it is no volume, give --axes {axes.spell(likely)}."
         )
-    return orders[coil]
-
-
-def _plane(kspace: np.ndarray) -> list[int]:
-    """The two axes along which the energy peaks in the middle, or else the two longest."""
-    axes, peaks, sharp = list(range(kspace.ndim)), {}, []
-    for axis, length in enumerate(kspace.shape):
-        if length < _SMALLEST_CENTRE:
-            continue
-        parts = (kspace.real, kspace.imag)
-        energy = np.add(*(np.einsum(part, axes, part, axes, [axis], dtype=float) for part in parts))
-        middle = energy[length // 2 - 1 : length // 2 + 2].sum()
-        if (peak := middle / 3 / np.median(energy[energy > 0])) > 10:
-            peaks[axis] = peak
-            sharp += [axis] * bool(length >= 16 and middle > energy.sum() / 3)
-    if len(sharp) > 2:
-        raise InputError(
-            f"The k-space, of shape {describe_shape(kspace.shape)}, is a volume's: three axes are "
-            "frequencies. Make slices of it by an inverse FFT along the readout, as "
-            "`bart fft -iu 1` does."
+    elif len(plane) < 2:
+        axes.doubt(
+            "its energy does not peak in the middle of two axes, as Cartesian k-space's does. "
+            "Radial spokes and other trajectories are not supported, and pictures need an FFT "
+            f"first. If it is centred Cartesian k-space, give --axes {axes.spell(names)}."
         )
-    ranks = peaks if len(peaks) > 1 else dict(enumerate(kspace.shape))
-    plane = sorted(sorted(ranks, key=ranks.__getitem__)[-2:])
-    if min(kspace.shape[axis] for axis in plane) < _SMALLEST_CENTRE:
-        raise InputError(
-            f"The k-space needs two axes of {_SMALLEST_CENTRE} samples or more, on a Cartesian "
-            "grid, with zeros where it was not sampled."
+    elif likely != names:
+        axes.doubt(
+            f"its frequencies and coils seem to lie as in --axes {axes.spell(likely)}. Give "
+            f"that, or --axes {axes.spell(names)} to keep this reading."
         )
-    return plane
 
 
-def _unlike_coils(kspace: np.ndarray) -> float:
-    """Coils' pictures are nearly proportional in each small region, and not over the whole.
+def _holds_frequencies(kspace: np.ndarray, axis: int) -> bool:
+    """Whether the energy along an axis peaks near its middle, as a picture's spectrum does.
 
-    This is the ratio of the two misfits: about 0.02 for coils, and more for slices.
+    Slices through a small object peak there too. But their Fourier transform has a sharper peak
+    still, whereas that of a spectrum is a picture, which is flatter.
     """
-    y = single(kspace[tuple(length // 2 for length in kspace.shape[:-3])][:16])
-    if len(y) == 1:
-        return 0.1
+    length = kspace.shape[axis]
+    # The middle of the other axes has the most signal, and is little to read from a mapped file.
+    block = [slice(max(n // 2 - 4, 0), n // 2 + 4) for n in kspace.shape]
+    block[axis] = slice(None)
+    lines = np.moveaxis(kspace[*block], axis, 0).reshape(length, -1).astype(complex)
+    energy, transformed = (
+        np.square(abs(part)).sum(1) for part in (lines, np.fft.fft(lines, axis=0, norm="ortho"))
+    )
+    is_outer = abs(np.arange(length) - length // 2) >= length / 4
+    rival = max(_LEAST_PEAK_RATIO * energy[is_outer].max(initial=0), transformed.max())
+    return length > 5 and energy.max() > rival  # Of fewer coils, one may dominate by chance.
+
+
+def _likely_names(kspace: np.ndarray, names: list[str], plane: list[int]) -> list[str]:
+    """The names that the data suggest, where ``plane`` holds the two axes of frequencies."""
+    named = [names[axis] for axis in plane]
+    roles = dict(zip(plane, named if set(named) == {"y", "x"} else "yx", strict=True))
+    without_coils = [roles.get(axis, "slice") for axis in range(kspace.ndim)]
+    others = [axis for axis, length in enumerate(kspace.shape) if length > 1 and axis not in plane]
+    # Names that agree on the plane and claim no coils are taken at their word.
+    for coil in sorted(others, key=lambda a: names[a] != "coil") if without_coils != names else ():
+        trial = [*without_coils[:coil], "coil", *without_coils[coil + 1 :]]
+        stack = Axes(trial, kspace.shape).arrange(kspace, KSPACE)
+        if _are_coils(single_precision(stack[*(n // 2 for n in stack.shape[:-3])])):
+            return trial
+    return without_coils
+
+
+def _are_coils(y: Tensor) -> bool:
+    """Whether y, (count, H, W), could be one slice as several coils see it.
+
+    Coils share their sampling pattern, and their pictures are nearly proportional within each
+    small region but not over the whole. Slices differ within small regions too.
+    """
     sampled = y[y.flatten(1).any(1)] != 0
-    if (sampled != sampled.any(0)).sum() > 0.3 * sampled.sum():  # Coils share their samples.
-        return math.inf
+    if (sampled != sampled.any(0)).sum() > 0.3 * sampled.sum():
+        return False
     if not _has_centre(y):
-        return 0.02
-    pictures = low_resolution(y / y.abs().max())
-    products = (pictures[:, None] * pictures.conj()).flatten(0, 1)
-    parts = (functional.adaptive_avg_pool2d(part, 16) for part in (products.real, products.imag))
-    regions = torch.complex(*parts).reshape(len(y), len(y), -1).movedim(-1, 0)
-    # Equal slices leave a matrix so singular that its eigenvalues would underflow to NaN.
-    regions = to_double(regions) + 1e-9 * regions.abs().mean() * torch.eye(len(y))
-    local, whole = (torch.linalg.eigvalsh(each) for each in (regions, regions.sum(0)))
-    misfits = [float(powers[..., :-1].sum() / powers.sum()) + 1e-3 for powers in (local, whole)]
-    return misfits[0] / misfits[1]
+        return True
+    pictures, (rows, columns) = low_resolution(to_double(y)), (max(n // 16, 2) for n in y.shape[1:])
+    regions = pictures.unfold(1, rows, rows).unfold(2, columns, columns).flatten(3).movedim(0, 2)
+    # The misfit is the share of the energy that lies outside the first principal component.
+    powers = (linalg.svdvals(matrix).square() for matrix in (regions, pictures.flatten(1)))
+    local, whole = (float(power[..., 1:].sum() / power.sum()) for power in powers)
+    # Pictures that are proportional over the whole lose nothing by being merged.
+    return whole < 1e-3 or local + 1e-3 < _MOST_LOCAL_MISFIT * (whole + 1e-3)
 
 
 def _has_centre(y: Tensor) -> bool:
     return all(part.stop - part.start >= _SMALLEST_CENTRE for part in sampled_centre(y))
 
 
-def arrange_maps(maps: np.ndarray, shape: tuple[int, ...], order: list[int]) -> np.ndarray:
-    """The maps, to broadcast against k-space that had this shape before it was put in order."""
-    arranged = tuple(shape[axis] for axis in order)
-    if maps.shape[:4] == shape[:4] and maps.shape[4:5] == (2,) != shape[4:5]:
-        logging.getLogger(__name__).info("Of BART's two sets of maps, the first is used.")
-        maps = maps[:, :, :, :, :1] if len(shape) > 4 else maps[:, :, :, :, 0]
-    padded = maps.shape + (1,) * (len(shape) - maps.ndim)  # BART leaves out its last axes.
-    if len(padded) == len(shape) and all(
-        padded[axis] == shape[axis] or (padded[axis] == 1 and axis in order[:-3]) for axis in order
-    ):
-        return maps.reshape(padded).transpose(order)
-    maps = np.squeeze(maps)
-    for wanted in (arranged[-3:], arranged):
-        sides = tuple(length for length in wanted if length > 1)
-        if sorted(sides) == sorted(maps.shape):
-            for axes in itertools.permutations(range(maps.ndim)):
-                if maps.transpose(axes).shape == sides:
-                    return maps.transpose(axes).reshape(wanted)
-    raise InputError(
-        f"The maps have shape {describe_shape(maps.shape)}, but the k-space needs "
-        f"{describe_shape(arranged[-3:])}, or one such for each slice. Leave them out to have them "
-        "found."
-    )
-
-
-def check_slice(y: Tensor, maps: Tensor | None) -> None:
-    """Refuse a slice, (coils, H, W), that is not centred or does not belong to the maps."""
-    power = abs2(y / y.abs().max()).sum(0)
-    if _is_in_corners(power):
+def check_centre(y: Tensor) -> None:
+    """Refuse a slice, (coils, H, W), whose centre is not in the middle or was not sampled."""
+    power = abs2(to_double(y)).sum(0)
+    if _is_in_corners(power, times=10):
         raise InputError(
             "The k-space has its energy in the corners, but its centre must be in the middle. Save "
             "fftshift(fft2(ifftshift(x))), with the shifts on the picture's two axes."
         )
-    if not power[*(slice(n // 2 - 2, n // 2 + 3) for n in power.shape)].any():
+    if not power[*(slice(max(n // 2 - 2, 0), n // 2 + 3) for n in power.shape)].any():
         raise InputError(
             "The centre of k-space was not sampled, so the picture's brightness and contrast are "
             "unknown. Add the calibration lines, if the scanner stored them apart."
         )
+
+
+def check_pictures(y: Tensor, maps: Tensor) -> None:
+    """Refuse a slice whose low-resolution pictures are shifted, or do not belong to the maps."""
     if not _has_centre(y):
         return
     pictures = low_resolution(y / y.abs().max())
-    if _is_in_corners(abs2(pictures).sum(0), 100):
+    if _is_in_corners(abs2(pictures).sum(0), times=100):
         raise InputError(
             "The object lies in the picture's corners, so a shift is missing. The k-space must be "
             "fftshift(fft2(ifftshift(x))): negate every other row and every other column."
         )
-    if maps is not None:
-        directions = functional.normalize(maps, dim=0, eps=1e-30)
-        share = 1 - float(abs2((directions.conj() * pictures).sum(0)).sum() / abs2(pictures).sum())
-        if share > _MOST_UNEXPLAINED:
-            raise InputError(
-                f"The maps leave {share:.0%} of the centre of k-space unexplained. Are they "
-                "transposed, flipped, conjugated or another scan's? Leave them out to have them "
-                "found."
-            )
+    combined = (functional.normalize(maps, dim=0, eps=1e-30).conj() * pictures).sum(0)
+    if (share := 1 - float(abs2(combined).sum() / abs2(pictures).sum())) > _MOST_UNEXPLAINED:
+        raise InputError(
+            f"The maps leave {share:.0%} of the centre of k-space unexplained. If you gave them, "
+            "are they transposed, flipped, conjugated or another scan's? If you did not, the "
+            "centre is too noisy to find them from, so give --maps."
+        )
 
 
-def _is_in_corners(power: Tensor, times: float = 10) -> bool:
+def _is_in_corners(power: Tensor, times: float) -> bool:
+    """Whether the corners hold a tenth of the power, and this many times the middle's."""
     middle, corners = middle_and_corners(power)
     return bool(corners > times * middle and corners > power.sum() / 10)

@@ -1,90 +1,92 @@
-"""From k-space to problems: the mask, the maps, and coils whose noise is made white."""
+"""From k-space to one problem for each slice: the mask, the coils' maps, and white noise."""
 
+import functools
+import itertools
+import logging
 import math
-from collections.abc import Iterator
 
 import numpy as np
 from torch import Tensor
 
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.io.arrays.variables import describe_shape
+from unrolled_vamp.io.conventions import KSPACE, Axes
 from unrolled_vamp.tasks.imaging.operators.calibration import coil_maps, fold_phase, whiten_coils
 from unrolled_vamp.tasks.imaging.operators.coils import MultiCoil
-from unrolled_vamp.tasks.imaging.scans.kspace import arrange_maps, check_slice, find_axes
-from unrolled_vamp.tasks.imaging.scans.pieces import Piece, Scan, check_values, count_of, single
+from unrolled_vamp.tasks.imaging.scans.kspace import check_axes, check_centre, check_pictures
+from unrolled_vamp.tasks.imaging.scans.pieces import Piece, Scan, count_of, single_precision
 
 
-def mri_scan(kspace: np.ndarray, maps: np.ndarray | None = None) -> Scan:
-    """Centred Cartesian k-space that is 0 where it was not sampled, with its axes in any order.
+def mri_scan(kspace: np.ndarray, axes: Axes, maps: np.ndarray | None = None) -> Scan:
+    """The scan for complex, centred Cartesian k-space that is 0 where it was not sampled.
 
     The picture has the phase and the scale of ``maps``. Without them it is nearly real, and has
     the size of the coils' root sum of squares.
     """
-    check_values(kspace, "The k-space")
-    kspace = _complex(kspace)
-    kspace = kspace.reshape(kspace.shape + (1,) * (3 - kspace.ndim))
-    order = find_axes(kspace)
-    if maps is not None:
-        check_values(maps, "The array of maps")
-        maps = arrange_maps(_complex(maps, "maps"), kspace.shape, order)
-    spare = tuple(k for k, axis in enumerate(order[:-3]) if kspace.shape[axis] == 1)
-    axes = tuple(axis for axis in order[:-3] if kspace.shape[axis] > 1) + tuple(order[-2:])
-    kspace = kspace.transpose(order)
-    if maps is None and kspace.shape[-3:-2] == (1,):
-        maps = np.ones(1, np.complex64)
-    maps = None if maps is None else np.broadcast_to(maps, kspace.shape).squeeze(spare)
-    kspace = kspace.squeeze(spare)
-    *slices, coils, height, width = kspace.shape
-    stack, shape = tuple(slices), (height, width)
-    peaks = {index: abs(kspace[index]).max() for index in np.ndindex(stack)}
+    stack = axes.arrange(kspace, KSPACE)
+    slices, coils, shape = stack.shape[:-3], stack.shape[-3], stack.shape[-2:]
+    peaks = {index: abs(stack[index]).max() for index in np.ndindex(slices)}
+    strongest = max(peaks, key=peaks.__getitem__)  # The checks look at this slice.
+    sample = single_precision(stack[strongest])
+    check_centre(sample)
+    check_axes(kspace, axes)
+    if maps is not None or coils == 1:
+        maps = np.broadcast_to(1 + 0j if maps is None else _arrange_maps(maps, axes), stack.shape)
+
+    @functools.lru_cache(1)  # A scan of one slice finds its maps only once.
+    def maps_of(index: tuple[int, ...]) -> Tensor:
+        if maps is None:
+            return coil_maps(single_precision(stack[index]))
+        return single_precision(maps[index])
+
+    check_pictures(sample, maps_of(strongest))
     filled = [index for index, peak in peaks.items() if peak]
-    strongest = max(filled, key=peaks.__getitem__)
-    sample = single(kspace[strongest])
-    check_slice(sample, None if maps is None else single(maps[strongest]))
-    found = {strongest: coil_maps(sample)} if maps is None else {}  # It may refuse the scan.
-    if found and not found[strongest].any():
-        raise InputError("The centre of k-space shows no object, so it gives no maps. Give them.")
-
-    def pieces() -> Iterator[Piece]:
-        for index in filled:
-            y = single(kspace[index])
-            if maps is not None:
-                sensitivities = single(maps[index])
-            else:
-                sensitivities = found[index] if index in found else coil_maps(y)
-            if sensitivities.any():
-                yield _piece(index, y, sensitivities)
-
-    text = (
-        f"{count_of(math.prod(stack), 'slice')} of {describe_shape(shape)} from "
-        f"{count_of(coils, 'coil')}, {float(_mask(sample).float().mean()):.1%} sampled"
+    pieces = (
+        _piece(index, single_precision(stack[index]), maps_of(index))
+        for index in filled
+        if maps_of(index).any()
     )
-    text += ", with maps from the centre of k-space" if maps is None else ""
-    return Scan(stack, shape, True, len(filled), pieces(), text, axes)
+    text = (
+        f"{count_of(math.prod(slices), 'slice')} of {describe_shape(shape)} from "
+        f"{count_of(coils, 'coil')}, {float(sample.any(0).float().mean()):.1%} sampled"
+        f"{', with maps from the centre of k-space' if maps is None else ''}"
+    )
+    return Scan(slices, shape, True, len(filled), pieces, text, axes)
 
 
 def _piece(index: tuple[int, ...], y: Tensor, maps: Tensor) -> Piece:
+    """One slice with whitened coils, and with the picture's smooth phase moved into the maps."""
     white = whiten_coils(y, maps)
-    # The gain stays in the maps: the network does worse on a picture that it shades.
+    # Whitening shades the picture by a gain. The network does worse on a shaded picture, so the
+    # gain is moved into the maps too.
     mixed = white.maps * white.gain
     folded = fold_phase(white.kspace, mixed)
     phase = (mixed.conj() * folded).sum(0).sgn()
-    operator = MultiCoil(folded, _mask(y))
+    operator = MultiCoil(folded, y.any(0))
     return Piece(index, white.kspace, operator, lambda x, variance: (phase * x, variance))
 
 
-def _mask(y: Tensor) -> Tensor:
-    return (y != 0).any(0)
-
-
-def _complex(array: np.ndarray, name: str = "k-space") -> np.ndarray:
-    if np.iscomplexobj(array):
-        return array
-    if array.shape[-1:] == (2,) and array.ndim > 2:
-        return np.ascontiguousarray(array).view(np.result_type(array, np.complex64))[..., 0]
-    if name == "maps":
-        return array.astype(np.complex64)
+def _arrange_maps(maps: np.ndarray, axes: Axes) -> np.ndarray:
+    """Complex maps that broadcast against the k-space, once that is (*slices, coils, H, W)."""
+    maps = np.asarray(maps, np.result_type(maps, np.complex64))
+    if maps.shape[:5] == (*axes.shape[:4], 2) != axes.shape[:5]:
+        logging.getLogger(__name__).info("Of BART's two sets of maps, the first is used.")
+        maps = maps[:, :, :, :, :1] if len(axes.shape) > 4 else maps[:, :, :, :, 0]
+    # The maps may lie as the k-space does, and be shared along any axes of slices.
+    padded = maps.shape + (1,) * (len(axes.shape) - maps.ndim)  # BART omits trailing axes of 1.
+    if len(padded) == len(axes.shape) and all(
+        length == needed or (length == 1 and name == "slice")
+        for length, needed, name in zip(padded, axes.shape, axes.names, strict=True)
+    ):
+        return axes.arrange(np.broadcast_to(maps.reshape(padded), axes.shape), KSPACE)
+    # Otherwise their lengths must tell. `check_pictures` refuses maps that end up transposed.
+    maps, needed = maps.squeeze(), tuple(axes.shape[a] for a in axes.positions(KSPACE))
+    has_coils = "coil" in axes.names
+    for order in itertools.permutations(range(maps.ndim)):
+        if (moved := maps.transpose(order)).shape in (needed, needed[-3 if has_coils else -2 :]):
+            return moved if has_coils else moved[..., None, :, :]
     raise InputError(
-        f"The k-space holds real numbers, of shape {describe_shape(array.shape)}. It must be "
-        "complex, or have its real and imaginary parts along a last axis of length 2."
+        f"The maps have shape {describe_shape(maps.shape)}, which does not fit k-space of shape "
+        f"{describe_shape(axes.shape)}. Give a map for each coil, or for each slice and coil, or "
+        "leave them out to have them found."
     )

@@ -1,38 +1,44 @@
-"""A scan is recovered one slice or tile at a time, so the work takes the memory of one."""
+"""A scan is recovered one slice or tile at a time, so the work needs the memory of only one."""
 
 import itertools
 import math
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.evaluation.assessment import assess
 from unrolled_vamp.evaluation.verdict import RELIABLE_NMSE, Verdict
 from unrolled_vamp.io.arrays.variables import MAP_ABOVE_BYTES
+from unrolled_vamp.io.conventions import Axes
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.operators.base import Operator
+from unrolled_vamp.operators.transforms.fast import dct
 
-TILE = 512
+TILE = 512  # The side of a tile. The network's memory grows with its square.
 
 
 class Piece(NamedTuple):
-    """One problem. ``finish`` turns its estimate and variance into the result's at ``place``."""
+    """One slice or tile, as a problem y = A x + w. A colour piece has y shaped (3, ...).
+
+    ``finish`` maps the piece's estimate and variance to the values that belong at the index
+    ``place`` of the whole scan's.
+    """
 
     place: tuple[Any, ...]
     y: Tensor
     operator: Operator
-    finish: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = lambda x, variance: (x, variance)
+    finish: Callable[[Tensor, Tensor], Sequence[Tensor]] = lambda x, variance: (x, variance)
 
 
 class Scan(NamedTuple):
-    """Pictures shaped ``(*stack, *shape)``, and ``length`` pieces, each made when it is asked for.
+    """The problems behind pictures shaped ``(*stack, *shape)``, with a shape (H, W) or (3, H, W).
 
-    What no piece covers is 0. ``description`` says how the arrays were understood.
+    Each of the ``length`` pieces is made only when it is needed, and pixels that none covers are 0.
+    ``description`` tells the user how the arrays were read.
     """
 
     stack: tuple[int, ...]
@@ -40,9 +46,9 @@ class Scan(NamedTuple):
     is_complex: bool
     length: int
     pieces: Iterable[Piece]
-    description: str
-    axes: tuple[int, ...] | None = None
-    """Which of the scan's axes each of the pictures' is, where they correspond."""
+    description: str = ""
+    axes: Axes | None = None
+    """The axes of the measurements, if the pictures have the same ones, as in MRI."""
 
 
 class Pictures(NamedTuple):
@@ -58,15 +64,23 @@ class Pictures(NamedTuple):
 def recover(
     network: Network, scan: Scan, noise_variance: float | None = None, device: Any = "cpu"
 ) -> Pictures:
-    """`assess` each piece in turn."""
+    """Run :func:`assess` on each piece in turn, and put the results together."""
     shape = (*scan.stack, *scan.shape)
     estimate = _zeros(shape, np.complex64 if scan.is_complex else np.float32)
     variance, verdicts, noises = _zeros(shape, np.float32), np.zeros(scan.stack, np.int64), []
+    # Colours are recovered as a brightness and two colour differences, which are far smoother. The
+    # change of basis is orthogonal, so it leaves the noise white.
+    basis = dct(torch.eye(3)) if len(scan.shape) == 3 else None
     for place, y, operator, finish in scan.pieces:
+        y = y if basis is None else torch.tensordot(basis.T.to(y), y, 1)
         result = assess(network, y.to(device), operator.to(device), noise_variance)
-        estimate[place], variance[place] = finish(result.estimate.cpu(), result.variance.cpu())
+        x, v = result.estimate.cpu(), result.variance.cpu()
+        if basis is not None:
+            x, v = torch.tensordot(basis.to(x), x, 1), torch.tensordot(basis.square(), v, 1)
+        estimate[place], variance[place] = finish(x, v)
         noises.append(float(result.noise_variance.mean()))
-        # A dark tile or a faint colour has a large relative error, and spoils no picture.
+        # A dark tile or a faint colour difference has a large relative error without spoiling the
+        # picture. So accuracy is judged for each whole picture, below.
         for verdict in set(result.verdict.flatten().tolist()) - {0, Verdict.INACCURATE}:
             verdicts[place[: len(scan.stack)]] = verdict
     for index in np.ndindex(scan.stack):
@@ -77,7 +91,7 @@ def recover(
 
 
 def _zeros(shape: tuple[int, ...], dtype: type) -> np.ndarray:
-    """Zeros, on disk if they are many."""
+    """An array of zeros, which is mapped to a temporary file if it is large."""
     if math.prod(shape) * np.dtype(dtype).itemsize <= MAP_ABOVE_BYTES:
         return np.zeros(shape, dtype)
     with tempfile.TemporaryFile() as file:
@@ -99,20 +113,11 @@ def tiles(shape: tuple[int, ...], side: int, multiple: int = 1) -> list[tuple[sl
     return list(itertools.product(*map(spans, shape)))
 
 
-def check_values(array: np.ndarray, name: str) -> None:
-    """Refuse what would stop the work halfway. The array may be larger than memory."""
-    if not np.isfinite(array.sum(dtype=np.complex128)):
-        row = next(k for k, part in enumerate(array) if not np.isfinite(part).all())
-        place = [row, *map(int, np.argwhere(~np.isfinite(array[row]))[0])]
-        raise InputError(f"{name} holds NaN or infinity, first at {place}. Repair those values.")
-    if not array.any():
-        raise InputError(f"{name} is all zero.")
-
-
-def single(array: np.ndarray) -> Tensor:
-    """A copy in single precision, which is all that the network has."""
+def single_precision(array: np.ndarray) -> Tensor:
+    """A copy in float32 or complex64, the precision in which the network computes."""
     return torch.from_numpy(np.array(array, "c8" if np.iscomplexobj(array) else "f4", order="C"))
 
 
 def count_of(number: int, noun: str) -> str:
+    """The number and the noun, as in "1 coil" or "8 coils"."""
     return f"{number:,} {noun}{'s' * (number != 1)}"

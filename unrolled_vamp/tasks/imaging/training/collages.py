@@ -1,7 +1,9 @@
-"""Endless training patches from a few pictures: turned crops, occluding shapes and gratings.
+"""Endless training patches from a few pictures: rotated crops, occluding shapes and gratings.
 
 A dozen pictures hold too few edges for a CNN. Shapes that hide one another (the "dead leaves"
-model; Achddou, Gousseau and Ladjal 2021) supply them, and the pictures supply the texture.
+model; Achddou, Gousseau and Ladjal 2021) supply them, and the pictures supply the texture. The
+ranges and probabilities here are choices of data augmentation, and the shipped network was trained
+with them.
 """
 
 import math
@@ -10,37 +12,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-TILE = 256
-_LEAVES = 6
-_TILES_PER_SCALE = 12
-
-
-def cut_tiles(picture: Tensor, generator: torch.Generator) -> Tensor:
-    """Grey tiles (count, TILE, TILE) of a picture (channels, H, W), at several scales."""
-    if picture.is_complex():
-        state = generator.get_state()  # Both parts are cut alike.
-        parts = picture.real, picture.imag
-        real, imaginary = (cut_tiles((1 + p) / 2, generator.set_state(state)) for p in parts)
-        return torch.complex(2 * real - 1, 2 * imaginary - 1)
-    tiles = []
-    for scale in (1.0, 0.7, 0.5, 0.35):
-        size = [max(round(scale * length), min(length, TILE // 2)) for length in picture.shape[-2:]]
-        scaled = functional.interpolate(picture[None], size, mode="bicubic", antialias=True)[0]
-        for _ in range(_TILES_PER_SCALE):
-            rows, columns = (_mirrored_window(length, generator) for length in size)
-            weights = torch.rand(len(scaled), 1, 1, generator=generator) ** 2 + 1e-3
-            tiles.append((scaled[:, rows[:, None], columns] * weights / weights.sum()).sum(0))
-    return torch.stack(tiles).clamp(0, 1)
-
-
-def _mirrored_window(length: int, generator: torch.Generator) -> Tensor:
-    first = torch.randint(max(length - TILE, 0) + 1, (), generator=generator)
-    index = (first + torch.arange(TILE)) % (2 * length)
-    return torch.minimum(index, 2 * length - 1 - index)
+TILE = 256  # The side of the tiles from which patches are cropped.
+_LEAVES = 6  # The most shapes that are laid over one patch.
 
 
 class Collages:
-    """Draws patches of one size on the tiles' device."""
+    """Draws square patches from ``tiles``, (count, TILE, TILE), on their device.
+
+    Each private method returns ``count`` random items, shaped (count, size, size) or (count, 1, 1).
+
+    >>> Collages(torch.rand(2, TILE, TILE), size=16, seed=0).draw(3, collaged=0.5).shape
+    torch.Size([3, 16, 16])
+    """
 
     def __init__(self, tiles: Tensor, size: int, seed: int) -> None:
         self.tiles, self.size = tiles, size
@@ -49,32 +32,29 @@ class Collages:
         self.rows, self.columns = axis[:, None], axis[None, :]
 
     def draw(self, count: int, collaged: float, phased: float = 0.0) -> Tensor:
-        """(count, size, size) patches in [0, 1]. The share ``collaged`` of them gets leaves.
+        """(count, size, size) patches in [0, 1]. The share ``collaged`` gets occluding shapes.
 
-        The share ``phased`` becomes the real part of a complex scan, in [−1, 1]. Complex
-        tiles are scans already: they are only cropped and turned, in the picture and in phase.
+        The share ``phased`` becomes the real part of a complex scan, in [−1, 1]. Complex tiles are
+        scans already, so they are only cropped, rotated, and given a random global phase.
         """
         if self.tiles.is_complex():
             return self._crops(count) * torch.exp(1j * self._uniform(count, 0, 2 * math.pi))
         patches = self._crops(count) ** self._log_uniform(count, 0.6, 1.5)
         patches = torch.where(self._chance(count, 0.3), 1 - patches, patches)
-        busy = round(collaged * count)
-        if busy:
-            covers = self._shapes(busy * _LEAVES) * self._chance(busy * _LEAVES, 0.65)
-            canvas = patches[:busy]
-            for fill, cover in zip(
-                self._fills(busy * _LEAVES).split(busy), covers.split(busy), strict=True
-            ):
-                canvas = torch.lerp(canvas, fill, cover)
-            patches = torch.cat([canvas, patches[busy:]])
+        if covered := round(collaged * count):
+            masks = self._shapes(covered * _LEAVES) * self._chance(covered * _LEAVES, 0.65)
+            fills = self._fills(covered * _LEAVES)
+            for fill, mask in zip(fills.split(covered), masks.split(covered), strict=True):
+                patches[:covered].lerp_(fill, mask)
         if phased:
-            patches = torch.where(self._chance(count, phased), self._scanned(patches), patches)
+            patches = torch.where(self._chance(count, phased), self._as_scans(patches), patches)
         return patches
 
-    def _scanned(self, patches: Tensor) -> Tensor:
-        """Under a smooth phase, and half of the time as an object before an empty background."""
+    def _as_scans(self, patches: Tensor) -> Tensor:
+        """The real part under a smooth phase. Half of the patches also get an empty background."""
         count = len(patches)
-        # With the phase folded into the coil maps, one part is all of the picture and one is faint.
+        # Once the phase is moved into the coil maps, the real part is nearly the whole picture and
+        # the imaginary part is faint. Phases that are multiples of π/2 imitate both.
         quarters = self._uniform(count, 0, 4)
         quarters = torch.where(self._chance(count, 0.5), quarters.floor(), quarters)
         phase = quarters * (math.pi / 2) + self._field(count, 4) * self._log_uniform(count, 0.1, 2)
@@ -82,7 +62,8 @@ class Collages:
         return patches * phase.cos() * (1 - background)
 
     def _crops(self, count: int) -> Tensor:
-        # Crops that are turned by quarters only keep the picture's own pixels, unblurred.
+        """Patches from random places of random tiles, rotated, zoomed and mirrored."""
+        # Exact crops rotate only by quarter turns, and so keep the tile's own pixels, unblurred.
         exact = self._chance(count, 0.4)
         angle = self._uniform(count, 0, 4)
         angle = torch.where(exact, angle.floor(), angle) * (math.pi / 2)
@@ -105,6 +86,7 @@ class Collages:
         return torch.complex(*crops) if tiles.is_complex() else crops[0].clamp(0, 1)
 
     def _fills(self, count: int) -> Tensor:
+        """What fills a shape: a grey level, a crop's texture, shading, and sometimes a grating."""
         crops = self._crops(count)
         texture = (crops - crops.mean((-2, -1), keepdim=True)) * self._uniform(count, -1.1, 1.1)
         texture = texture * torch.where(self._chance(count, 0.3), 0.08, 1)
@@ -112,7 +94,7 @@ class Collages:
         period = self._log_uniform(count, 2.4, 20)
         bend = self._field(count, 4) * self._uniform(count, 0, 0.35) ** 2 * self.size
         wave = torch.sin((self._along(self._direction(count)) + bend) * (2 * math.pi / period))
-        squareness = self._uniform(count, 0.05, 0.3) * period  # longer waves may have sharper edges
+        squareness = self._uniform(count, 0.05, 0.3) * period  # Long waves may have sharp edges.
         grating = (
             torch.tanh(squareness * (wave + self._uniform(count, -0.6, 0.6))) / squareness.tanh()
         )
@@ -120,7 +102,10 @@ class Collages:
         return (self._uniform(count, 0.05, 0.95) + texture + shading + grating).clamp(0, 1)
 
     def _shapes(self, count: int) -> Tensor:
-        """Soft-edged covers in [0, 1]: polygons, blobs, or the outlines of either."""
+        """Soft-edged masks in [0, 1]: polygons, blobs, or the outlines of either.
+
+        Each is the sigmoid of a signed distance to the shape's edge, in pixels.
+        """
         sides = (
             self._along(self._direction(5 * count))
             - self._uniform(5 * count, -0.15, 0.6) * self.size
@@ -137,6 +122,7 @@ class Collages:
         return torch.sigmoid(distance / self._log_uniform(count, 0.15, 0.7))
 
     def _field(self, count: int, knots: int) -> Tensor:
+        """Smooth random fields: Gaussian bumps of random heights on a knots × knots grid."""
         values = torch.randn(
             count, knots, knots, generator=self.generator, device=self.tiles.device
         )
@@ -147,17 +133,17 @@ class Collages:
         return weights @ values @ weights.T
 
     def _direction(self, count: int) -> Tensor:
-        # People build and photograph things upright.
+        """Angles that favour the axes, since people build and photograph things upright."""
         quarters = self._uniform(count, 0, 4)
         upright = quarters.floor() + self._uniform(count, -0.04, 0.04)
         return torch.where(self._chance(count, 0.3), upright, quarters) * (math.pi / 2)
 
     def _along(self, angle: Tensor) -> Tensor:
+        """Each pixel's coordinate along the direction ``angle``, from the patch's middle."""
         return angle.cos() * self.columns + angle.sin() * self.rows
 
     def _uniform(self, count: int, low: float, high: float) -> Tensor:
-        draws = self.tiles.real.new_empty(count, 1, 1)
-        return draws.uniform_(low, high, generator=self.generator)
+        return self.tiles.real.new_empty(count, 1, 1).uniform_(low, high, generator=self.generator)
 
     def _log_uniform(self, count: int, low: float, high: float) -> Tensor:
         return self._uniform(count, math.log(low), math.log(high)).exp()

@@ -9,18 +9,19 @@ from pydantic import Field, PositiveFloat
 from torch import Tensor
 
 from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.io.pictures import list_pictures
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.tasks.imaging.finishing import pixel_means, with_grain
 from unrolled_vamp.tasks.imaging.operators.coils import MultiCoil
 from unrolled_vamp.tasks.imaging.operators.radon import Radon
-from unrolled_vamp.tasks.imaging.training.collages import Collages, cut_tiles
-from unrolled_vamp.tasks.imaging.training.folders import list_sources, read_planes
-from unrolled_vamp.tasks.imaging.training.problems import Problems
+from unrolled_vamp.tasks.imaging.training.collages import Collages
+from unrolled_vamp.tasks.imaging.training.folders import SOURCE_SUFFIXES, read_tiles
+from unrolled_vamp.tasks.imaging.training.problems import RandomProblems
 from unrolled_vamp.training.data import Batch, Data
 
 Family = Literal["scrambled", "blocks", "fourier", "blur", "pixels", "mri", "ct"]
+# How often each family is drawn by default, relative to the others.
 _MIX: dict[Family, float] = dict.fromkeys(get_args(Family), 1.5) | {"blocks": 2.5, "mri": 2}
-_MOST_TILES = 4096  # 1 GB, or 2 GB of complex ones
 
 
 class PictureData(Data):
@@ -28,11 +29,13 @@ class PictureData(Data):
 
     Attributes:
         folder: The pictures to train on, in any format that `read_picture` takes; or files of
-            real or complex arrays, shaped (H, W) or (slices, H, W), in any units.
+            real or complex arrays, in any units. Their axes are BART's in a ``.cfl``, and otherwise
+            (H, W) or (slices, H, W), with any three colours just before H or after W.
+        axes: The names of the arrays' axes, such as "y,x,slice", if they lie in another order.
         validation_folder: The pictures that pick the best model; by default every fifth of
             ``folder``, which is then kept out of training.
         size: The side of a patch.
-        collaged: The share of patches that get occluding shapes, to stretch a few pictures.
+        collaged: The share of patches that get occluding shapes, which helps if pictures are few.
         phased: The share of patches that look like one part of a complex scan, with a smooth phase.
         operators: The families of operators and how often each is drawn. Without any, batches hold
             only patches, for a denoising loss.
@@ -41,6 +44,7 @@ class PictureData(Data):
 
     kind = "pictures"
     folder: Path
+    axes: str | None = None
     validation_folder: Path | None = None
     size: int = Field(default=132, ge=16, le=512)
     collaged: float = Field(default=0.0, ge=0, le=1)
@@ -50,16 +54,17 @@ class PictureData(Data):
 
     @functools.cached_property
     def _tiles(self) -> dict[str, Tensor]:
-        paths = list_sources(self.folder)
-        held = (
-            paths[::5] if self.validation_folder is None else list_sources(self.validation_folder)
-        )
+        """The tiles for "training" and for "validation", which come from different files."""
+        paths = list_pictures(self.folder, SOURCE_SUFFIXES)
+        other = self.validation_folder
+        held = paths[::5] if other is None else list_pictures(other, SOURCE_SUFFIXES)
         paths = [path for path in paths if path not in held]
         if not paths:
             raise InputError(f"{self.folder} needs two files or more: one is kept to validate.")
-        return {"training": _read_tiles(paths), "validation": _read_tiles(held)}
+        return {"training": read_tiles(paths, self.axes), "validation": read_tiles(held, self.axes)}
 
     def _patches(self, part: str, network: Network, generator: torch.Generator) -> Collages:
+        """A freshly seeded source of patches from one part's tiles, on the network's device."""
         self._tiles[part] = self._tiles[part].to(next(network.parameters()).device)
         return Collages(
             self._tiles[part], self.size, int(torch.randint(2**62, (), generator=generator))
@@ -84,29 +89,18 @@ class PictureData(Data):
         ]
 
     def _measure(self, x: Tensor, family: Family, generator: torch.Generator) -> Batch:
-        problems = Problems(self.size, generator, real=not x.is_complex())
+        """The patches and their noisy measurements, under a random operator of this family."""
+        problems = RandomProblems(self.size, generator, real=not x.is_complex())
         operator = getattr(problems, family)().to(x.device)
         variances = problems.noise_variances(family, len(x)).to(x.device)
-        x = problems.subject(x, family, operator)
+        x = problems.pictures_for(x, family, operator)
         y = operator(x)
         noise = torch.randn(y.shape, generator=generator, dtype=y.dtype).to(y.device)
         noise = variances.sqrt().reshape(-1, *(1,) * (y.ndim - 1)) * noise
+        # The network's readout ends with these steps for MRI and CT, so its target gets them too.
         if isinstance(operator, MultiCoil):
             whole = MultiCoil(operator.maps.like(y), torch.ones(operator.input_shape))
             x = with_grain(x, whole, noise, variances[:, None])
         elif isinstance(operator, Radon):
             x = pixel_means(x, y, variances[:, None])
         return Batch(x, y + noise, operator, variances)
-
-
-def _read_tiles(paths: list[Path]) -> Tensor:
-    generator, tiles = torch.Generator().manual_seed(0), []
-    share = max(1, _MOST_TILES // len(paths))
-    for path in paths:
-        pictures = read_planes(path)
-        pictures = pictures[torch.randperm(len(pictures), generator=generator)[:share]]
-        for picture in pictures:
-            cut = cut_tiles(picture, generator)
-            chosen = torch.randperm(len(cut), generator=generator)[: share // len(pictures)]
-            tiles.append(cut[chosen])
-    return torch.cat(tiles)
