@@ -128,6 +128,7 @@ def test_guesses_that_change_the_number_of_rows_are_announced(read):
         ("1,2\n4,5,6\n7,8,9\n", "line 1: this row has 2 values, but others have 3"),
         ("1,2,3\n\n4,5,6\n7,8", "line 4: this row has 2 values"),
         ("1,2,3\n4,5,6,0\n7,8,9", "line 2: this row has 4 values"),
+        ('id,n,a\ns1,"x\ny",1\ns2,z,2\ns3,z,4\n', "line [23]: a quoted cell holds a line break"),
         ("1,2\n3\n", "line 2: this row has 1 values"),
         ("1,2,3\na,b,c\n4,5,6\n", "line 2, column 1: 'a'"),
         ("0,1,2\n7,4,5\n", "line 1: this row may be a header"),

@@ -257,6 +257,8 @@ class TextTable:
                     row = row + [""] * (self.stop - len(row))
                 outside = signature(row[: self.labels] + row[self.stop :])
                 if "n" in outside or len(row) < self.stop or len(row) > self.stop == self.width:
+                    if text.count('"') % 2:
+                        raise self.error(line, "a quoted cell holds a line break. Remove it.")
                     found = len(row) - self.labels + outside[: self.labels].count("n")
                     raise self.error(
                         line,
