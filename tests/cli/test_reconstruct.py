@@ -13,7 +13,7 @@ from benchmarks.hard_problems import Problem, decibels, gaussian, nmse
 from unrolled_vamp.cli.app import main
 from unrolled_vamp.cli.commands import reconstruct
 from unrolled_vamp.core import chunks
-from unrolled_vamp.evaluation.familiarity import measurement_statistics
+from unrolled_vamp.evaluation.out_of_distribution import measurement_statistics
 from unrolled_vamp.io.arrays import read_array
 
 A, X, Y = Problem(lambda rng: gaussian(rng, 120, 200)).draw(120)

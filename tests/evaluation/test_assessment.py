@@ -5,7 +5,7 @@ import torch
 import unrolled_vamp as uvamp
 from benchmarks.hard_problems import decibels, nmse
 from tests.problems import NOISE, draw
-from unrolled_vamp.evaluation.familiarity import measurement_statistics, unfamiliar
+from unrolled_vamp.evaluation.out_of_distribution import measurement_statistics, unfamiliar
 
 
 @pytest.mark.parametrize("name", ["lvamp", "lamp"])

@@ -104,6 +104,7 @@ def test_a_combination_works_or_is_refused(choice, tmp_path):
     operator = PARTS["operator"][choice["operator"]](is_complex)
     denoiser, likelihood = (PARTS[part][choice[part]]() for part in ("denoiser", "likelihood"))
     options = {name: choice[name] for name in ("self_tuning", "damping")}
+    options["finds_noise"] = choice["self_tuning"]
 
     def build():
         return uvamp.VAMP(

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.tensors import TensorLike, abs2
-from unrolled_vamp.evaluation.familiarity import unfamiliar
 from unrolled_vamp.evaluation.mixing import hides_errors
+from unrolled_vamp.evaluation.out_of_distribution import unfamiliar
 from unrolled_vamp.evaluation.result import Assessment
 from unrolled_vamp.evaluation.verdict import RELIABLE_NMSE, Case, Verdict, judge
 from unrolled_vamp.layers.solver import Solution
 from unrolled_vamp.likelihoods.size import size_test
 from unrolled_vamp.networks.base import Network
-from unrolled_vamp.networks.claims import raised_to
+from unrolled_vamp.networks.error_estimate import raised_to
 from unrolled_vamp.networks.health import health
 
 _FAILURE_DB = -10.0
@@ -44,7 +44,7 @@ def assess_run(network: Network, run: Solution) -> Assessment:
     """:func:`assess`, for a run that has been made."""
     problem, estimate, likelihood = run.problem, run.state.estimate, network.likelihood
     operator, y, noise = problem.operator, problem.y, run.state.noise_in(problem)
-    claim = network.claim(run)
+    claim = network.error_estimate(run)
     variance = torch.zeros_like(estimate.real) if claim is None else claim.variance
     if claim is None or not claim.is_calibrated:
         variance = raised_to(variance, _shown_error(network, run), run)

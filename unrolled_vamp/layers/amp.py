@@ -16,6 +16,7 @@ from unrolled_vamp.operators.base import Operator, Problem
 def amp_step(operator: Operator, like: Tensor) -> Tensor:
     """The c for which √c A has unit columns on average, or 1 if A is that already, up to chance."""
     mean_square = operator.energy(like) / operator.columns
+    # This is five standard deviations of that mean square, for a matrix of Gaussian entries.
     chance = 5 * math.sqrt(2 / (operator.rows * operator.columns))
     return torch.where((mean_square - 1).abs() <= chance, 1.0, mean_square.reciprocal())
 
@@ -66,7 +67,7 @@ class AMPLayer(Layer):
     ) -> None:
         super().__init__()
         self.denoiser, self.noise, self.damping, self.matrices = denoiser, noise, damping, matrices
-        # Entry by entry, training would be slow to find the longer step that helps most.
+        # A longer step helps most. Training finds that faster through one factor than through B.
         self.gain = None if matrices is None else Tunable(1.0)
         self.corrected, self.momentum = corrected, momentum
 
@@ -103,7 +104,7 @@ class AMPLayer(Layer):
             weight = self.damping.like(z)
             pairs = (x, point), (z, residual), (t, next_t)
             point, residual, next_t = (torch.lerp(a, b, weight.to(b.dtype)) for a, b in pairs)
-        # A proximal map's own output is the one that is exactly sparse.
+        # Damping and momentum blur a proximal map's exact zeros, so its own output is the estimate.
         estimate = new.denoised if self.noise is None else point
         message, output = Message(point, next_t, groups), Message(residual, step)
         return new._replace(estimate=estimate, message=message, output=output)

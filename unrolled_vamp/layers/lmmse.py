@@ -12,7 +12,7 @@ from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.matrices.dense import Dense
 from unrolled_vamp.operators.spectral import wiener_filter
 
-_GAIN_TERMS = 4
+_GAIN_TERMS = 4  # This many cosines shape the gains. Stored weights depend on it.
 
 
 class SpectralGains(nn.Module):
@@ -80,11 +80,11 @@ class LMMSEStage(nn.Module):
         self.matrices = matrices
 
     def forward(self, message: Message, problem: Problem, measures: bool = True) -> Correction:
-        """Unless it ``measures``, only the step is found, and α and 1 − α are placeholders."""
+        """The step and its divergence. If ``measures`` is False, α and 1 − α are placeholders."""
         operator, noise = problem.operator, problem.noise_variance
         if (factor := self.noise) is not None and factor.number(noise) != 1:
             noise = noise * factor.like(noise)
-        # The network refuses another operator once either of these has moved from its start.
+        # Trained gains and matrices suit one operator, and `Network.operator_for` refuses others.
         if self.gains is not None:
             noise = noise * self.gains(operator, noise)
         if self.matrices is not None and isinstance(operator, Dense):

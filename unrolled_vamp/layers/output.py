@@ -9,7 +9,7 @@ from unrolled_vamp.core.tensors import to_precision
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.likelihoods.size import size_test
-from unrolled_vamp.operators.base import Operator, Problem
+from unrolled_vamp.operators.base import Problem
 
 
 def belief_from(message: Message, problem: Problem) -> Message:
@@ -31,9 +31,9 @@ def first_belief(
 
 
 def belief_from_start(likelihood: Likelihood, state: State, problem: Problem) -> Message | None:
-    """The belief that a user's start leaves once it is denoised, if the likelihood needs one.
+    """The belief about z from the denoised start that the user gave, if the likelihood needs one.
 
-    r₂ will not do: under a Gaussian prior it keeps nothing of the start.
+    It comes from x₁ and not from r₂, because under a Gaussian prior r₂ is just the prior's mean.
     """
     if not likelihood.needs_start:
         return None
@@ -65,7 +65,7 @@ def belief_after(linear: Correction, r: Tensor, observed: Problem) -> Message:
     restated = Message(p, variance, operator.output_groups(p))
     step = operator.product(r + linear.step) - p
     belief = extrinsic(Correction(step, share, rest), restated)
-    # The step's rounding error is amplified with it, and the likelihood must be told.
+    # The Onsager step divides by 1 − α, which amplifies rounding errors. v₁ must cover them.
     rounding = operator.per_measurement(observed.output_power) * (4 * eps / rest).square()
     return _guarded(belief._replace(variance=belief.variance.maximum(rounding)), observed)
 
@@ -84,12 +84,3 @@ def size_doubt(
 
 def _guarded(message: Message, problem: Problem) -> Message:
     return Bounds().clip_variance(message, problem.operator.per_measurement(problem.output_power))
-
-
-def checked(likelihood: Likelihood, y: Tensor, operator: Operator) -> Tensor:
-    """y as the likelihood takes it. Entries that are no measurements are not held against it."""
-    if (mask := operator.measured(y)) is None:
-        return likelihood.check(y)
-    flat = y.flatten(-mask.ndim)
-    first = flat.gather(-1, mask.flatten().argmax().expand(*flat.shape[:-1], 1))
-    return likelihood.check(torch.where(mask > 0, y, operator.per_measurement(first)))

@@ -38,7 +38,7 @@ class Tuning(NamedTuple):
     def begin(
         self, state: State, problem: Problem, denoiser: Denoiser, likelihood: Likelihood | None
     ) -> State:
-        """The state with a first fit."""
+        """The state with the first guesses of the prior and of σ², before any layer has run."""
         operator, noise = problem.operator, problem.noise_variance
         prior = denoiser.fitted(self.limits(problem), state.estimate)
         if state.noise_variance is not None:  # The start has estimated it.

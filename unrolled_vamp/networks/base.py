@@ -13,28 +13,27 @@ from torch import Tensor, nn
 from unrolled_vamp.core.checks import check_number
 from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.messages import Message, resolution
+from unrolled_vamp.core.messages import Message
 from unrolled_vamp.core.tensors import (
     TensorLike,
     abs2,
     as_tensor,
     full_precision,
     is_eager_on_cpu,
-    real_dtype,
-    to_complex,
-    to_precision,
 )
 from unrolled_vamp.layers.base import Layer, State
 from unrolled_vamp.layers.solver import Readout, Solution, Step, each_layer, iterate
 from unrolled_vamp.likelihoods.base import Likelihood
-from unrolled_vamp.networks.claims import ErrorEstimate, denoiser_claim
+from unrolled_vamp.networks.error_estimate import ErrorEstimate, denoiser_error
 from unrolled_vamp.networks.health import has_settled, health
+from unrolled_vamp.networks.problems import linear_problem
 from unrolled_vamp.networks.trace import Trace, record
 from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.convert import as_operator
 
-_PIECE_ENTRIES = 2**19
-_PIECE_SIGNALS = 256  # With fewer, a matrix product waits for memory.
+# A piece of a batch holds about this many entries, so that its temporaries fit a CPU's cache, but
+# never fewer than this many signals, below which a matrix product waits for memory.
+_PIECE_ENTRIES, _PIECE_SIGNALS = 2**19, 256
 _ABOUT_OWN_MATRIX = ("measurements", "result")  # These entries of a recipe hold for no other.
 
 
@@ -134,11 +133,11 @@ class Network(nn.Module):
                 return reason
         return None
 
-    def claim(self, run: Solution) -> ErrorEstimate | None:
+    def error_estimate(self, run: Solution) -> ErrorEstimate | None:
         """What it expects of the last layer's error. None if it cannot know."""
         denoiser = self.layers[-1].denoiser
         assert isinstance(denoiser, Denoiser)
-        return denoiser_claim(denoiser, run)
+        return denoiser_error(denoiser, run)
 
     def forward(
         self,
@@ -161,8 +160,10 @@ class Network(nn.Module):
         estimate = run.state.estimate
         if len(runs) > 1:
             estimate = torch.cat([run.state.estimate for run in runs])
-        may_look = is_eager_on_cpu(estimate) and not (self.training and estimate.requires_grad)
-        if may_look and not all(map(has_settled, runs)):
+        may_read_values = is_eager_on_cpu(estimate) and not (
+            self.training and estimate.requires_grad
+        )
+        if may_read_values and not all(map(has_settled, runs)):
             self.warn(runs)
         if isinstance(y, Tensor) and y.dtype in (torch.float16, torch.bfloat16):
             return estimate if estimate.is_complex() else estimate.to(y.dtype)
@@ -170,7 +171,7 @@ class Network(nn.Module):
 
     @torch.no_grad()
     def warn(self, runs: Sequence[Solution]) -> None:
-        """Say so if a call's runs diverged or oscillate."""
+        """Warn if any signal in a call's runs diverged or oscillates."""
         failures = 0
         for run in runs:
             operator, y = run.problem.operator, run.problem.y
@@ -254,20 +255,8 @@ class Network(nn.Module):
 
     def _problem(self, y: Tensor, operator: Operator, noise_variance: TensorLike | None) -> Problem:
         """The problem for a y whose shape has been checked."""
-        # Rounding to sixteen bits is noise too.
-        rounding = torch.finfo(y.dtype).eps ** 2 / 12
-        y = to_precision(y, y)
-        if operator.is_complex or self.is_complex:
-            y = to_complex(y)
-        with full_precision(y):
-            energy = operator.sum_measurements(abs2(y))
-            noise = self.noise_per_signal(noise_variance, energy)
-            # With y = 0 nothing sets a scale, and any will do.
-            energy = torch.where(energy > 0, energy, torch.where(noise > 0, noise, 1.0))
-            least = max(rounding, resolution(energy.dtype)) / operator.rows
-            power = operator.per_signal(energy / operator.energy(y))
-            prepared = operator.prepare(y) if self.solves else y
-            return Problem(operator, y, prepared, noise.clamp_min(energy * least), power)
+        noise = self.noise_for(noise_variance)
+        return linear_problem(y, operator, noise, self.is_complex, self.solves)
 
     def adapt(self, operator: Operator) -> Operator:
         """The form of an operator that suits the layers."""
@@ -308,32 +297,14 @@ class Network(nn.Module):
             fixed.noise_variance = check_number("noise_variance", noise_variance, low=0)
         return fixed.to(operator.device)
 
-    def noise_per_signal(self, given: TensorLike | None, energy: Tensor) -> Tensor:
-        """The given noise variance, or the network's own, shaped as ``energy``: (*batch, 1)."""
+    def noise_for(self, given: TensorLike | None) -> TensorLike:
+        """The noise variance that a call uses: the given one, or else the network's own."""
         value = self.noise_variance if given is None else given
         if value is None and self.solves:
             raise InputError(
                 "noise_variance is needed: give it to the network or to this call, 0 for no noise."
             )
-        if value is None or isinstance(value, int | float):
-            return torch.full_like(energy, check_number("noise_variance", value or 0.0, low=0))
-        noise = as_tensor(value, "noise_variance")
-        # Reading a value on a GPU would stall it; there a negative variance counts as zero.
-        if noise.is_complex() or (
-            is_eager_on_cpu(noise) and not (noise.isfinite() & (noise >= 0)).all()
-        ):
-            raise InputError("noise_variance must be real, finite and at least 0.")
-        batch = energy.shape[:-1]
-        while noise.ndim > len(batch) and noise.shape[-1] == 1:
-            noise = noise.squeeze(-1)
-        try:
-            noise = noise.expand(batch)
-        except RuntimeError:
-            raise InputError(
-                f"noise_variance has shape {tuple(noise.shape)}, but it must be one number or one "
-                f"per signal: {tuple(batch)}."
-            ) from None
-        return noise.unsqueeze(-1).to(energy.device, real_dtype(energy))
+        return 0.0 if value is None else value
 
 
 def _same_map(own: Operator, other: Operator) -> bool:

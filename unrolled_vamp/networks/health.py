@@ -10,9 +10,14 @@ from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.layers.solver import Solution
 from unrolled_vamp.likelihoods.base import Likelihood
 
-_FAR = 10.0  # times the misfit of x = 0
-_RUNAWAY = 1e4  # times the expected power, where y does not bound it
-_SWING = 0.03  # of the estimate's energy: a smaller swing counts only towards the predicted error
+# These limits were chosen by experiment, far from what healthy runs show.
+# A run has diverged if its misfit is this many times that of x = 0.
+_FAR = 10.0
+# Under a likelihood, y may not bound x. A run has then diverged at this many times its due power.
+_RUNAWAY = 1e4
+# A change between layers is an oscillation only above this share of the estimate's energy.
+_SWING = 0.03
+# A run has settled once its last change is below this share of the estimate's energy.
 _SETTLED = 1e-3
 
 
@@ -32,7 +37,7 @@ class Health(NamedTuple):
 
 
 def health(run: Solution, likelihood: Likelihood | None = None) -> Health:
-    """Judge a run without reading a value. y is that of the ``likelihood``, or else linear."""
+    """Judge a run, with tensor operations alone. Without a ``likelihood``, y = A x + noise."""
     problem, state, earlier = run.problem, run.state, run.earlier
     operator, x = problem.operator, state.estimate
     energy = operator.signal_mean(abs2(x))
@@ -42,9 +47,9 @@ def health(run: Solution, likelihood: Likelihood | None = None) -> Health:
         misfit = operator.sum_measurements(abs2(problem.y - z))
         blank = operator.sum_measurements(abs2(problem.y))
         allowed = torch.maximum(blank, 2 * operator.rows * problem.noise_variance)
-        allowed = allowed.where(blank > 0, torch.inf)  # Then the prior alone speaks.
+        allowed = allowed.where(blank > 0, torch.inf)  # With y = 0, any misfit is allowed.
         ran_away = misfit > _FAR * allowed
-        if len(earlier) == 2:  # It may also grow where A does not look.
+        if len(earlier) == 2:  # The estimate may also grow in the null space of A.
             is_large = energy > _FAR * operator.signal_mean(problem.power)
             before, last = (operator.signal_mean(abs2(each)) for each in earlier)
             ran_away |= is_large & (energy > 2 * last) & (last > 2 * before)
@@ -56,7 +61,8 @@ def health(run: Solution, likelihood: Likelihood | None = None) -> Health:
             for each in (z, torch.zeros_like(z))
         )
         if likelihood.needs_start and state.output is not None:
-            # It has false fixed points. They fit y better than zero does, but not as they claim to.
+            # Phase retrieval has false fixed points. They fit y better than zero does, but far
+            # worse than their own variance v₁ predicts.
             noise = operator.per_measurement(state.noise_in(problem))
             allowed = allowed.minimum(2 * (state.output.variance + noise) + _SETTLED * allowed)
         misfit, allowed = (each.reshape(energy.shape) for each in (misfit, 1.1 * allowed))
@@ -65,7 +71,7 @@ def health(run: Solution, likelihood: Likelihood | None = None) -> Health:
     if len(earlier) == 2:
         before, last = (operator.signal_mean(abs2(x - each)) for each in earlier)
         turns_back = (last > _SWING * energy) & (before < 0.4 * last)
-        if state.divergence is not None:  # A swing within its own error is how AMP converges.
+        if state.divergence is not None:  # Healthy AMP swings within its own error α t.
             turns_back &= last > operator.signal_mean(state.divergence * state.noisy.variance)
         oscillates = turns_back | ((last > 10 * _SWING * energy) & (before < 1.2 * last))
     diverged = ran_away | ~(energy + misfit).isfinite()

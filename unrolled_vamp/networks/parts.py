@@ -18,7 +18,7 @@ Names = bool | str | Collection[str]
 
 
 class Parts:
-    """Deals out each named part to ``depth`` layers: copies, or one object if it is tied.
+    """Gives each of ``depth`` layers its own copy of a part, or one shared object if it is tied.
 
     ``learn=True`` means the ``default`` names and ``tied=True`` all the ``known`` ones. With
     ``tied=None``, only a denoiser that asks for it is tied.
@@ -40,7 +40,7 @@ class Parts:
         self.tied = check_names("tied", known if tied is True else tied or (), known)
 
     def per_layer(self, name: str, part: nn.Module | None) -> list[Any]:
-        """One for each layer. The original is left alone, so training never changes it."""
+        """A copy of the part for each layer, so that training never changes the user's original."""
         if part is None:
             return [part] * self.depth
         count = 1 if name in self.tied else self.depth

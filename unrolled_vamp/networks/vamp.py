@@ -12,23 +12,23 @@ from torch import Tensor, nn
 from unrolled_vamp.core.checks import check_interval
 from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.messages import Bounds, Message, resolution
+from unrolled_vamp.core.messages import Bounds, Message
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import TensorLike, abs2, full_precision, to_precision
+from unrolled_vamp.core.tensors import TensorLike, full_precision
 from unrolled_vamp.core.values import Tunable
 from unrolled_vamp.denoisers.probed import as_denoiser
 from unrolled_vamp.layers import tuning
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.layers.lmmse import LearnedFactors, LMMSEStage, SpectralGains
 from unrolled_vamp.layers.onsager import Onsager, Rule
-from unrolled_vamp.layers.output import checked
 from unrolled_vamp.layers.solver import Readout, Solution
 from unrolled_vamp.layers.starts import SignalModel, Start, given_start, moment_start
 from unrolled_vamp.layers.vamp import VAMPLayer
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.networks.base import Network, Solver
-from unrolled_vamp.networks.claims import ErrorEstimate, denoiser_claim
+from unrolled_vamp.networks.error_estimate import ErrorEstimate, denoiser_error
 from unrolled_vamp.networks.parts import Names, Parts
+from unrolled_vamp.networks.problems import likelihood_problem
 from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.matrices.dense import Dense
 from unrolled_vamp.priors.bernoulli_gaussian import BernoulliGaussian
@@ -177,7 +177,7 @@ class VAMP(Network):
             layers[-1].final = LMMSEStage(Tunable(1.0)).requires_grad_("noise" in self.learn)
         self.damping = float(damping)
         self.stack(layers)
-        self._settle()
+        self._prepare_own_problem()
         for layer in layers if self_tuning else ():
             if isinstance(layer.denoiser, BernoulliGaussian):  # Each signal sets the scale.
                 layer.denoiser.variance.requires_grad_(False)
@@ -203,7 +203,7 @@ class VAMP(Network):
                 stage.matrices = matrices
         return stages
 
-    def _settle(self) -> None:
+    def _prepare_own_problem(self) -> None:
         """Work out once what depends on the network's own operator and noise."""
         own, self.own_start = self.operator, None
         if own is not None and not own.has_gradient and self.initializer is None:
@@ -215,7 +215,7 @@ class VAMP(Network):
     def for_operator(self, operator: Any, noise_variance: float | None = None) -> Self:
         fixed = super().for_operator(operator, noise_variance)
         fixed.finds_noise &= noise_variance is None
-        fixed._settle()
+        fixed._prepare_own_problem()
         return fixed
 
     def adapt(self, operator: Operator) -> Operator:
@@ -241,7 +241,10 @@ class VAMP(Network):
             operator = self.adapt(operator)
         likelihood, denoiser = self.likelihood, self.denoiser
         if likelihood is not None:
-            problem = self._likelihood_problem(likelihood, y, operator, noise_variance)
+            noise, moments = self.noise_for(noise_variance), denoiser.moments()
+            problem = likelihood_problem(
+                y, operator, noise, self.is_complex, likelihood, moments, self.self_tuning
+            )
         else:
             problem = super()._problem(y, operator, noise_variance)
         if self.finds_noise and noise_variance is None:
@@ -250,33 +253,6 @@ class VAMP(Network):
             with full_precision(y):
                 problem = problem._replace(side=denoiser.side(problem))
         return problem
-
-    def _likelihood_problem(
-        self,
-        likelihood: Likelihood,
-        y: Tensor,
-        operator: Operator,
-        noise_variance: TensorLike | None,
-    ) -> Problem:
-        rounding, is_real = torch.finfo(y.dtype).eps ** 2 / 12, not y.is_complex()
-        problem = super()._problem(checked(likelihood, y, operator), operator, noise_variance)
-        if is_real and problem.y.is_complex() and likelihood.keeps_parts:
-            raise InputError(
-                "A x is complex, but y is real. Pass both converters' outputs, as real + 1j * imag."
-            )
-        # A converter's output has a scale of its own, so the prior sets the power if it can.
-        power, noise = problem.power, self.noise_per_signal(noise_variance, problem.noise_variance)
-        shown = likelihood.power(problem.y, operator.output_groups(problem.y))
-        if shown is not None:
-            shown = shown.reshape(noise.shape)
-            noise = noise.maximum(max(rounding, resolution(noise.dtype)) * shown)
-        moments = self.denoiser.moments()
-        if shown is not None and (self.self_tuning or not (moments or likelihood.keeps_units)):
-            power = power * operator.per_signal(shown / problem.output_power).clamp_min(1e-12)
-        elif moments is not None:
-            mean, variance = (to_precision(moment.detach(), power) for moment in moments)
-            power = (abs2(mean).mean() + variance.mean()).expand(power.shape)
-        return problem._replace(noise_variance=noise, power=power)
 
     def solver_for(self, problem: Problem, message: Message | None = None) -> Solver:
         start = self.first_state if message is None else functools.partial(given_start, message)
@@ -303,13 +279,13 @@ class VAMP(Network):
             return "its prior's start is covered for Gaussian noise of a given variance alone"
         return super().outside_theory(operator)
 
-    def claim(self, run: Solution) -> ErrorEstimate | None:
+    def error_estimate(self, run: Solution) -> ErrorEstimate | None:
         start = self._start_for(run.problem.operator)
         if start is None:
-            return super().claim(run)
+            return super().error_estimate(run)
         if run.state.is_exact:
             return ErrorEstimate(start.variance(run.state, run.problem), assumes_mixing=False)
-        return denoiser_claim(self.denoiser, run)._replace(is_known=start.mixes)
+        return denoiser_error(self.denoiser, run)._replace(is_known=start.mixes)
 
 
 @register

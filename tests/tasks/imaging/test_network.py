@@ -8,7 +8,7 @@ import torch
 import unrolled_vamp as uvamp
 from unrolled_vamp.io.shipped import shipped_checkpoints
 from unrolled_vamp.operators.transforms import patterns
-from unrolled_vamp.tasks.imaging.profile import OperatorFeatures
+from unrolled_vamp.tasks.imaging.operator_features import OperatorFeatures
 
 SHAPE = (62, 67)
 BLOCK_MATRIX = uvamp.RowOrthogonal(64, 256).sample()

@@ -21,7 +21,7 @@ from unrolled_vamp.networks.baselines.proximal import (
     L1Proximal,
     LearnedGradient,
 )
-from unrolled_vamp.networks.claims import ErrorEstimate
+from unrolled_vamp.networks.error_estimate import ErrorEstimate
 from unrolled_vamp.networks.parts import MAX_DEPTH
 from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.spectral import SpectralOperator
@@ -62,7 +62,7 @@ class ISTA(Network):
     def _layers(self) -> Iterator[AMPLayer]:
         return itertools.repeat(AMPLayer(L1Proximal(self.penalty), None, corrected=False))
 
-    def claim(self, run: Solution) -> ErrorEstimate | None:
+    def error_estimate(self, run: Solution) -> ErrorEstimate | None:
         """Its validation error, or more if the residual shows it (Bayati et al. 2013)."""
         problem, state = run.problem, run.state
         operator, x = problem.operator, state.estimate

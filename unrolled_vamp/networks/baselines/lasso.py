@@ -30,7 +30,7 @@ def violation(operator: Operator, y: Tensor, x: Tensor, penalty: float) -> Tenso
     return distance.flatten(-len(operator.input_shape)).amax(-1)
 
 
-class _Solver(Network):
+class _LassoSolver(Network):
     """A network that promises the LASSO's solution, and so warns when it has not got there."""
 
     penalty: float
@@ -45,7 +45,7 @@ class _Solver(Network):
                 stacklevel=5,
             )
 
-    def claim(self, run: Solution) -> None:
+    def error_estimate(self, run: Solution) -> None:
         return None  # Its variances are step sizes.
 
     def outside_theory(self, operator: Any = None) -> str:
@@ -53,7 +53,7 @@ class _Solver(Network):
 
 
 @register
-class LassoAMP(_Solver):
+class LassoAMP(_LassoSolver):
     """Solves min ½‖y − A x‖² + λ‖x‖₁, with the ``penalty`` λ, by AMP (Montanari 2012).
 
     The threshold follows θ ← λ + θ ‖x‖₀/M. Like any AMP it needs a matrix with independent,
@@ -86,7 +86,7 @@ class LassoAMP(_Solver):
 
 
 @register
-class LassoVAMP(_Solver, VAMP):
+class LassoVAMP(_LassoSolver, VAMP):
     """Solves min ½‖y − A x‖² + λ‖x‖₁, with the ``penalty`` λ, by VAMP, for any matrix.
 
     The LMMSE stage takes σ² = 1 and the denoiser thresholds at λ t₁: it is ADMM that sets its own

@@ -9,13 +9,13 @@ from unrolled_vamp.core.tensors import abs2, seeded, to_precision
 from unrolled_vamp.layers.solver import Solution
 from unrolled_vamp.operators.iterative import confine
 from unrolled_vamp.tasks.imaging.fields import laplacian, local_means, slopes, window_means
-from unrolled_vamp.tasks.imaging.perceptron import Perceptron
-from unrolled_vamp.tasks.imaging.profile import (
+from unrolled_vamp.tasks.imaging.operator_features import (
     FEATURES,
     WEAK,
     draw_probes,
     ridge_problem,
 )
+from unrolled_vamp.tasks.imaging.perceptron import Perceptron
 from unrolled_vamp.tasks.imaging.start import ImageState
 
 _FIELDS, _WIDTH = 9, 16

@@ -41,7 +41,7 @@ def _refuse_seams(taps: Tensor, y: Tensor) -> None:
     """Refuse a y that jumps across its border, which a circular blur would have smoothed."""
     if y.shape[-1] < 16:
         return
-    # How much more a blurred step bends where it bends most than it does everywhere else.
+    # A blurred step has a known curvature: `peak` at the step, and `rest` in its neighbourhood.
     bends = abs2(torch.nn.functional.pad(taps, (1, 1)).diff())
     peak = (bends[1:] + bends[:-1]).max()
     rest = bends.sum() - peak

@@ -23,21 +23,21 @@ from unrolled_vamp.layers.splitting import Coefficients, Splitting
 from unrolled_vamp.layers.vamp import VAMPLayer
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.networks.base import Solver
-from unrolled_vamp.networks.claims import ErrorEstimate
+from unrolled_vamp.networks.error_estimate import ErrorEstimate
 from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.iterative import WarmStart, warm_started, with_budget
 from unrolled_vamp.operators.transforms.fast import dct, inverse_dct
 from unrolled_vamp.operators.transforms.fourier import MaskedFourier
 from unrolled_vamp.tasks.imaging.error_map import ErrorMap
-from unrolled_vamp.tasks.imaging.finishing import pixel_means, with_grain
 from unrolled_vamp.tasks.imaging.input_checks import check_measurements
 from unrolled_vamp.tasks.imaging.noise import PictureNoiseFinder, noise_network
+from unrolled_vamp.tasks.imaging.operator_features import OperatorFeatures, features_of
 from unrolled_vamp.tasks.imaging.operators.coils import MultiCoil
 from unrolled_vamp.tasks.imaging.operators.radon import Radon
-from unrolled_vamp.tasks.imaging.profile import OperatorFeatures, features_of
 from unrolled_vamp.tasks.imaging.realness import as_real, merged, shows_real_pictures
 from unrolled_vamp.tasks.imaging.rotated import Rotated, SelfEnsemble
+from unrolled_vamp.tasks.imaging.scanner_readouts import pixel_means, with_grain
 from unrolled_vamp.tasks.imaging.schedule import PictureSchedule, schedule_adviser
 from unrolled_vamp.tasks.imaging.start import ImageState, mixing_start, smooth_start
 from unrolled_vamp.tasks.imaging.unet import UNetDenoiser
@@ -202,10 +202,10 @@ class ImageNetwork(VAMP):
         # No picture may depend on the rest of its batch, so a mixed batch runs as both kinds.
         return merged(is_real, self.run(as_real(problem), start), solution)
 
-    def claim(self, run: Solution) -> ErrorEstimate | None:
+    def error_estimate(self, run: Solution) -> ErrorEstimate | None:
         state, last = run.state, self.layers[-1].denoiser
         if self.error_map is None or state.find(ImageState) is None or self.likelihood is not None:
-            return super().claim(run)
+            return super().error_estimate(run)
         assert isinstance(last, Denoiser)
         variance = self.error_map(run, last.posterior(state.noisy).variance)
         return ErrorEstimate(variance, assumes_mixing=False, is_calibrated=True)

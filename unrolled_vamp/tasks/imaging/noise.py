@@ -9,8 +9,8 @@ from torch.nn import functional
 from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.operators.base import Problem
+from unrolled_vamp.tasks.imaging.operator_features import FEATURES, band_energies
 from unrolled_vamp.tasks.imaging.perceptron import Perceptron
-from unrolled_vamp.tasks.imaging.profile import FEATURES, band_energies
 from unrolled_vamp.tasks.imaging.start import ImageState, progress_features, remeasured
 
 _HARMLESS = 0.03  # Noise far below this share of the scale changes no estimate.

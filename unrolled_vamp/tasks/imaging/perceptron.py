@@ -1,4 +1,4 @@
-"""The small network behind each learned adviser."""
+"""The small network that the learned schedule, noise finder and error map are built from."""
 
 from torch import Tensor, nn
 

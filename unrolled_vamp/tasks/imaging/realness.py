@@ -25,7 +25,8 @@ def shows_real_pictures(problem: Problem) -> Tensor:
         return torch.zeros_like(noise, dtype=torch.bool)
     real, imaginary = (abs2(y + sign * mirror(y, axes).conj())[..., paired] / 4 for sign in (1, -1))
     power = (real + imaginary).mean(-1, keepdim=True)
-    if not problem.noise_is_known:  # Noise is as strong where the picture is faint; a phase is not.
+    if not problem.noise_is_known:
+        # A picture's own imaginary part fades with its spectrum, so faint samples show the noise.
         faint = real.topk(real.shape[-1] // 2, largest=False).indices
         noise = (2 * imaginary.gather(-1, faint).mean(-1, keepdim=True)).minimum(0.05 * power)
     return imaginary.mean(-1, keepdim=True) <= noise + 1e-4 * power

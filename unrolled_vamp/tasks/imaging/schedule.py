@@ -8,8 +8,8 @@ from torch import nn
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.layers.splitting import Coefficients
 from unrolled_vamp.operators.base import Problem
+from unrolled_vamp.tasks.imaging.operator_features import FEATURES, MIXING_FEATURES
 from unrolled_vamp.tasks.imaging.perceptron import Perceptron
-from unrolled_vamp.tasks.imaging.profile import FEATURES, MIXING_FEATURES
 from unrolled_vamp.tasks.imaging.start import ImageState, progress_features
 
 _OUTPUTS = 7

@@ -17,7 +17,7 @@ from unrolled_vamp.operators.conjugate_gradients import ridge_regression
 from unrolled_vamp.operators.iterative import confine
 from unrolled_vamp.operators.transforms.patterns import frequency_radius
 from unrolled_vamp.tasks.imaging.fields import slopes
-from unrolled_vamp.tasks.imaging.profile import OperatorFeatures, picture_spectrum
+from unrolled_vamp.tasks.imaging.operator_features import OperatorFeatures, picture_spectrum
 
 _START_ITERATIONS = 20
 _PHASE_BANDWIDTH = 0.03  # The smooth phase varies by at most about this many cycles per pixel.

@@ -13,9 +13,10 @@ from unrolled_vamp.core.messages import Estimate, Message, Posterior
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.denoisers.probed import ProbedDenoiser
 
-_LARGEST_CHANGE = 10  # noise deviations
+_LARGEST_CHANGE = 10  # The denoiser moves no pixel by more than this many noise deviations.
 _LARGEST_RATIO = 4  # At an edge that may lie on either side of a pixel, v exceeds t.
-_STRIP_ENTRIES = 2**21  # Larger temporaries are fresh memory each time, which is slow to touch.
+# The allocator takes larger temporaries from the operating system each time, which is slow.
+_STRIP_ENTRIES = 2**21
 
 
 class _Residual(nn.Module):

@@ -15,6 +15,7 @@ from unrolled_vamp.core.messages import resolution
 from unrolled_vamp.core.tensors import TensorLike, abs2, to_complex, to_double, to_precision
 from unrolled_vamp.io.checkpoint import load
 from unrolled_vamp.io.shipped import shipped_checkpoints
+from unrolled_vamp.networks.problems import noise_per_signal
 from unrolled_vamp.tasks.wireless.channel import Channel
 from unrolled_vamp.tasks.wireless.constellations import Constellation
 from unrolled_vamp.tasks.wireless.detector import Detector, check_prior
@@ -94,7 +95,7 @@ def detect(
     is_exact = method == "exact" or (method == "auto" and _is_exact_as_cheap(net, channel))
 
     prior = None if prior_llr is None else check_prior(prior_llr, y, channel, constellation)
-    noise = net.noise_per_signal(noise_variance, to_precision(y, y).real[..., :1])
+    noise = noise_per_signal(net.noise_for(noise_variance), to_precision(y, y).real[..., :1])
     extrinsic = _extrinsic_llr(net, is_exact, channel, y, noise, prior)
     llr = extrinsic if prior is None else extrinsic + prior
     bits = (llr < 0).long()

@@ -11,7 +11,7 @@ from lightning.pytorch.utilities import move_data_to_device
 from torch import nn
 
 from unrolled_vamp.core.tensors import decibels
-from unrolled_vamp.evaluation.familiarity import measurement_statistics
+from unrolled_vamp.evaluation.out_of_distribution import measurement_statistics
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.training.data import (
     LOSS,

@@ -11,9 +11,9 @@ from torch import Tensor
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.io.pictures import list_pictures
 from unrolled_vamp.networks.base import Network
-from unrolled_vamp.tasks.imaging.finishing import pixel_means, with_grain
 from unrolled_vamp.tasks.imaging.operators.coils import MultiCoil
 from unrolled_vamp.tasks.imaging.operators.radon import Radon
+from unrolled_vamp.tasks.imaging.scanner_readouts import pixel_means, with_grain
 from unrolled_vamp.tasks.imaging.training.collages import Collages
 from unrolled_vamp.tasks.imaging.training.folders import SOURCE_SUFFIXES, read_tiles
 from unrolled_vamp.tasks.imaging.training.problems import RandomProblems

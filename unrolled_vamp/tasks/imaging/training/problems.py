@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.operators.base import Operator
+from unrolled_vamp.operators.iterative import confine
 from unrolled_vamp.operators.transforms.blockwise import Blockwise
 from unrolled_vamp.operators.transforms.fourier import Convolution, MaskedFourier
 from unrolled_vamp.operators.transforms.mask import Mask
@@ -26,7 +27,6 @@ from unrolled_vamp.operators.transforms.scrambled import ScrambledDCT
 from unrolled_vamp.tasks.imaging.operators.blur import Blur
 from unrolled_vamp.tasks.imaging.operators.coils import MultiCoil
 from unrolled_vamp.tasks.imaging.operators.radon import Radon
-from unrolled_vamp.tasks.imaging.profile import confine
 
 # A block matrix costs a factorization, and a CT geometry long solves. So each of those families has
 # this many members, which are cached.

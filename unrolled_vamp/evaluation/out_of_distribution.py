@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# How far outside its recorded range a summary may lie, at the least.
+# A summary may always lie this far outside its recorded range, even if that range is narrow.
 MARGINS = {"level": math.log(2), "offset": 0.25, "peak": math.log(1.5), "quiet": math.log(1.5)}
+# Structured signals leave some directions of y nearly empty, and signals of another kind do not.
+# This many are recorded, if their energy is below this share of the mean and y is short enough.
 _QUIET_DIRECTIONS = 8
 _QUIET_SHARE = 0.02
 _MAX_QUIET_LENGTH = 512
@@ -33,7 +35,7 @@ def summarize(y: Tensor, directions: list[list[float]] | None = None) -> dict[st
     }
     if directions:
         along = (y @ y.new_tensor(directions).T).abs().square().mean(1).sqrt()
-        summaries["quiet"] = along.maximum(1e-4 * level).log()  # below that lies rounding error
+        summaries["quiet"] = along.maximum(1e-4 * level).log()  # Below that lies rounding error.
     return summaries
 
 
@@ -52,7 +54,7 @@ def _quiet_directions(y: Tensor) -> list[list[float]] | None:
 
 def measurement_statistics(y: Tensor) -> dict[str, Any]:
     """The range of each summary over ``y``, as JSON for a checkpoint's recipe."""
-    directions = _quiet_directions(y[: len(y) // 2])  # the other half shows how quiet they are
+    directions = _quiet_directions(y[: len(y) // 2])  # The other half tests them.
     summaries = summarize(y, directions)
     finite = {name: value[value.isfinite()] for name, value in summaries.items()}
     return {"directions": directions} | {

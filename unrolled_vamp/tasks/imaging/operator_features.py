@@ -67,7 +67,7 @@ def band_energies(picture: Tensor) -> Tensor:
 
 
 class OperatorFeatures(nn.Module):
-    """What a few probes show of an operator. Tensors are shaped (*operator.batch_shape, ...).
+    """What test pictures show of an operator. Tensors are shaped (*operator.batch_shape, ...).
 
     VAMP needs its linear stage to turn any error e into noise that is unrelated to e, white, and
     even over each variance group. Masks, blurs and Fourier samples do not.
@@ -151,7 +151,9 @@ class OperatorFeatures(nn.Module):
         self.mixes = self.has_strong_mean = False
         if (confine(operator, error) != error).any():
             return features
-        self.mixes = is_noise and bool((_pass_on(operator, torch.ones_like(error))[1] < 1.6).all())
+        self.mixes = is_noise and bool(
+            (_through_lmmse(operator, torch.ones_like(error))[1] < 1.6).all()
+        )
         if self.mean_mode.is_strong(self.mixes):
             centred = self.mean_mode.fitted(operator, error, 0 * operator.product(error))
             self.mixes = self.has_strong_mean = _probe(operator, centred)[0]
@@ -191,8 +193,11 @@ def features_of(operator: Operator) -> OperatorFeatures:
     return features
 
 
-def _pass_on(operator: Operator, error: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """What VAMP's linear half leaves of an error, its gain on it (ideally 1), and its 1 − α."""
+def _through_lmmse(operator: Operator, error: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Pass an error in r₂ through the LMMSE stage and its Onsager step.
+
+    Returns the error left in r₁, the stage's gain along the error (ideally 1), and its 1 − α₂.
+    """
     problem = ridge_problem(operator, operator.product(error), torch.zeros_like(error), 0.1)
     step, _, complement = operator.solve(*problem)
     step = step / complement
@@ -209,7 +214,7 @@ def _patches(picture: Tensor) -> tuple[Tensor, Tensor]:
 def _probe(operator: Operator, error: Tensor) -> tuple[bool, Tensor]:
     """Whether the linear stage turns this error into even, white noise, and how nearly."""
     mean = operator.signal_mean
-    noise, gain, complement = _pass_on(operator, error)
+    noise, gain, complement = _through_lmmse(operator, error)
     noise = noise / (operator.groups.mean(abs2(noise)) + 1e-12).sqrt()
     power = mean(abs2(noise)) + 1e-12
     neighbours = [mean((noise.conj() * noise.roll(1, axis)).real) / power for axis in (-2, -1)]
@@ -220,6 +225,7 @@ def _probe(operator: Operator, error: Tensor) -> tuple[bool, Tensor]:
             for part in _patches(error)
         )
     )
+    # The limits lie between what scrambled transforms and what masks and blurs give.
     is_noise = ((gain - 1).abs() < 0.5) & (correlation < 0.2) & (evenness > 0.6)
     if isinstance(operator.groups, Blocks):
         is_noise &= operator.rows >= _LEAST_PER_BLOCK * math.prod(operator.groups.grid)

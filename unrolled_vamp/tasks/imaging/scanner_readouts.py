@@ -1,4 +1,4 @@
-"""Last steps that make an estimate the picture that a real scanner is asked for."""
+"""The last step of the picture network under the operators of MRI and CT."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.tasks.imaging.fields import curvature
 from unrolled_vamp.tasks.imaging.operators.coils import MultiCoil
 
-_FAINT = 0.01  # of the picture's peak
+_FAINT = 0.01  # Noise is faint if its deviation is below this share of the picture's peak.
 _EXACT = 0.002  # Noise below this share of y's root mean square marks a simulation.
 
 

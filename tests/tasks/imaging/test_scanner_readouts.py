@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import unrolled_vamp as uvamp
-from unrolled_vamp.tasks.imaging.finishing import pixel_means, with_grain
+from unrolled_vamp.tasks.imaging.scanner_readouts import pixel_means, with_grain
 
 
 @pytest.mark.parametrize(("variance", "share"), [(1e-6, 1), (4e-4, 0.25)])

@@ -23,7 +23,7 @@ class ErrorEstimate(NamedTuple):
     """Whether it was fitted to true errors, with the residual and the last layers in view."""
 
 
-def denoiser_claim(denoiser: Denoiser, run: Solution) -> ErrorEstimate:
+def denoiser_error(denoiser: Denoiser, run: Solution) -> ErrorEstimate:
     """Var[x | r₁], raised as far as r₁ − x₁ is larger than t₁ (1 − α₁) says it should be."""
     problem, state = run.problem, run.state
     r, t, groups = noisy = state.noisy
