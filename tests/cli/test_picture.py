@@ -67,6 +67,7 @@ def test_a_large_picture_is_measured_in_tiles_with_progress(capsys, monkeypatch)
             "but the picture (31, 27)",
         ),
         ("picture album/grey.png --operator blur --ratio 0.5", "--ratio does not apply"),
+        ("picture album/grey.png --pattern mask.png", "--pattern does not go with"),
         ("picture album/grey.png --out mask.png", "mask.png"),
         ("picture album/grey.png --out x.txt", "does not name a picture"),
         ("picture album/grey.png --model lvamp", "not a network for pictures"),

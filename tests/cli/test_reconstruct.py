@@ -81,6 +81,12 @@ def test_chunks_show_progress_and_details_hold_everything(run, monkeypatch):
     assert decibels(nmse(np.load("x.npy")[:, :200], X[:5]).mean()) < -43
 
 
+def test_decimal_commas_are_not_taken_for_two_signals(run, tmp_path):
+    (tmp_path / "commas.csv").write_text("21,5\n22,25\n3,5\n")
+    np.save("I.npy", np.eye(3))
+    assert "decimal" in run("commas.csv --matrix I.npy --out x.npy", 1).err
+
+
 def test_one_signal_and_a_square_file(run):
     np.save("one.npy", Y[0])
     run("one.npy --matrix A.npy --out one-x.npy")

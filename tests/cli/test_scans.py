@@ -64,6 +64,9 @@ def test_barts_slices_from_one_coil_stay_slices(run):
     write_array("k.cfl", stack.reshape(32, 24, *[1] * 11, 2))
     run("k.cfl --operator mri --out x.npy")
     assert psnr(abs(np.load("x.npy")), x) > 33
+    np.save("k.npy", stack)
+    run("k.npy --operator mri --axes y,x,slice --out x.cfl")
+    np.testing.assert_allclose(read_array("x.cfl"), np.load("x.npy").transpose(1, 2, 0), atol=1e-5)
     write_array("slab.cfl", stack)  # BART's dimension 2 holds frequencies.
     error = run("slab.cfl --operator mri --out y.npy", 1)[1]
     assert "a volume's" in error and "--axes y,x,slice." in error

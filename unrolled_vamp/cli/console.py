@@ -52,3 +52,16 @@ def print_table(columns: Mapping[str, Sequence[Any]], title: str | None = None) 
 def print_json(result: Mapping[str, Any]) -> None:
     """Print strict JSON, in which NaN and the infinities become null."""
     print(json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None)))
+
+
+def print_reconstruction(
+    lines: Sequence[Any], result: Mapping[str, Any], verdicts: Any, as_json: bool
+) -> None:
+    """Print the lines that are not None, or else ``result`` and the named verdicts as JSON."""
+    from unrolled_vamp.evaluation.verdict import Verdict
+
+    if as_json:
+        names = [Verdict(code).name.lower() for code in verdicts.tolist()]
+        print_json({**result, "unreliable": int(verdicts.count_nonzero()), "verdicts": names})
+    else:
+        print(*filter(None, lines), sep="\n")

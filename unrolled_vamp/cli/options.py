@@ -2,7 +2,6 @@
 
 import enum
 import itertools
-import math
 import os
 from pathlib import Path
 from typing import Annotated
@@ -27,9 +26,9 @@ def _usable_device(name: str) -> str:
 
 
 def _variance(value: float | None) -> float | None:
-    if value is not None and not 0 <= value < math.inf:
-        raise InputError(f"--noise-variance must be finite and at least 0, not {value}.")
-    return value
+    from unrolled_vamp.core.checks import check_number
+
+    return None if value is None else check_number("--noise-variance", value, low=0)
 
 
 def noise_option(text: str) -> typer.models.OptionInfo:

@@ -42,19 +42,30 @@ def present(
         print(*filter(None, notes), f"Wrote {plot}", sep="\n")
 
 
-def _error_axes(title: str, size: tuple[float, float], position: int, **labels: str) -> Axes:
-    """A new figure's first axes, with a grid. The title may hold a file's name, so it is no TeX."""
-    axes = Figure(figsize=size, layout="constrained").add_subplot(position, **labels)
-    axes.set_title(title, parse_math=False)
+def _new_figure(
+    title: str, size: tuple[float, float], panels: int = 2, **settings: Any
+) -> tuple[Figure, Axes]:
+    """A figure for one or two panels, and the first panel's axes, with a title and a grid."""
+    figure = Figure(figsize=size, layout="constrained")
+    axes = figure.add_subplot(1, panels, 1, **settings)
+    axes.set_title(title, parse_math=False)  # It may hold a file's name, which is not TeX.
     axes.grid(alpha=0.3)
-    return axes
+    return figure, axes
 
 
-def _layer_axes(title: str, size: tuple[float, float], position: int = 121) -> tuple[Any, Axes]:
-    """A new figure, and its axes for the NMSE against the layer."""
-    axes = _error_axes(title, size, position, xlabel="layer", ylabel="NMSE (dB)")
+def _layer_figure(
+    title: str,
+    size: tuple[float, float],
+    predicted_db: Sequence[float] | None,
+    label: str | None = None,
+    panels: int = 2,
+) -> tuple[Figure, Axes]:
+    """A figure whose first panel shows the NMSE against the layer, as state evolution predicts."""
+    figure, axes = _new_figure(title, size, panels, xlabel="layer", ylabel="NMSE (dB)")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    return axes.figure, axes
+    if predicted_db is not None:
+        axes.plot(range(1, len(predicted_db) + 1), predicted_db, "k.-", label=label)
+    return figure, axes
 
 
 def prediction_figure(
@@ -71,8 +82,7 @@ def prediction_figure(
 
     ``boundary`` maps densities to the least M/N at which the network reaches ``target_db``.
     """
-    figure, axes = _layer_axes(title, (11, 4.8))
-    axes.plot(range(1, len(nmse_db) + 1), nmse_db, "k.-")
+    figure, axes = _layer_figure(title, (11, 4.8), nmse_db)
     if optimal_db is not None:
         label = f"the best of any method: {optimal_db:.1f} dB"
         # A line far below the curve would flatten it, so then only the legend shows it.
@@ -119,8 +129,7 @@ def measurements_figure(
     nmse_db: list[float], title: str, errors: Mapping[int, float], target_db: Any, fewest: Any
 ) -> Figure:
     """State evolution and, if there are ``errors``, the last layer's NMSE in dB against M."""
-    figure, axes = _layer_axes(title, (10 if errors else 5.5, 4), 121 if errors else 111)
-    axes.plot(range(1, len(nmse_db) + 1), nmse_db, "k.-")
+    figure, _ = _layer_figure(title, (10 if errors else 5.5, 4), nmse_db, panels=2 if errors else 1)
     if errors:
         axes = figure.add_subplot(122, xlabel="measurements, M", ylabel="NMSE (dB)")
         axes.plot(list(errors), list(errors.values()), "k.-", label="predicted")
@@ -133,15 +142,10 @@ def measurements_figure(
 
 def evaluation_figure(result: Evaluation, title: str) -> Figure:
     """The measured error on state evolution and its band, and a QQ plot of r − x."""
-    figure, axes = _layer_axes(title, (11, 4.4))
+    figure, axes = _layer_figure(
+        title, (11, 4.4), result.predicted_nmse_db, result.prediction_method
+    )
     layers = range(1, len(result.nmse_db) + 1)
-    if result.predicted_nmse_db is not None:
-        axes.plot(
-            layers,
-            result.predicted_nmse_db,
-            "k-" if len(layers) > 1 else "k_",
-            label=result.prediction_method,
-        )
     if result.band_db is not None:
         low, high = np.transpose(result.band_db)
         axes.fill_between(layers, low, high, color="k", alpha=0.1, label="95% of runs at this N")
@@ -177,8 +181,14 @@ def evaluation_figure(result: Evaluation, title: str) -> Figure:
 
 def concentration_figure(study: Concentration, title: str) -> Figure:
     """The mean deviation against N, and the last layer's tail against N ε²."""
-    figure = Figure(figsize=(11, 4.2), layout="constrained")
-    rates, tails = figure.subplots(1, 2)
+    figure, rates = _new_figure(
+        title,
+        (11, 4.2),
+        xscale="log",
+        yscale="log",
+        xlabel="N",
+        ylabel="mean deviation / prediction",
+    )
     sizes, depth = np.array(study.sizes), len(study.predicted)
     spread = (study.deviations.mean(1) / study.predicted.abs()).numpy()
     for layer in np.unique(np.linspace(0, depth - 1, 6).round().astype(int)):
@@ -186,35 +196,39 @@ def concentration_figure(study: Concentration, title: str) -> Figure:
         colour = colormaps["viridis"](0.9 * layer / depth)
         rates.plot(sizes, spread[:, layer], "o-", color=colour, label=label)
     rates.plot(sizes, 0.7 * spread[0, 0] * (sizes / sizes[0]) ** -0.5, "k--", label="slope −½")
-    rates.set(xscale="log", yscale="log", xlabel="N", ylabel="mean deviation / prediction")
-    rates.set_title(title, parse_math=False)
     rates.legend(fontsize="small")
-    for size in study.sizes:
-        scaled, probability = study.tail(size)
-        tails.step(scaled[:, -1], probability, label=f"N = {size}")
-    prefactor, rate = (float(constant.value[-1]) for constant in study.constants)
-    grid = np.linspace(0, tails.get_xlim()[1], 100)
-    tails.plot(grid, prefactor * np.exp(-rate * grid), "k--", label="empirical fit C exp(−c N ε²)")
-    tails.set(
+    tails = figure.add_subplot(
+        122,
         title=f"Tail at layer {depth}",
         xlabel="N ε²",
         ylabel="share of runs that deviate by ε or more",
         yscale="log",
         ylim=(0.7 / study.losses.shape[1], 1.2),
     )
+    for size in study.sizes:
+        scaled, probability = study.tail(size)
+        tails.step(scaled[:, -1], probability, label=f"N = {size}")
+    prefactor, rate = (float(constant.value[-1]) for constant in study.constants)
+    grid = np.linspace(0, tails.get_xlim()[1], 100)
+    tails.plot(grid, prefactor * np.exp(-rate * grid), "k--", label="empirical fit C exp(−c N ε²)")
     tails.legend(fontsize="small")
     return figure
 
 
 def error_rate_figure(
     snrs: list[float], rates: Mapping[str, list[ErrorRate]], predicted: Any, title: str
-) -> Any:
+) -> Figure:
     """Each detector's symbol error rate against the SNR, and the rate that is ``predicted``."""
-    axes = _error_axes(
-        title, (6, 4), 111, xlabel="SNR per receiver (dB)", ylabel="symbol error rate"
-    )
     seen = [rate.symbol for curve in rates.values() for rate in curve if rate.errors]
-    axes.set(yscale="log", ylim=(min([*seen, 0.01]) / 3, 1))
+    figure, axes = _new_figure(
+        title,
+        (6, 4),
+        panels=1,
+        xlabel="SNR per receiver (dB)",
+        ylabel="symbol error rate",
+        yscale="log",
+        ylim=(min([*seen, 0.01]) / 3, 1),
+    )
     for (name, curve), marker in zip(rates.items(), "so^x", strict=False):
         values = [rate.symbol or np.nan for rate in curve]
         label = name.upper() if name in ("lmmse", "vamp") else name
@@ -223,4 +237,4 @@ def error_rate_figure(
     if predicted is not None:
         axes.plot(snrs, predicted, "k--", label="state evolution (many antennas)")
     axes.legend()
-    return axes.figure
+    return figure

@@ -95,9 +95,7 @@ def problem_to_study(net: Network, options: Mapping[str, Any]) -> tuple[Prior, A
         raise InputError(f"{model} was not trained on a prior. Give --signals or --density.")
     matrix = net.operator or trained_on(net, "matrix")
     rows, columns, condition_number = (
-        options["rows"],
-        options["columns"],
-        options["condition_number"],
+        options[name] for name in ("rows", "columns", "condition_number")
     )
     is_random = (rows, columns, condition_number) != (None, None, None)
     if file is not None and is_random:

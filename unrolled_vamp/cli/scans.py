@@ -14,10 +14,10 @@ import numpy as np
 from rich.console import Console
 from rich.progress import Progress
 
-from unrolled_vamp.cli.console import print_json
+from unrolled_vamp.cli.console import print_reconstruction
 from unrolled_vamp.cli.scan_files import read_scan
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.evaluation.verdict import Verdict, summarize
+from unrolled_vamp.evaluation.verdict import summarize
 from unrolled_vamp.io.arrays import split_spec, write_array
 from unrolled_vamp.io.arrays.variables import describe_shape
 from unrolled_vamp.io.arrays.writing import WRITTEN_FORMATS, check_fits, check_writable
@@ -98,25 +98,33 @@ def reconstruct_pictures(options: Mapping[str, Any], out: Path, error_map: Path 
     peak, error = white or _peak(estimate), float(variance.mean(dtype=np.float64))
     psnr = 10 * math.log10(peak**2 / error) if error else math.inf
     noise, verdicts = noise if given is None else given, verdicts.flatten()
-    if options["as_json"]:
-        print_json(
-            dict(zip(("out", "error_map"), map(str, paths), strict=False))
-            | {"shape": estimate.shape, "noise_variance": noise}
-            | {"predicted_psnr_db": psnr, "peak": peak, "unreliable": int(verdicts.count_nonzero())}
-            | {"verdicts": [Verdict(code).name.lower() for code in verdicts.tolist()]}
-        )
-        return
-    print(f"Noise variance: {noise:.3g}, {'found from the data' if given is None else 'as given'}.")
-    print(f"Predicted PSNR: {psnr:.1f} dB, for a peak of {peak:.3g}.", *written, sep="\n")
-    if verdicts.any():
-        print(summarize(verdicts, first=1))
+    print_reconstruction(
+        [
+            f"Noise variance: {noise:.3g}, "
+            f"{'found from the data' if given is None else 'as given'}.",
+            f"Predicted PSNR: {psnr:.1f} dB, for a peak of {peak:.3g}.",
+            *written,
+            summarize(verdicts, first=1) if verdicts.any() else None,
+        ],
+        {
+            **dict(zip(("out", "error_map"), map(str, paths), strict=False)),
+            "shape": estimate.shape,
+            "noise_variance": noise,
+            "predicted_psnr_db": psnr,
+            "peak": peak,
+        },
+        verdicts,
+        options["as_json"],
+    )
 
 
 def _writable(path: Path) -> Path:
     """The path, if a picture or an array can be written there."""
     if not is_picture(path) and path.suffix.lower() not in WRITTEN_FORMATS:
-        known = ", ".join(WRITTEN_FORMATS)
-        raise InputError(f"Cannot write {path}. End its name in {known}, or a picture's, as .png.")
+        raise InputError(
+            f"Cannot write {path}. End its name in {', '.join(WRITTEN_FORMATS)}, or in a picture's "
+            "suffix, such as .png."
+        )
     return check_picture_path(path, tones="grey") if is_picture(path) else check_writable(path)
 
 
@@ -149,11 +157,13 @@ def _write(
         white = white or (1.0 if 0.4 < np.quantile(picture, 0.99) < 1.1 else _peak(picture))
         write_picture(path, (picture / white).clip(0, 1))
         return f", in which white is {'a predicted error of ' * (name == 'variance')}{white:.3g}"
-    if path.suffix.lower() == ".cfl" and bart_axes is None:
-        values = np.moveaxis(values, (-2, -1), (0, 1))  # BART has the picture's axes first.
-    elif path.suffix.lower() == ".cfl" and bart_axes is not None:
-        # Each axis goes back to the dimension that it had in the k-space.
-        places = [a for a in bart_axes.positions(("y", "x")) if bart_axes.names[a] != "coil"]
+    if path.suffix.lower() == ".cfl":
+        # BART has the picture's axes first. From BART's k-space, each axis keeps its dimension.
+        places = (
+            [axis for axis in bart_axes.positions(("y", "x")) if bart_axes.names[axis] != "coil"]
+            if bart_axes
+            else [*range(2, values.ndim), 0, 1]
+        )
         values = np.expand_dims(values, tuple(range(values.ndim, max(places) + 1)))
         values = np.moveaxis(values, range(len(places)), places)
     write_array(path, values, name)

@@ -70,14 +70,15 @@ def picture(
         raise InputError(
             f"{file} holds values from {x.min():g} to {x.max():g}. Scale it to [0, 1]."
         )
-    for option, is_unused in {
-        "--ratio": ratio is not None and (operator in _BLURS or pattern),
-        "--width": width is not None and (operator not in _BLURS or pattern),
-        "--pattern": pattern and operator in _SCRAMBLED,
-    }.items():
-        if is_unused:
-            source = " with --pattern" if pattern and option != "--pattern" else ""
-            raise InputError(f"{option} does not apply to --operator {operator}{source}.")
+    if pattern and (operator in _SCRAMBLED or (ratio, width) != (None, None)):
+        raise InputError(
+            "--pattern does not go with --ratio, --width, or --operator dct or hadamard."
+        )
+    if (ratio if operator in _BLURS else width) is not None:
+        raise InputError(
+            f"--{'ratio' if operator in _BLURS else 'width'} does not apply to "
+            f"--operator {operator}."
+        )
     size, values = x.shape[-2:], _read_pattern(pattern, operator, x.shape[-2:]) if pattern else None
     block = _BLOCK if values is None else math.isqrt(values.shape[-1])
     # The user's mask of frequencies cannot be cut into tiles.

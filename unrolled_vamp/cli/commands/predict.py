@@ -70,8 +70,7 @@ def predict(
     with torch.no_grad():
         figure, title, notes, result = study(net, context.params)
     table = {"layer": range(1, net.depth + 1), "NMSE (dB)": result["predicted_nmse_db"]}
-    if signals is None:
-        table["MSE"] = [f"{value:.4e}" for value in result["mse"]]
+    table["MSE"] = [f"{value:.4e}" for value in result["mse"]]
     present(figure, plot, title, table, notes, result if json else None)
 
 
@@ -84,7 +83,9 @@ def _for_prior(net: Any, given: Mapping[str, Any]) -> tuple[Any, str, list[Any],
     from unrolled_vamp.theory.design.regions import density_of, regions
     from unrolled_vamp.theory.evolution.recursion import state_evolution
 
-    (prior, noise, matrix), target_db = problem_to_study(net, given), given["target_db"]
+    prior, noise, matrix = problem_to_study(net, given)
+    target_db = given["target_db"]
+    goal = _TARGET_DB if target_db is None else target_db
     prediction = state_evolution(
         net, prior, noise, matrix, likelihood=trained_on(net, "likelihood")
     )
@@ -95,10 +96,7 @@ def _for_prior(net: Any, given: Mapping[str, Any]) -> tuple[Any, str, list[Any],
     # The limits are known only under Gaussian noise, and only for some priors and matrices.
     if net.likelihood is None:
         with contextlib.suppress(OutsideTheory):
-            goal, limit = (
-                _TARGET_DB if target_db is None else target_db,
-                bayes_optimal(prior, matrix, noise),
-            )
+            limit = bayes_optimal(prior, matrix, noise)
             diagram = regions(prior, matrix, noise, goal)
             reached_db, optimal_db = (
                 float(decibels(mse / prior.power())) for mse in (limit.reached_mse, limit.mse)

@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.progress import track
 
 from unrolled_vamp.cli import options
-from unrolled_vamp.cli.console import print_json, warn
+from unrolled_vamp.cli.console import print_reconstruction, warn
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.io.atomic import atomic_write
 
@@ -235,25 +235,26 @@ def _write_details(path: Path, results: dict[str, Any], undetermined: list[int])
 
 
 def _report(results: dict[str, Any], out: Path, undetermined: list[int], as_json: bool) -> None:
+    """Print where the estimates are, their predicted error, and which of them to distrust."""
     import torch
 
-    from unrolled_vamp.evaluation.verdict import Verdict, summarize
+    from unrolled_vamp.evaluation.verdict import summarize
     from unrolled_vamp.io.arrays.variables import describe_shape
 
     verdicts = torch.from_numpy(results["verdict"]).flatten()
     predicted_db = 10 * torch.from_numpy(results["predicted_nmse"]).flatten().log10()
-    if as_json:
-        print_json(
-            {
-                "out": str(out),
-                "signals": len(verdicts),
-                "unreliable": int(verdicts.count_nonzero()),
-                "verdicts": [Verdict(code).name.lower() for code in verdicts.tolist()],
-                "predicted_nmse_db": predicted_db.tolist(),
-                "undetermined": undetermined,
-            }
-        )
-    else:
-        print(f"Wrote {out}: {describe_shape(results['estimate'].shape)}, one signal a row.")
-        print(f"Predicted NMSE: median {predicted_db.median():.1f} dB.")
-        print(summarize(verdicts, first=1))
+    print_reconstruction(
+        [
+            f"Wrote {out}: {describe_shape(results['estimate'].shape)}, one signal a row.",
+            f"Predicted NMSE: median {predicted_db.median():.1f} dB.",
+            summarize(verdicts, first=1),
+        ],
+        {
+            "out": str(out),
+            "signals": len(verdicts),
+            "predicted_nmse_db": predicted_db.tolist(),
+            "undetermined": undetermined,
+        },
+        verdicts,
+        as_json,
+    )

@@ -139,9 +139,8 @@ class ImageNetwork(VAMP):
         axis = -1 - len(operator.output_shape)
         if y.ndim < -axis or y.shape[axis] != 3:
             raise InputError(f"y must end in {(3, *operator.output_shape)}, not {tuple(y.shape)}.")
-        opponents = self(dct(y.movedim(axis, -1)).movedim(-1, axis), operator, noise_variance)
-        axis = -1 - len(operator.input_shape)
-        return inverse_dct(opponents.movedim(axis, -1)).movedim(-1, axis)
+        x = self(opponent_colours(y, axis), operator, noise_variance)
+        return opponent_colours(x, -1 - len(operator.input_shape), inverse=True)
 
     def make_problem(
         self, y: TensorLike, operator: Any = None, noise_variance: TensorLike | None = None
@@ -209,6 +208,14 @@ class ImageNetwork(VAMP):
         assert isinstance(last, Denoiser)
         variance = self.error_map(run, last.posterior(state.noisy).variance)
         return ErrorEstimate(variance, assumes_mixing=False, is_calibrated=True)
+
+
+def opponent_colours(values: Tensor, axis: int, inverse: bool = False) -> Tensor:
+    """From red, green and blue along an axis to brightness and two colour differences, or back.
+
+    The change of basis is a DCT. It is orthogonal, so it leaves white noise white.
+    """
+    return (inverse_dct if inverse else dct)(values.movedim(axis, -1)).movedim(-1, axis)
 
 
 def _views(denoiser: Denoiser, index: int, is_learned: bool) -> tuple[Denoiser, Denoiser]:

@@ -16,7 +16,7 @@ from unrolled_vamp.io.arrays.variables import MAP_ABOVE_BYTES
 from unrolled_vamp.io.conventions import Axes
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.operators.base import Operator
-from unrolled_vamp.operators.transforms.fast import dct
+from unrolled_vamp.tasks.imaging.network import opponent_colours
 
 TILE = 512  # The side of a tile. The network's memory grows with its square.
 
@@ -68,15 +68,14 @@ def recover(
     shape = (*scan.stack, *scan.shape)
     estimate = _zeros(shape, np.complex64 if scan.is_complex else np.float32)
     variance, verdicts, noises = _zeros(shape, np.float32), np.zeros(scan.stack, np.int64), []
-    # Colours are recovered as a brightness and two colour differences, which are far smoother. The
-    # change of basis is orthogonal, so it leaves the noise white.
-    basis = dct(torch.eye(3)) if len(scan.shape) == 3 else None
+    is_colour = len(scan.shape) == 3  # Colours are recovered as in `ImageNetwork.colour`.
     for place, y, operator, finish in scan.pieces:
-        y = y if basis is None else torch.tensordot(basis.T.to(y), y, 1)
+        y = opponent_colours(y, 0) if is_colour else y
         result = assess(network, y.to(device), operator.to(device), noise_variance)
         x, v = result.estimate.cpu(), result.variance.cpu()
-        if basis is not None:
-            x, v = torch.tensordot(basis.to(x), x, 1), torch.tensordot(basis.square(), v, 1)
+        if is_colour:  # The channels' errors are independent, so their variances mix by squares.
+            x = opponent_colours(x, 0, inverse=True)
+            v = torch.tensordot(opponent_colours(torch.eye(3), 0, inverse=True).square(), v, 1)
         estimate[place], variance[place] = finish(x, v)
         noises.append(float(result.noise_variance.mean()))
         # A dark tile or a faint colour difference has a large relative error without spoiling the

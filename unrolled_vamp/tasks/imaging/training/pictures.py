@@ -1,6 +1,7 @@
 """Training on a folder of pictures or scans."""
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -72,24 +73,22 @@ class PictureData(Data):
 
     def draw(self, network: Network, count: int, generator: torch.Generator) -> Batch:
         x = self._patches("training", network, generator).draw(count, self.collaged, self.phased)
-        if not self.operators:
-            return Batch(x, x)
-        weights = torch.tensor(list(self.operators.values()))
-        family = list(self.operators)[int(torch.multinomial(weights, 1, generator=generator))]
+        families, weights = list(self.operators), torch.tensor(list(self.operators.values()))
+        family = families[weights.multinomial(1, generator=generator)] if families else None
         return self._measure(x, family, generator)
 
     def validation(self, network: Network, generator: torch.Generator) -> list[Batch]:
         patches = self._patches("validation", network, generator)
-        if not self.operators:
-            x = patches.draw(self.validation_size, collaged=0)
-            return [Batch(x, x)]
+        families: Sequence[Family | None] = 2 * list(self.operators) or [None]
         return [
             self._measure(patches.draw(self.validation_size, collaged=0), family, generator)
-            for family in 2 * list(self.operators)
+            for family in families
         ]
 
-    def _measure(self, x: Tensor, family: Family, generator: torch.Generator) -> Batch:
+    def _measure(self, x: Tensor, family: Family | None, generator: torch.Generator) -> Batch:
         """The patches and their noisy measurements, under a random operator of this family."""
+        if family is None:
+            return Batch(x, x)
         problems = RandomProblems(self.size, generator, real=not x.is_complex())
         operator = getattr(problems, family)().to(x.device)
         variances = problems.noise_variances(family, len(x)).to(x.device)
