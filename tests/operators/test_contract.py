@@ -27,6 +27,7 @@ OPERATORS = {
     "matrix": lambda: Matrix(WIDE),
     "matrix, tall and complex": lambda: Matrix(COMPLEX.T),
     "multiple vectors": lambda: uvamp.MultipleVectors(uvamp.Dense(WIDE), 3),
+    "multiple masked vectors": lambda: uvamp.MultipleVectors(uvamp.Mask(MASK[0]), 3),
     "scrambled DCT": lambda: uvamp.ScrambledDCT((6, 10), 0.4),
     "scrambled DCT, 1-D": lambda: uvamp.ScrambledDCT(25, 0.5),
     "scrambled Hadamard": lambda: uvamp.ScrambledHadamard((4, 8), 0.5),
@@ -98,10 +99,12 @@ def test_solve_and_divergence(operator):
     step, divergence, complement = operator.solve(message, operator.prepare(y), noise)
     support = getattr(operator, "support", None)
     for i in range(2):
-        covariance = torch.linalg.inv(A.mH @ A / noise[i] + torch.eye(operator.columns) / t[i])
+        precision = A.mH @ A / noise[i] + torch.eye(operator.columns) / t[i]
+        covariance = torch.linalg.inv(precision)
+        target = A.mH @ y[i].flatten() / noise[i] + r[i].flatten() / t[i]
+        expected = torch.linalg.solve(precision, target)  # More accurate than the inverse.
         if support is not None:
-            covariance = covariance * support.flatten()
-        expected = covariance @ (A.mH @ y[i].flatten() / noise[i] + r[i].flatten() / t[i])
+            covariance, expected = covariance * support.flatten(), expected * support.flatten()
         torch.testing.assert_close((r + step)[i].flatten(), expected)
         torch.testing.assert_close(
             divergence[i].mean(), trace(operator, covariance / t[i]) / len(A.T)

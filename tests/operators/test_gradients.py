@@ -61,3 +61,13 @@ def test_dense_follows_a_parameter_that_is_trained():
     with torch.no_grad():
         P *= 2
     torch.testing.assert_close(operator(torch.eye(4).double()).T, 2 * entries())
+
+
+def test_a_wrapped_matrix_with_uneven_columns_follows_its_parameter():
+    A = uvamp.IIDGaussian(20, 30).sample() * torch.logspace(0, 2, 30)
+    P, y, prior = torch.nn.Parameter(A.clone()), A.T[:2], uvamp.JointlySparse(0.1)
+    net = uvamp.VAMP(uvamp.MultipleVectors(P, 2), prior, 0.1, depth=2)
+    with torch.no_grad():
+        P *= 2
+    expected = uvamp.VAMP(uvamp.MultipleVectors(2 * A, 2), prior, 0.1, depth=2)(y)
+    torch.testing.assert_close(net(y), expected)

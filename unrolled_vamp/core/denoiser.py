@@ -1,4 +1,4 @@
-"""What a layer asks of a denoiser."""
+"""The interface between a layer and its denoiser."""
 
 from typing import Any, NamedTuple
 
@@ -6,17 +6,23 @@ from torch import Tensor, nn
 
 from unrolled_vamp.core.messages import Estimate, Message, Posterior, resolution
 
-MAX_VARIANCE_RATIO = 1e8  # of a fitted variance to the signal's power
+# Self-tuning keeps a fitted variance below this multiple of the signal's power.
+MAX_VARIANCE_RATIO = 1e8
 
 
 class Limits(NamedTuple):
-    """What keeps a fit in its domain: the signal's power, and the range of the density."""
+    """The bounds on a prior's parameters while self-tuning fits them to each signal.
+
+    Variances are bounded relative to the signal's mean square, ``power``. A sparse prior's density
+    stays between ``least_share`` and ``greatest_density``.
+    """
 
     power: Tensor
     least_share: float
     greatest_density: float
 
     def variance(self, variance: Tensor) -> Tensor:
+        """The variance, clipped to lie above rounding error and below absurd sizes."""
         least = self.power * resolution(self.power.dtype)
         return variance.clamp(least, self.power * MAX_VARIANCE_RATIO)
 
@@ -42,7 +48,7 @@ class Denoiser(nn.Module):
     is_complex: bool = False
     """Whether it gives complex estimates even of real input."""
     recipe: dict[str, Any] | None = None
-    """How it was learned and how well it did, if it was."""
+    """For a learned denoiser, the settings and the scores of its training."""
 
     def forward(self, message: Message) -> Estimate:
         """Return g(r, t), shaped as r, and ``message.groups.mean`` of ∂g/∂r."""
@@ -66,7 +72,11 @@ class Denoiser(nn.Module):
         """Raise ``InputError`` if it cannot denoise signals of this shape."""
 
     def fitted(self, limits: Limits, like: Tensor) -> Any:
-        """A first fit to each signal, whose ``denoise`` also refits it. None if it has none."""
+        """The prior from which self-tuning starts, or None if there are no parameters to fit.
+
+        The result holds parameters for each signal. Its ``denoise(message, limits)`` returns the
+        estimate, and the prior after one step of EM. ``like`` has the dtype of the signals.
+        """
         return None
 
     def moments(self) -> tuple[Tensor, Tensor] | None:
@@ -78,5 +88,5 @@ class Denoiser(nn.Module):
         return variance.new_zeros(0)
 
     def turning_regions(self, variance: Tensor) -> tuple[Tensor, Tensor]:
-        """The centres and variances of the regions of r in which g bends."""
+        """The centres and squared widths of the regions where g bends, for quadrature."""
         return variance.new_zeros(1), variance.reshape(1)

@@ -8,11 +8,18 @@ from torch import Tensor
 
 from unrolled_vamp.core.constants import constant
 
+# It replaces a divergence α that has reached 1. The Onsager step then amplifies by 1/(1 − α) = 20.
+FALLBACK_DIVERGENCE = 0.95
+
 
 class Groups:
-    """The entries that share one variance. Here a whole signal does, over its last ``axes`` axes.
+    """Which entries of a signal share one variance and one divergence.
 
-    Subclass it for blocks or subbands. No statistic is ever shared across a batch.
+    In this base class a whole signal, which lies along the last ``axes`` axes, is one group.
+    Subclasses divide it into blocks or subbands. No statistic is ever shared across a batch.
+
+    >>> Groups(axes=2).mean(torch.tensor([[1.0, 2.0], [3.0, 6.0]]))
+    tensor([[3.]])
     """
 
     @property
@@ -29,11 +36,15 @@ class Groups:
 
 
 class Weighted(Groups):
-    """One group whose mean is weighted: by a 0/1 mask, or by the weights of quadrature nodes."""
+    """One group whose mean is weighted: by a 0/1 mask, or by the weights of quadrature nodes.
 
-    def __init__(self, weights: Tensor) -> None:
-        super().__init__(weights.ndim)
-        self.weights = weights / weights.mean()
+    By default the group spans all axes of ``weights``. With fewer ``axes``, the leading ones are
+    batch axes, so that each signal has weights of its own.
+    """
+
+    def __init__(self, weights: Tensor, axes: int | None = None) -> None:
+        super().__init__(axes or weights.ndim)
+        self.weights = weights / super().mean(weights)
 
     def mean(self, field: Tensor) -> Tensor:
         return super().mean(field * self.weights)
@@ -43,7 +54,7 @@ WHOLE_VECTOR = Groups()
 
 
 class Message(NamedTuple):
-    """The claim that ``value`` is x plus Gaussian noise of the given variance.
+    """A Gaussian message (r, t): ``value`` is r = x + N(0, t), and ``variance`` is t.
 
     ``value`` is (*batch, N). ``variance`` broadcasts against it: (*batch, 1) for one group.
     """
@@ -82,7 +93,9 @@ class Correction(NamedTuple):
 def extrinsic(
     estimate: Estimate | Correction, message: Message, out: Tensor | None = None
 ) -> Message:
-    """The Onsager step: ((x̂ − α r) / (1 − α), t α / (1 − α)), whose error is free of r's.
+    """The extrinsic message ((x̂ − α r) / (1 − α), t α / (1 − α)), also called the Onsager step.
+
+    Its error is uncorrelated with the error of r. ``out`` is a buffer to write its value into.
 
     >>> message = Message(torch.tensor([2.0, 0.0]), torch.tensor([1.0]))
     >>> extrinsic(Estimate(torch.tensor([1.5, 0.0]), torch.tensor([0.5])), message)[:2]
@@ -116,8 +129,8 @@ def resolution(dtype: torch.dtype) -> float:
 class Bounds(NamedTuple):
     """Intervals for a layer's variances and its denoiser's divergence.
 
-    Without them, guards still act where the textbook would leave its domain: a variance below
-    rounding error or beyond all scale, or a divergence outside [0, 1).
+    The defaults act only where the iteration would break down: on a variance that is below rounding
+    error or absurdly large, and on a divergence outside [0, 1).
     """
 
     variance: tuple[float, float] = (0.0, math.inf)
@@ -135,13 +148,14 @@ class Bounds(NamedTuple):
         return low.clamp(*self.variance), high.clamp(*self.variance)
 
     def clip_variance(self, message: Message, power: Tensor) -> Message:
-        """Bound a message's variance. Its value, formed before, stays divergence-free."""
+        """Bound a message's variance. Its value is left alone, so it stays extrinsic."""
         variance = message.variance.clamp(*self.variance_limits(power))
         return Message(message.value, variance, message.groups)
 
     def clip_divergence(self, divergence: Tensor) -> Tensor:
         """Bound a denoiser's divergence."""
         divergence = divergence.clamp(*self.divergence)
-        # Stopping just short of 1 would amplify the message a millionfold, so step well back.
+        # The Onsager step divides by 1 − α. Clipping α just below 1 would amplify the message a
+        # millionfold, so an α that reaches 1 is replaced by a much smaller one.
         edge = constant(1 - max(64 * torch.finfo(divergence.dtype).eps, 1e-8), divergence)
-        return divergence.masked_fill(divergence > edge, 0.95)
+        return divergence.masked_fill(divergence > edge, FALLBACK_DIVERGENCE)

@@ -62,6 +62,16 @@ def to_precision(tensor: Tensor, like: Tensor) -> Tensor:
     return tensor.to(torch.complex64 if tensor.is_complex() else torch.float32)
 
 
+def split_parts(values: Tensor) -> Tensor:
+    """The real part and, of complex values, the imaginary part, along a new first axis."""
+    return torch.stack([values.real, values.imag]) if values.is_complex() else values.unsqueeze(0)
+
+
+def join_parts(parts: Tensor) -> Tensor:
+    """The inverse of :func:`split_parts`."""
+    return torch.complex(*parts) if len(parts) == 2 else parts[0]
+
+
 def abs2(tensor: Tensor) -> Tensor:
     """|z|², with a finite gradient at zero."""
     if tensor.is_complex():

@@ -27,20 +27,19 @@ class FixedArray(nn.Module):
 
     The array is detached, so no gradient reaches the original. Complex values are stored as pairs
     of real ones, because ``module.double()`` skips complex tensors and ``module.to(torch.float32)``
-    drops their imaginary parts.
+    drops their imaginary parts. Unless it is ``persistent``, the array is left out of checkpoints.
     """
 
-    exact: Tensor
-    rounded: Tensor
-
-    def __init__(self, array: Tensor) -> None:
+    def __init__(self, array: Tensor, persistent: bool = True) -> None:
         super().__init__()
         self.is_complex = array.is_complex()
         self.shape = tuple(array.shape)
-        array = to_double(array.detach()).resolve_conj()
+        array = (
+            to_double(array.detach()).resolve_conj().clone(memory_format=torch.contiguous_format)
+        )
         stored = torch.view_as_real(array) if self.is_complex else array
-        self.register_buffer("exact", stored.clone(memory_format=torch.contiguous_format))
-        self.register_buffer("rounded", self.exact.float(), persistent=False)
+        self.exact: Tensor = nn.Buffer(stored, persistent=persistent)
+        self.rounded: Tensor = nn.Buffer(stored.float(), persistent=False)
 
     @property
     def value(self) -> Tensor:

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Self
 
@@ -19,7 +20,7 @@ from unrolled_vamp.core.tensors import abs2, full_precision, is_double
 _PROBE_LENGTH = 16411
 
 
-class ProbedDenoiser(Denoiser):
+class ProbedDenoiser(Denoiser, ABC):
     """A denoiser g with the Monte Carlo divergence α = ⟨p · (g(r + h p) − g(r)) / h⟩.
 
     The probe p is a fixed vector of random signs. The step h is ``step`` times the noise's standard
@@ -29,17 +30,16 @@ class ProbedDenoiser(Denoiser):
     """
 
     tied = True
-    signs: Tensor
 
     def __init__(self, step: float | None = None) -> None:
         super().__init__()
         self.step = None if step is None else check_positive("step", step)
         bits = torch.randint(2, (2, _PROBE_LENGTH), generator=torch.Generator().manual_seed(0))
-        self.register_buffer("signs", (2 * bits - 1).to(torch.int8))
+        self.signs = nn.Buffer((2 * bits - 1).to(torch.int8))
 
+    @abstractmethod
     def denoise(self, message: Message) -> Tensor:
         """g(r, t), shaped as r."""
-        raise NotImplementedError
 
     def probe(self, message: Message) -> Tensor:
         """The probe for one signal of this message: entries of modulus 1, in its dtype."""

@@ -3,6 +3,8 @@
 The learned families follow Borgerding, Schniter and Rangan (2017).
 """
 
+from abc import ABC, abstractmethod
+
 import torch
 from torch import Tensor
 
@@ -17,7 +19,7 @@ from unrolled_vamp.core.values import Tunable
 MAX_KNOTS = 256
 
 
-class Shrinker(Denoiser):
+class Shrinker(Denoiser, ABC):
     """g(r, t) = r f(u) / u, where u = |r| / √t. Subclasses define f in :meth:`profile`.
 
     It keeps the sign or phase of r, and behaves the same at every scale of the signal.
@@ -25,9 +27,9 @@ class Shrinker(Denoiser):
 
     separable = True
 
+    @abstractmethod
     def profile(self, size: Tensor) -> tuple[Tensor, Tensor]:
         """f(u) / u and f′(u), for u > 0."""
-        raise NotImplementedError
 
     def forward(self, message: Message) -> Estimate:
         r = message.value
@@ -107,9 +109,9 @@ class NotchShrinker(Shrinker):
         self.depth = Tunable(check_number("depth", depth), unit=0.3)
         self.gain = Tunable(check_positive("gain", gain))
 
+    @abstractmethod
     def notch(self, position: Tensor) -> tuple[Tensor, Tensor]:
         """B(z) and B′(z) for z >= 0, with B(0) = 1."""
-        raise NotImplementedError
 
     def profile(self, size: Tensor) -> tuple[Tensor, Tensor]:
         position, depth = size / self.width.like(size), self.depth.like(size)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from unrolled_vamp.core.checks import check_number
 from unrolled_vamp.core.chunks import chunks
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.messages import Correction, Groups, Message, extrinsic
+from unrolled_vamp.core.messages import FALLBACK_DIVERGENCE, Correction, Groups, Message, extrinsic
 from unrolled_vamp.core.tensors import (
     TensorLike,
     abs2,
@@ -123,10 +123,10 @@ class Likelihood(nn.Module):
         step, *shares = self.correct(y, message, noise_variance, *fitted)
         step = step.where(y.isfinite(), torch.nan)  # A converter would read NaN as some level.
         divergence, complement = (message.groups.mean(s.expand(step.shape)) for s in shares)
-        # The Onsager step divides by 1 − α, which is not positive if y widens the belief. Then α is
-        # set to 0.95, as a denoiser's is: a value nearer to 1 would amplify the step too much.
+        # The Onsager step divides by 1 − α, which is not positive if y widens the belief.
         usable = complement > torch.finfo(complement.dtype).eps ** 2
-        divergence, complement = divergence.where(usable, 0.95), complement.where(usable, 0.05)
+        divergence = divergence.where(usable, FALLBACK_DIVERGENCE)
+        complement = complement.where(usable, 1 - FALLBACK_DIVERGENCE)
         return extrinsic(Correction(step, divergence, complement), message)
 
 

@@ -1,6 +1,7 @@
 """Converters, whose output tells which interval z + w lies in: signs, quantizers, clipping."""
 
 import math
+from abc import ABC, abstractmethod
 from typing import Self
 
 import torch
@@ -10,7 +11,7 @@ from unrolled_vamp.core.checks import check_count, check_number, check_positive
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Correction, Groups, Message
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import abs2, to_precision
+from unrolled_vamp.core.tensors import abs2, join_parts, split_parts, to_precision
 from unrolled_vamp.likelihoods.base import Likelihood, check_possible, with_input_noise
 from unrolled_vamp.likelihoods.truncation import truncate
 
@@ -18,7 +19,7 @@ from unrolled_vamp.likelihoods.truncation import truncate
 _LEVEL_TOLERANCE = 0.05
 
 
-class IntervalLikelihood(Likelihood):
+class IntervalLikelihood(Likelihood, ABC):
     """A converter. A new one defines :meth:`convert` and :meth:`interval`, both on real values.
 
     On complex data the real and the imaginary part each pass through a converter of their own.
@@ -26,34 +27,26 @@ class IntervalLikelihood(Likelihood):
 
     keeps_parts = True
 
+    @abstractmethod
     def convert(self, values: Tensor) -> Tensor:
         """The converter's output for real inputs."""
-        raise NotImplementedError
 
+    @abstractmethod
     def interval(self, y: Tensor) -> tuple[Tensor, Tensor]:
         """The lowest and highest input that gives each output. They may be infinite or equal."""
-        raise NotImplementedError
 
     def distort(self, noisy: Tensor, generator: torch.Generator | None) -> Tensor:
-        return joined(self.convert(parts_of(noisy)))
+        return join_parts(self.convert(split_parts(noisy)))
 
     def correct(self, y: Tensor, message: Message, noise_variance: Tensor) -> Correction:
         p, v = message.value, message.variance
-        lower, upper = self.interval(parts_of(y))
+        lower, upper = self.interval(split_parts(y))
         deviation = ((v + noise_variance) / len(lower)).sqrt()  # of each real part of z + w
-        mean, variance, reduction = truncate(lower - parts_of(p), upper - parts_of(p), deviation)
-        moments = Correction(joined(deviation * mean), variance.mean(0), reduction.mean(0))
+        mean, variance, reduction = truncate(
+            lower - split_parts(p), upper - split_parts(p), deviation
+        )
+        moments = Correction(join_parts(deviation * mean), variance.mean(0), reduction.mean(0))
         return with_input_noise(moments, v, noise_variance)
-
-
-def parts_of(values: Tensor) -> Tensor:
-    """The real part and any imaginary one, along a new first axis."""
-    return torch.stack([values.real, values.imag]) if values.is_complex() else values.unsqueeze(0)
-
-
-def joined(parts: Tensor) -> Tensor:
-    """The inverse of :func:`parts_of`."""
-    return torch.complex(*parts) if len(parts) == 2 else parts[0]
 
 
 @register
@@ -79,7 +72,7 @@ class Sign(IntervalLikelihood):
         return None
 
     def check(self, y: Tensor) -> Tensor:
-        parts = parts_of(y)
+        parts = split_parts(y)
         # One call uses one coding, ±1 or 0/1, so a 0 among ±1 is an error.
         low = torch.where((parts == -1).any(), -1, 0)
         check_possible(
@@ -88,7 +81,7 @@ class Sign(IntervalLikelihood):
             "one-bit measurements are all ±1 or all 0/1"
             + (", in both parts." if y.is_complex() else ". For the signs of y, pass y > 0."),
         )
-        return joined(self.convert(parts)).where(y.isfinite(), y)
+        return join_parts(self.convert(parts)).where(y.isfinite(), y)
 
 
 @register
@@ -161,7 +154,7 @@ class Quantizer(IntervalLikelihood):
         return lower, ((cell + 1) * self.step).where(cell < self.reach - 1, math.inf)
 
     def check(self, y: Tensor) -> Tensor:
-        parts = parts_of(to_precision(y, y))
+        parts = split_parts(to_precision(y, y))
         top = (self.reach - 0.5) * self.step
         return check_possible(
             y,
@@ -211,7 +204,7 @@ class Clipping(IntervalLikelihood):
         if y.element_size() < 4:  # In half precision the limits are rounded too, so restore them.
             low, high = (float(y.new_tensor(edge)) for edge in (self.low, self.high))
             y = y.float().masked_fill(y == low, self.low).masked_fill(y == high, self.high)
-        parts = parts_of(y)
+        parts = split_parts(y)
         low, high = self.low - self._slack(self.low), self.high + self._slack(self.high)
         expected = f"clipped measurements lie between {self.low:g} and {self.high:g}."
         return check_possible(y, ((parts >= low) & (parts <= high)).all(0), expected)

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from unrolled_vamp.core.messages import Correction, Groups, Message
 from unrolled_vamp.core.registry import register
+from unrolled_vamp.core.tensors import join_parts, split_parts
 from unrolled_vamp.likelihoods.base import by_quadrature, with_input_noise
-from unrolled_vamp.likelihoods.intervals import Sign, joined, parts_of
+from unrolled_vamp.likelihoods.intervals import Sign
 from unrolled_vamp.likelihoods.truncation import FAR_TAIL
 
 _NOISE_VARIANCE = math.pi**2 / 3  # of the logistic distribution
@@ -44,20 +45,20 @@ class Logistic(Sign):
     keeps_units = False
 
     def distort(self, noisy: Tensor, generator: torch.Generator | None) -> Tensor:
-        u = parts_of(noisy)
+        u = split_parts(noisy)
         chance = torch.rand(u.shape, generator=generator, dtype=u.dtype).to(u.device)
-        return joined(self.convert(u.sigmoid() - chance))
+        return join_parts(self.convert(u.sigmoid() - chance))
 
     def power(self, y: Tensor, groups: Groups) -> Tensor:
         """A first guess, since y has no scale: z is taken to be as strong as logistic noise."""
         return groups.mean(torch.full_like(y.real, _NOISE_VARIANCE))
 
     def correct(self, y: Tensor, message: Message, noise_variance: Tensor) -> Correction:
-        signs, total = self.convert(parts_of(y)), message.variance + noise_variance
+        signs, total = self.convert(split_parts(y)), message.variance + noise_variance
         # By symmetry, the outcome −1 at p is the outcome 1 at −p.
-        mean, variance = signs * parts_of(message.value), total / len(signs)
+        mean, variance = signs * split_parts(message.value), total / len(signs)
         step, divergence, complement = by_quadrature(_given_one, mean, variance)
-        moments = Correction(joined(signs * step), divergence.mean(0), complement.mean(0))
+        moments = Correction(join_parts(signs * step), divergence.mean(0), complement.mean(0))
         return with_input_noise(moments, message.variance, noise_variance)
 
 

@@ -10,8 +10,7 @@ from unrolled_vamp.likelihoods.base import Likelihood, check_possible, with_inpu
 from unrolled_vamp.likelihoods.spectral_start import spectral_start
 from unrolled_vamp.operators.base import Problem
 
-# Beyond this concentration k, the asymptotic series of 1 − R is more exact than the Bessel
-# functions.
+# Beyond this concentration k, an asymptotic series gives 1 − R better than Bessel functions do.
 _LARGE = 1e4
 # The least 1 − α, as a share of what y = z + w would give. It was chosen by experiment.
 _MIN_INFORMATION = 0.05

@@ -1,4 +1,4 @@
-"""What a network asks of an operator, and one batch of measurements as its layers see it."""
+"""The interface of a measurement operator, and the problem that a network's layers solve."""
 
 import itertools
 import math
@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from unrolled_vamp.core.errors import InputError, OutsideTheory
-from unrolled_vamp.core.messages import Correction, Groups, Message, Weighted
+from unrolled_vamp.core.messages import Correction, Groups, Weighted, Message
 from unrolled_vamp.core.tensors import TensorLike, abs2, as_tensor, full_precision, to_complex
 from unrolled_vamp.operators.random.ensembles import Spectrum
 
-# Keeps the noise's fit steady where the residual's degrees of freedom are few, or only estimated.
-_INERTIA = 0.05
+# The fit of σ² weighs its previous value as this share of the M measurements. That keeps it steady
+# where the residual has few degrees of freedom, or where their number is only estimated.
+_NOISE_INERTIA = 0.05
 
 
 class Operator(nn.Module):
@@ -21,6 +22,10 @@ class Operator(nn.Module):
 
     ``operator(x)`` and ``operator.adjoint(y)`` take arrays with any leading batch axes. Subclasses
     define :meth:`product`, :meth:`adjoint_product`, :meth:`energy` and :meth:`solve`.
+
+    ``columns`` is N, the number of entries of one signal. ``rows`` is M, the number of its
+    measurements. An operator that masks part of y sets ``rows`` to the number that it keeps, and
+    defines :meth:`measured`.
     """
 
     is_complex: bool = False
@@ -30,9 +35,9 @@ class Operator(nn.Module):
     isotropic: bool = False
     """Whether its right singular vectors act as uniformly random ones, as state evolution needs."""
     is_stand_in: bool = False
-    """Whether it is state evolution's stand-in for a large random matrix, not to be probed."""
+    """Whether it is state evolution's model of a large random matrix. Probing would alter it."""
     broadcasts: bool = False
-    """Whether :meth:`solve` takes one r for a whole batch of y."""
+    """Whether :meth:`solve` accepts a single r for a whole batch of y."""
     batch_shape: tuple[int, ...] = ()
     """The leading axes, if it is a different map for each sample."""
 
@@ -41,30 +46,21 @@ class Operator(nn.Module):
         self.input_shape = input_shape
         self.output_shape = output_shape
         self.groups = Groups(len(input_shape))
-
-    @property
-    def rows(self) -> int:
-        """M, the number of measurements of one signal."""
-        return math.prod(self.output_shape)
+        self.rows, self.columns = math.prod(output_shape), math.prod(input_shape)
 
     @property
     def equations(self) -> int:
-        """M, or 2 M where each complex measurement tells of a real signal twice."""
+        """M, or 2 M if x is real and y is complex, since each part of y is then one equation."""
         return self.rows * (2 if self.real_signals and self.is_complex else 1)
 
     @property
     def rank(self) -> int:
-        """The number of modes that it measures, at most."""
+        """An upper bound on the number of non-zero singular values."""
         return min(self.equations, self.columns)
 
     @property
-    def columns(self) -> int:
-        """N, the number of entries of one signal."""
-        return math.prod(self.input_shape)
-
-    @property
     def has_gradient(self) -> bool:
-        """Whether its entries may be learned."""
+        """Whether its entries require a gradient, and so may change between calls."""
         return False
 
     @property
@@ -86,11 +82,11 @@ class Operator(nn.Module):
         raise NotImplementedError
 
     def prepare(self, y: Tensor) -> Any:
-        """Do the part of :meth:`solve` that all layers share, once per call."""
+        """Do the work on y that the solves of all layers share, such as Uᴴy."""
         return y
 
     def solve(self, message: Message, prepared: Any, noise_variance: Tensor) -> Correction:
-        """The step from r to (AᴴA/σ² + I/t)⁻¹ (Aᴴy/σ² + r/t), with that map's divergence.
+        """The LMMSE step from r to (AᴴA/σ² + I/t)⁻¹ (Aᴴy/σ² + r/t), with its divergence.
 
         ``noise_variance`` is positive and shaped (*batch, 1).
         """
@@ -101,7 +97,7 @@ class Operator(nn.Module):
         return self.solve(message, prepared, noise_variance).step
 
     def observe(self, prepared: Any, y: Tensor) -> Any:
-        """What :meth:`prepare` gives for other measurements, with no more work than that needs."""
+        """``prepare(y)`` for a new y, reusing the parts of ``prepared`` that depend only on A."""
         return self.prepare(y)
 
     def unreachable(self, problem: "Problem") -> Tensor | None:
@@ -115,33 +111,39 @@ class Operator(nn.Module):
         step, _, complement = self.solve(message, problem.prepared, problem.noise_variance)
         misfit = self.sum_measurements(abs2(problem.y - self.product(message.value + step)))
         explained = self.signal_mean(complement) * (self.columns / self.equations)
-        spread = misfit / self.rows + _INERTIA * problem.noise_variance
-        return problem._replace(noise_variance=spread / ((1 - explained).relu() + _INERTIA))
+        spread = misfit / self.rows + _NOISE_INERTIA * problem.noise_variance
+        return problem._replace(noise_variance=spread / ((1 - explained).relu() + _NOISE_INERTIA))
 
     def modes(self, like: Tensor) -> Tensor | None:
-        """The singular values, if :meth:`solve` takes a noise variance for each."""
+        """The singular values, or None if :meth:`solve` cannot take a σ² for each of them."""
         return None
 
     def random_spectrum(self, rows_too: bool = False) -> Spectrum:
-        """Its spectrum, if its right singular vectors (``rows_too``: its left ones) seem random."""
+        """The spectrum for state evolution, or ``OutsideTheory`` if that does not apply.
+
+        The right singular vectors must look uniformly random. With ``rows_too``, so must the left.
+        """
         raise OutsideTheory(
             f"State evolution needs singular values, which a {type(self).__name__} operator does "
             "not give. Pass an ensemble or a Spectrum as the matrix."
         )
 
     def check_unaligned(self, signals: Tensor) -> None:
-        """Raise ``OutsideTheory`` if these signals favour some of its modes beyond chance."""
+        """Raise ``OutsideTheory`` if these signals are aligned with some singular vectors."""
 
     def balanced(self) -> "Operator":
         """The same map, solved with a variance for each entry if its columns differ in length."""
         return self
 
     def measured(self, like: Tensor) -> Tensor | None:
-        """1 at the entries of y that are measurements and 0 at the others, if there are others."""
+        """A mask that is 1 where y holds a measurement, or None if it does everywhere."""
         return None
 
     def as_equations(self, y: Tensor) -> Tensor:
-        """The measurements in y, (*batch, equations). Of real x, each part is one of its own."""
+        """The measured entries of y, shaped (*batch, equations).
+
+        If x is real and y is complex, the real parts come first and then the imaginary ones.
+        """
         rows = y.flatten(-len(self.output_shape))
         if (mask := self.measured(y)) is not None:
             rows = rows.index_select(
@@ -152,17 +154,16 @@ class Operator(nn.Module):
         return torch.cat([to_complex(rows).real, to_complex(rows).imag], -1)
 
     def output_groups(self, like: Tensor) -> Groups:
-        """The entries of A x that share a variance: all that are measured."""
-        mask = self.measured(like)
-        return Groups(len(self.output_shape)) if mask is None else Weighted(mask)
+        """The variance groups of A x: the measured entries of each signal form one."""
+        mask, axes = self.measured(like), len(self.output_shape)
+        return Groups(axes) if mask is None else Weighted(mask, axes)
 
     def error_variance(self, message: Message, problem: "Problem") -> Tensor:
         """The variance of r − x that the residual shows: (‖y − A r‖² − M σ²) / ‖A‖_F²."""
         y = problem.y
         residual = self.sum_measurements(abs2(y - self.product(message.value)))
-        # Near the noise level the difference is mostly chance, and may be negative.
-        excess = torch.maximum(residual - self.rows * problem.noise_variance, 0.05 * residual)
-        return self.per_signal(excess / self.energy(y))
+        noise = self.rows * problem.noise_variance
+        return self.per_signal(variance_from_residual(residual, noise, self.energy(y)))
 
     def forward(self, x: TensorLike) -> Tensor:
         """A x: (*batch, *input_shape) to (*batch, *output_shape)."""
@@ -203,11 +204,20 @@ class Operator(nn.Module):
         return field.flatten(-len(self.input_shape)).mean(-1, keepdim=True)
 
     def sum_measurements(self, field: Tensor) -> Tensor:
-        """Sum (*batch, *output_shape) to (*batch, 1)."""
+        """The sum over each signal's measurements, shaped (*batch, 1)."""
         return field.flatten(-len(self.output_shape)).sum(-1, keepdim=True)
 
     def extra_repr(self) -> str:
         return f"{self.input_shape} -> {self.output_shape}"
+
+
+def variance_from_residual(residual: Tensor, noise: Tensor, gain: Tensor) -> Tensor:
+    """The t for which a residual's energy is ``gain`` · t + ``noise``.
+
+    Near the noise level, the difference of the two energies is mostly chance and may be negative.
+    So at least 5% of the residual is put down to t.
+    """
+    return torch.maximum(residual - noise, 0.05 * residual) / torch.where(gain > 0, gain, 1)
 
 
 def _check_shape(name: str, array: TensorLike, shape: tuple[int, ...], side: str) -> Tensor:
@@ -224,11 +234,11 @@ def _check_shape(name: str, array: TensorLike, shape: tuple[int, ...], side: str
 
 
 class Problem(NamedTuple):
-    """One call's y = A x + w, with what its layers share.
+    """One batch of measurements y = A x + w, with everything that the layers share.
 
-    ``noise_variance`` is (*batch, 1) and never below y's rounding error. ``power`` is each signal's
-    mean square as y suggests it, ‖y‖² / ‖A‖_F²: guards are relative to it. ``side`` is what
-    else is known of each signal, for the denoiser.
+    ``prepared`` is ``operator.prepare(y)``. ``noise_variance`` is (*batch, 1), and never below the
+    rounding error of y. ``power`` = ‖y‖² / ‖A‖_F² estimates each signal's mean square, and the
+    bounds on variances are relative to it. ``side`` is side information for the denoiser.
     """
 
     operator: Operator
@@ -238,7 +248,7 @@ class Problem(NamedTuple):
     power: Tensor
     side: Any = None
     guards: tuple[Tensor, Tensor] | None = None
-    """The default bounds on a variance at this ``power``, if they have been worked out."""
+    """A cache of the default bounds on a variance at this ``power``."""
     noise_is_known: bool = True
     """If so, nothing changes ``noise_variance``. If not, it is a floor under the estimated σ²."""
 

@@ -1,15 +1,14 @@
 """Ridge regression by conjugate gradients, for each signal of a batch on its own."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
+from unrolled_vamp.core.entries import Map
 from unrolled_vamp.core.tensors import abs2, is_concrete
 
-Map = Callable[[Tensor], Tensor]
-
-_LEAST_STEPS = 3  # The first steps mend the strongest modes, and may be short long before the end.
+# The first steps correct only the strongest modes, and can be short although the solution is still
+# far away. So a short step does not end a solve before this many.
+_LEAST_STEPS = 3
 
 
 def ridge_regression(
@@ -23,12 +22,20 @@ def ridge_regression(
     accuracy: float = 0.0,
     precondition: Map | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The z that minimizes ‖target − B z‖² + ridge ‖z‖², by CGLS, and whether it fell short.
+    """The z that minimizes ‖target − B z‖² + ridge ‖z‖², by CGLS, and a flag for each signal.
 
-    ``ridge`` is (*batch, 1). The start is the best multiple of ``guess``. ``precondition`` is a
-    positive definite map near to a multiple of (BᴴB + ridge)⁻¹. Each signal stops on its own, once
-    its gradient has fallen by ``tolerance``, or a step has lowered the cost by less than
-    ``accuracy``² · ridge ‖z‖². Such a step is that share of z's posterior deviation.
+    Each signal stops on its own, by ``tolerance`` or by ``accuracy``. Its flag is True if the
+    ``iterations`` ran out while it was still far from the minimum.
+
+    Args:
+        product: z ↦ B z.
+        adjoint: its adjoint.
+        ridge: the weight of the penalty, shaped (*batch, 1).
+        tolerance: stop once the gradient has fallen by this factor.
+        guess: start from the best multiple of this.
+        accuracy: stop once a step lowers the cost by less than ``accuracy``² · ridge ‖z‖². Such a
+            step is about that share of z's posterior standard deviation.
+        precondition: a positive definite map near to a multiple of (BᴴB + ridge)⁻¹.
     """
     batch = ridge.shape[:-1]
 
@@ -45,13 +52,14 @@ def ridge_regression(
         return total((left.conj() * right).real)
 
     def advance(z: Tensor, residual: Tensor, along: Tensor, slope: Tensor) -> tuple[Tensor, ...]:
+        """An exact line search. Returns the new z, its residual, and how far the cost fell."""
         image = product(along)
         curvature = total(abs2(image)) + ridge * total(abs2(along))
         length = quotient(slope, curvature, curvature > 0)
         return z + times(length, along), residual - times(length, image), length * slope
 
     def descent(gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The direction that a gradient asks for, the slope along it, and the gradient's size."""
+        """The preconditioned gradient, the slope along it, and the gradient's squared norm."""
         size = total(abs2(gradient))
         if precondition is None:
             return gradient, size, size

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.checks import check_count, check_positive
+from unrolled_vamp.core.entries import Map
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Correction, Groups, Message
 from unrolled_vamp.core.tensors import abs2, is_concrete, real_dtype, seeded
 from unrolled_vamp.operators.base import Operator, Problem
-from unrolled_vamp.operators.conjugate_gradients import Map, ridge_regression
+from unrolled_vamp.operators.conjugate_gradients import ridge_regression
 
 # Small signals and groups get several probes, so that the divergence is good to a few percent.
 _PROBED_ENTRIES, _MOST_PROBES, _TYPICAL_GROUP = 8192, 16, 1024

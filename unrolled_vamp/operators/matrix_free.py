@@ -16,6 +16,7 @@ from unrolled_vamp.core.tensors import (
     TensorLike,
     full_precision,
     seeded,
+    split_parts,
     to_complex,
     to_precision,
 )
@@ -25,17 +26,18 @@ from unrolled_vamp.operators.iterative import IterativeOperator
 
 
 class MatrixFree(IterativeOperator):
-    """A given by ``forward``, from (B, *shape) to (B, ...), and its ``adjoint``.
+    """y = ``forward``(x), for a linear function from a batch (B, *shape) to a batch (B, ...).
 
-    Without an ``adjoint``, autograd finds it, at about twice the cost. Both are checked against
-    each other at once. Gradients pass through them, and reach their parameters if they are modules.
-    A function cannot be saved, so give this operator to each call of a network that will be.
+    If no ``adjoint`` is given, autograd finds it, at about twice the cost. The constructor checks
+    that the two functions are adjoint. Gradients pass through them, and reach their parameters if
+    they are modules. A function cannot be saved. To save a network, build it without an operator
+    and pass this one to each call.
 
     Args:
         support: a mask of the entries of x that may be other than 0.
-        dtype: what the functions take, if they take only one precision. Without an ``adjoint``, a
-            real one also says that x is real though y is complex.
-        device: where they run.
+        dtype: the dtype that the functions need, if they work in only one precision. Without an
+            ``adjoint``, a real dtype also declares that x is real even if y is complex.
+        device: where the functions run.
         groups: the entries that share a variance, such as ``WaveletBasis.subbands``.
         iterations: the most steps of a solve.
         tolerance: how far a solve's gradient must fall; by default, as far as the layer needs.
@@ -81,7 +83,7 @@ class MatrixFree(IterativeOperator):
     def wrap(cls, operator: Any, shape: Shape | None = None, **options: Any) -> Self:
         """The matrix-free form of a SciPy or PyLops ``LinearOperator``, or of one of ours.
 
-        ``shape`` is the signal's, where the operator knows only its length.
+        ``shape`` is the shape of x, for an operator that knows only its length.
         """
         if isinstance(operator, Operator):
             options.setdefault("groups", operator.groups)
@@ -124,9 +126,9 @@ class MatrixFree(IterativeOperator):
         shape: tuple[int, ...],
         result_shape: tuple[int, ...],
     ) -> Tensor:
+        """Call a user's function with one batch axis, in the dtype that it needs."""
         if values.is_complex() and not takes_complex:
-            parts = torch.stack([values.real, values.imag])
-            real, imaginary = self._call(function, parts, False, shape, result_shape)
+            real, imaginary = self._call(function, split_parts(values), False, shape, result_shape)
             return real + 1j * imaginary
         given = (
             values if self.dtype is None else to_precision(values, torch.empty(0, dtype=self.dtype))

@@ -6,20 +6,21 @@ from torch import Tensor
 
 from unrolled_vamp.core.checks import check_count
 from unrolled_vamp.core.errors import InputError, OutsideTheory
-from unrolled_vamp.core.messages import Correction, Message
+from unrolled_vamp.core.messages import Correction, Groups, Message
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.convert import as_operator
 from unrolled_vamp.operators.matrices.balanced import Balanced
-from unrolled_vamp.operators.random.ensembles import Spectrum
+from unrolled_vamp.operators.wrapper import Wrapper
 
 
 @register
-class MultipleVectors(Operator):
+class MultipleVectors(Wrapper):
     """Multiple measurement vectors: a signal is (L, N), and ``operator`` maps each of its L rows.
 
-    The rows share the factorization and one variance. Use it with :class:`JointlySparse`.
+    y is (*batch, L, M). The rows share the factorization and one variance.
+    Use it with :class:`JointlySparse`.
 
     >>> MultipleVectors([[1.0, 1.0]], vectors=3)([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]]).shape
     torch.Size([3, 1])
@@ -31,13 +32,18 @@ class MultipleVectors(Operator):
             raise InputError(
                 f"MultipleVectors takes a matrix, not an operator on {inner.input_shape}."
             )
-        vectors = check_count("vectors", vectors)
-        super().__init__((vectors, inner.columns), (vectors, inner.rows))
-        self.operator, self.vectors = inner, vectors
-        self.is_complex, self.batch_shape = inner.is_complex, inner.batch_shape
-        self.real_signals = inner.real_signals
+        super().__init__(inner)
+        self.vectors, self.groups = check_count("vectors", vectors), Groups(2)
+        self.input_shape = (self.vectors, *inner.input_shape)
+        self.output_shape = (self.vectors, *inner.output_shape)
+        self.rows, self.columns = self.vectors * inner.rows, self.vectors * inner.columns
 
-    # The rows go in front of the batch axes, where a matrix for each sample broadcasts over them.
+    def measured(self, like: Tensor) -> Tensor | None:
+        mask = self.operator.measured(like)
+        return None if mask is None else mask.expand(self.output_shape)
+
+    # The axis of the L vectors is moved in front of the batch axes, so that a matrix for each
+    # sample broadcasts over it.
     def product(self, x: Tensor) -> Tensor:
         x = x.expand(self.batch_shape + self.input_shape) if x.ndim == 2 else x
         return self.operator.product(x.movedim(-2, 0)).movedim(0, -2)
@@ -60,9 +66,6 @@ class MultipleVectors(Operator):
             return self
         scales = inner.scales.value.unsqueeze(-2)
         return Balanced(MultipleVectors(inner.operator, self.vectors), scales)
-
-    def random_spectrum(self, rows_too: bool = False) -> Spectrum:
-        return self.operator.random_spectrum(rows_too)
 
     def check_unaligned(self, signals: Tensor) -> None:
         rows = signals / signals.norm(dim=-1, keepdim=True).clamp_min(1e-30)

@@ -1,5 +1,6 @@
 """Operators with a known singular value decomposition, for which the LMMSE solve is exact."""
 
+from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 import torch
@@ -19,16 +20,16 @@ def wiener_filter(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gains d = s t / (s² t + σ²), the divergence α and 1 − α = Σ d s / N.
 
-    The R modes lie along the last axis. The other N − R have s = 0.
+    A mode is a pair of singular vectors. The R modes given lie along the last axis, and the other
+    N − R have s = 0.
     """
     s, ratio = singular_values, noise_variance / variance
     spread, unseen, divergence = torch.addcmul(ratio, s, s), columns - s.shape[-1], None
     if 4 * unseen < columns:  # α may then be small enough to be lost in a subtraction.
         divergence = (unseen + (ratio / spread).sum(-1, True)) / columns
     gains = torch.div(s, spread, out=reusable_buffer(spread))
-    if (
-        s.ndim == 1 and not torch.compiler.is_compiling()
-    ):  # A compiler can fuse a sum, but not this.
+    # A matrix-vector product is faster in eager mode, but a compiler can fuse only the sum.
+    if s.ndim == 1 and not torch.compiler.is_compiling():
         seen = matmul(gains, s).unsqueeze(-1)
     else:
         seen = (gains * s).sum(-1, True)
@@ -42,7 +43,7 @@ class Residual(NamedTuple):
     value: Tensor
 
 
-class SpectralOperator(Operator):
+class SpectralOperator(Operator, ABC):
     """A = U diag(s) Vᴴ, given by R singular values and the actions of U and V.
 
     Subclasses define :meth:`analyze`, :meth:`synthesize`, and, unless U = I, :meth:`rotate` and
@@ -59,13 +60,13 @@ class SpectralOperator(Operator):
     def rank(self) -> int:
         return min(self.singular_values.shape[0], self.equations)
 
+    @abstractmethod
     def analyze(self, x: Tensor) -> Tensor:
         """Vᴴ x."""
-        raise NotImplementedError
 
+    @abstractmethod
     def synthesize(self, coefficients: Tensor) -> Tensor:
         """V c."""
-        raise NotImplementedError
 
     def rotate(self, y: Tensor) -> Tensor:
         """Uᴴ y."""
@@ -114,7 +115,10 @@ class SpectralOperator(Operator):
         return rest * (self.equations / self.rows)
 
     def fit_noise(self, message: Message, problem: Problem, unreachable: Tensor | None) -> Problem:
-        """The EM step for σ², in closed form: σ²/(s² t + σ²) of a mode's residual remains."""
+        """The EM step for σ², in closed form.
+
+        The LMMSE solve leaves the share σ²/(s² t + σ²) of each mode's residual unexplained.
+        """
         noise, t = problem.noise_variance, message.variance.flatten(-len(self.input_shape))
         s = self.singular_values.like(noise)
         residual = self.residual(message.value, problem.prepared, s)

@@ -1,7 +1,7 @@
 """A prior: a mixture of Gaussians and atoms, from which each entry is drawn independently."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,18 +11,11 @@ from unrolled_vamp.core.denoiser import Denoiser, Limits
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Estimate, Message, Posterior
 from unrolled_vamp.core.tensors import TensorLike, abs2, seeded, to_double, to_precision
-from unrolled_vamp.priors.fitted import FittedMixture, FittedSparse
+from unrolled_vamp.priors.fitted import Components as Components
+from unrolled_vamp.priors.fitted import FittedSparse
 
 
-class Components(NamedTuple):
-    """A mixture's K components, each field shaped (K,). An atom has variance 0."""
-
-    weights: Tensor
-    means: Tensor
-    variances: Tensor
-
-
-class Prior(Denoiser):
+class Prior(Denoiser, ABC):
     """p(x) = Σ wₖ N(x; μₖ, vₖ). As a denoiser it is the posterior mean, with ∂g/∂r = Var[x|r] / t.
 
     On complex data each component is circular, with E|x − μₖ|² = vₖ. A new prior defines
@@ -31,9 +24,9 @@ class Prior(Denoiser):
 
     separable = is_posterior_mean = True
 
+    @abstractmethod
     def components(self) -> Components:
         """The current components, in double precision."""
-        raise NotImplementedError
 
     def moments(self) -> tuple[Tensor, Tensor]:
         """E[x] and Var[x]."""
@@ -46,7 +39,7 @@ class Prior(Denoiser):
         mean, variance = self.moments()
         return abs2(mean) + variance
 
-    def fitted(self, limits: Limits, like: Tensor) -> FittedMixture | FittedSparse:
+    def fitted(self, limits: Limits, like: Tensor) -> Components | FittedSparse:
         """The starting point for self-tuning: this prior, scaled to each signal's power.
 
         A prior with an atom away from 0, such as a constellation, fixes the signal's units and is
@@ -57,7 +50,7 @@ class Prior(Denoiser):
         has_units = ((variances == 0) & (means != 0)).any()
         scale = torch.where(has_units, 1.0, power / self.power().to(power)).unsqueeze(-1)
         means = (means * scale.sqrt()).to(like.dtype)
-        return FittedMixture(weights.expand(means.shape), means, variances * scale)
+        return Components(weights.expand(means.shape), means, variances * scale)
 
     def turning_regions(self, variance: Tensor) -> tuple[Tensor, Tensor]:
         _, means, variances = self.components()
@@ -82,18 +75,17 @@ class Prior(Denoiser):
     def transform(self, uniform: Tensor, normal: Tensor) -> Tensor:
         """Turn uniform and standard normal random numbers into draws from the prior.
 
-        The ``uniform`` numbers pick each entry's component, and the ``normal`` ones its value
-        there.
+        The ``uniform`` numbers pick each entry's component, and the ``normal`` ones its value.
         """
         weights, means, variances = (to_precision(f.cpu(), normal) for f in self.components())
         chosen = torch.bucketize(uniform, weights.cumsum(0)[:-1], right=True)
         return torch.addcmul(means.take(chosen), variances.sqrt().take(chosen), normal)
 
-    def _mixture_for(self, message: Message) -> FittedMixture:
+    def _mixture_for(self, message: Message) -> Components:
         """The components in the message's precision, shaped to broadcast against it."""
         shape = (1,) * max(message.value.ndim, message.variance.ndim)
         fields = (to_precision(field, message.value) for field in self.components())
-        return FittedMixture(*(field.reshape(*shape, -1) for field in fields))
+        return Components(*(field.reshape(*shape, -1) for field in fields))
 
     def responsibilities(self, message: Message) -> Tensor:
         """P(component k | r), shaped (*r.shape, K)."""

@@ -60,9 +60,11 @@ class FittedSparse(NamedTuple):
         return Estimate(value, divergence), refit
 
 
-class FittedMixture(NamedTuple):
-    """Σ wₖ N(x; μₖ, vₖ). Each field is shaped as a message's variance, plus a last axis for k.
+class Components(NamedTuple):
+    """The parameters of the mixture Σ wₖ N(x; μₖ, vₖ), with k along each field's last axis.
 
+    :meth:`Prior.components` gives fields of shape (K,). The methods need further axes in front of
+    that one, shaped as a message's variance, so that each signal can have a mixture of its own.
     A component of variance 0 is an atom, of which EM changes only the weight.
     """
 

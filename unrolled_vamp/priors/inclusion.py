@@ -31,9 +31,10 @@ def inclusion(
 ) -> tuple[Tensor, ...]:
     """The inclusion probability π and the gain k.
 
-    ``log_odds`` = logit ρ and ``variance`` = v broadcast as the message's variance does. With
-    ``joint``, a signal is (L, N) and each of its columns is zero as a whole, so π is (*batch, 1,
-    N).
+    ``log_odds`` = logit ρ and ``variance`` = v broadcast as the message's variance does.
+
+    With ``joint``, a signal is (L, N) and each of its columns is zero as a whole. Then π has the
+    shape (*batch, 1, N).
     """
     if not joint:
         return inclusion_terms(message, log_odds, variance)[:2]

@@ -12,23 +12,24 @@ from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.tensors import TensorLike, abs2
 from unrolled_vamp.core.values import FixedArray
 from unrolled_vamp.operators.base import Operator, Problem
-from unrolled_vamp.operators.random.ensembles import Spectrum
+from unrolled_vamp.operators.wrapper import Wrapper
 
 
 def column_scales(matrix: Tensor) -> Tensor:
-    """The columns' lengths over their RMS, shaped (..., N). A zero column gets 1."""
+    """Each column's length over the RMS of all lengths, shaped (..., N). A zero column gets 1."""
     squares = abs2(matrix.detach()).sum(-2)
     scales = (squares / squares.mean(-1, keepdim=True)).sqrt()
     return torch.where(scales > 1e-8, scales, 1.0)
 
 
 @register
-class Balanced(Operator):
-    """A = B diag(d), on which VAMP runs as it would on B: entry n of a message has variance t/dₙ².
+class Balanced(Wrapper):
+    """A = B diag(d), where B is ``operator`` and d holds the ``scales`` of the columns.
 
-    One variance for all entries fails where some are measured much more strongly than others.
-    The denoiser must take a variance for each entry, as every scalar prior does. ``VAMP`` makes
-    one by itself where that is needed.
+    One variance for all entries fails if some are measured much more strongly than others. Here
+    entry n of a message has the variance t/dₙ², so VAMP runs as it would on B. The denoiser must
+    take a variance for each entry, as every scalar prior does. ``VAMP`` balances a matrix by itself
+    where that is needed.
 
     >>> from unrolled_vamp import Dense
     >>> operator = Balanced.of(Dense([[1.0, 0.0], [0.0, 7.0]]))
@@ -45,18 +46,8 @@ class Balanced(Operator):
             or not (scales > 0).all()
         ):
             raise InputError("Balanced takes a Dense operator and a scale above 0 for each column.")
-        super().__init__(operator.input_shape, operator.output_shape)
-        self.operator, self.scales, self.groups = operator, FixedArray(scales), operator.groups
-        self.is_complex, self.real_signals = operator.is_complex, operator.real_signals
-        self.batch_shape = operator.batch_shape
-
-    @property
-    def rows(self) -> int:
-        return self.operator.rows
-
-    @property
-    def columns(self) -> int:
-        return self.operator.columns
+        super().__init__(operator)
+        self.scales, self.groups = FixedArray(scales), operator.groups
 
     @property
     def rank(self) -> int:
@@ -67,7 +58,7 @@ class Balanced(Operator):
 
     @classmethod
     def of(cls, operator: Any) -> Self:
-        """The same map as a :class:`Dense` operator, with B's columns all of one length."""
+        """The balanced form of a :class:`Dense` operator, in which B's columns have one length."""
         matrix = operator.matrix()
         scales = column_scales(matrix)
         return cls(type(operator)(matrix / scales), scales)
@@ -82,25 +73,14 @@ class Balanced(Operator):
     def adjoint_product(self, y: Tensor) -> Tensor:
         return self.scales.like(y) * self.operator.adjoint_product(y)
 
-    def energy(self, like: Tensor) -> Tensor:
-        return self.operator.energy(like)
-
-    def prepare(self, y: Tensor) -> Any:
-        return self.operator.prepare(y)
-
-    def observe(self, prepared: Any, y: Tensor) -> Any:
-        return self.operator.observe(prepared, y)
-
     def modes(self, like: Tensor) -> Tensor | None:
         return self.operator.modes(like)
-
-    def random_spectrum(self, rows_too: bool = False) -> Spectrum:
-        return self.operator.random_spectrum(rows_too)
 
     def check_unaligned(self, signals: Tensor) -> None:
         self.operator.check_unaligned(self.scales.like(signals) * signals)
 
     def _scaled(self, message: Message) -> Message:
+        """The message about d · x, which is the signal that B measures."""
         scales = self.scales.like(message.variance)
         variance = self.per_signal(self.signal_mean(message.variance * scales.square()))
         return Message(scales * message.value, variance, self.groups)
@@ -108,7 +88,8 @@ class Balanced(Operator):
     def solve(self, message: Message, prepared: Any, noise_variance: Tensor) -> Correction:
         scales, scaled = self.scales.like(noise_variance), self._scaled(message)
         step, divergence, complement = self.operator.solve(scaled, prepared, noise_variance)
-        # The last factor is 1 but for the first message, whose variance it brings into the form.
+        # This factor is 1 if the variances have the form t/dₙ². The first message's do not, and
+        # the factor gives that form to the extrinsic message which follows.
         divergence = divergence * (scaled.variance / scales.square() / message.variance)
         return Correction(step / scales, divergence, complement)
 

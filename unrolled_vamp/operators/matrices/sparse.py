@@ -25,14 +25,14 @@ _VALUES = "The matrix's list of values"
 
 @register
 class Sparse(IterativeOperator):
-    """A SciPy or torch sparse M×N matrix. ``shape`` is the signal's, flattened row by row.
+    """y = A x for a SciPy or torch sparse M×N matrix, solved by conjugate gradients.
+
+    x is (*batch, *shape), and is flattened row by row. By default ``shape`` is (N,). y is
+    (*batch, M). :class:`IterativeOperator` describes ``iterations`` and ``tolerance``.
 
     >>> Sparse(torch.eye(4).to_sparse(), shape=(2, 2))(torch.tensor([[1.0, 2.0], [3.0, 4.0]]))
     tensor([1., 2., 3., 4.])
     """
-
-    places: Tensor
-    transposed_places: Tensor
 
     def __init__(
         self,
@@ -57,8 +57,8 @@ class Sparse(IterativeOperator):
         transposed = matrix.t().coalesce()
         self.values = FixedArray(values)
         self.transposed_values = FixedArray(transposed.values().conj())
-        self.register_buffer("places", matrix.indices().clone())
-        self.register_buffer("transposed_places", transposed.indices().clone())
+        self.places = nn.Buffer(matrix.indices().clone())
+        self.transposed_places = nn.Buffer(transposed.indices().clone())
         self.pattern, self.transposed_pattern = _pattern(matrix), _pattern(transposed)
         self.is_complex = self.values.is_complex
         self.to(matrix.device)
@@ -83,6 +83,7 @@ class Sparse(IterativeOperator):
         return sparse_product(y, *self._entries(y)[::-1]).unflatten(-1, self.shape)
 
     def _entries(self, like: Tensor) -> list[Entries]:
+        """A and Aᴴ in the precision of ``like``."""
         return [
             (self.pattern, self.values.like(like)),
             (self.transposed_pattern, self.transposed_values.like(like)),
@@ -95,23 +96,20 @@ def _checked(places: Tensor, values: Any, size: tuple[int, ...]) -> Tensor:
 
 
 class Pattern(nn.Module):
-    """The places of a sparse matrix: row i has the columns ``indices[starts[i]:starts[i + 1]]``."""
-
-    starts: Tensor
-    indices: Tensor
+    """The CSR indices of a matrix: row i has the columns ``indices[starts[i]:starts[i + 1]]``."""
 
     def __init__(self, starts: Tensor, indices: Tensor) -> None:
         super().__init__()
-        self.register_buffer("starts", starts.int(), persistent=False)
-        self.register_buffer("indices", indices.int(), persistent=False)
+        self.starts = nn.Buffer(starts.int(), persistent=False)
+        self.indices = nn.Buffer(indices.int(), persistent=False)
 
     def multiply(self, values: Tensor, columns: Tensor) -> Tensor:
         """The matrix with these real values, times real or complex columns."""
-        if columns.is_complex():  # Several times faster than torch's complex product.
+        if columns.is_complex():  # Real pairs are several times faster than a complex product.
             parts = self.multiply(values, torch.view_as_real(columns.resolve_conj()).flatten(1))
             return torch.view_as_complex(parts.unflatten(1, (-1, 2)).contiguous())
         size = (len(self.starts) - 1, len(columns))
-        if not is_concrete(columns):  # Compile, export and vmap take no CSR tensor.
+        if not is_concrete(columns):  # Compile, export and vmap do not support CSR tensors.
             entries = torch.arange(len(values), device=values.device)
             rows = torch.searchsorted(self.starts, entries, right=True) - 1
             terms = values[:, None] * columns[self.indices]
@@ -124,14 +122,16 @@ class Pattern(nn.Module):
             return matrix @ columns
 
 
-def sparse_product(x: Tensor, there: Entries, back: Entries) -> Tensor:
-    """A sparse matrix times the last axis of x. ``back`` is its adjoint, for the gradient."""
+def sparse_product(x: Tensor, matrix: Entries, adjoint: Entries) -> Tensor:
+    """A sparse ``matrix`` times the last axis of x. Its ``adjoint`` gives the gradient."""
     if x.requires_grad and is_concrete(x):
         # Torch's own gradient would transpose the matrix at each call.
         return LinearMap.apply(
-            x, lambda x: sparse_product(x, there, back), lambda y: sparse_product(y, back, there)
+            x,
+            lambda x: sparse_product(x, matrix, adjoint),
+            lambda y: sparse_product(y, adjoint, matrix),
         )
-    (pattern, values), columns = there, x.reshape(-1, x.shape[-1]).T.contiguous()
+    (pattern, values), columns = matrix, x.reshape(-1, x.shape[-1]).T.contiguous()
     result = pattern.multiply(values.real, columns)
     if values.is_complex():
         result = result + 1j * pattern.multiply(values.imag, columns)
@@ -139,6 +139,7 @@ def sparse_product(x: Tensor, there: Entries, back: Entries) -> Tensor:
 
 
 def _pattern(matrix: Tensor) -> Pattern:
+    """The CSR indices of a coalesced COO matrix."""
     rows, columns = matrix.indices()
     bounds = torch.arange(len(matrix) + 1, device=rows.device)
     return Pattern(torch.searchsorted(rows, bounds), columns)

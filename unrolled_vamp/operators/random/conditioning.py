@@ -6,6 +6,7 @@ its conditional distribution and then remembered too.
 """
 
 import math
+from abc import ABC, abstractmethod
 from functools import partial
 from typing import Any
 
@@ -63,7 +64,7 @@ class VectorList:
         return coordinates, length.where(new, 0), (rest / length).where(new, 0)
 
 
-class LazyMatrix(Operator):
+class LazyMatrix(Operator, ABC):
     """``matrices`` independent random matrices, applied along the last two axes (matrices, n).
 
     ``known[False]`` holds the directions on which A is known and their images, and ``known[True]``
@@ -90,9 +91,9 @@ class LazyMatrix(Operator):
             True: (self._new_list(self.rows), self._new_list(self.columns)),
         }
 
+    @abstractmethod
     def draw_image(self, direction: Tensor, adjoint: bool) -> Tensor:
         """The image of a unit vector that is orthogonal to the known directions."""
-        raise NotImplementedError
 
     def adjoint_product(self, y: Tensor) -> Tensor:
         return self.product(y, adjoint=True)

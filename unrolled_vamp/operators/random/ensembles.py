@@ -1,6 +1,7 @@
 """Random matrices: seeded draws, and the spectrum that state evolution needs."""
 
 import math
+from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 import torch
@@ -38,7 +39,7 @@ class Spectrum(NamedTuple):
         return cls(torch.cat([values, null * 0]), torch.cat([weights, null]), ratio)
 
 
-class Ensemble:
+class Ensemble(ABC):
     """A distribution of M×N matrices. A network given one draws its matrix with ``seed``."""
 
     def __init__(self, rows: int, columns: int, *, seed: int = 0, is_complex: bool = False) -> None:
@@ -47,12 +48,13 @@ class Ensemble:
         self.seed = check_count("seed", seed, low=0, high=2**63 - 1)
         self.is_complex = bool(is_complex)
 
+    @abstractmethod
     def spectrum(self) -> Spectrum:
         """The distribution of the singular values, in the limit of large matrices."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _draw(self, generator: torch.Generator | None) -> Tensor:
-        raise NotImplementedError
+        """One (M, N) matrix."""
 
     def sample(self, seed: int | torch.Generator | None = None) -> Tensor:
         """One (M, N) matrix in double precision, from this seed or else the ensemble's own."""

@@ -14,7 +14,6 @@ from unrolled_vamp.core.tensors import real_dtype
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.convert import as_operator
 from unrolled_vamp.operators.groups import Subbands
-from unrolled_vamp.operators.random.ensembles import Spectrum
 from unrolled_vamp.operators.transforms.fast import (
     dct,
     inverse_dct,
@@ -22,6 +21,7 @@ from unrolled_vamp.operators.transforms.fast import (
     wavelet_merge,
     wavelet_split,
 )
+from unrolled_vamp.operators.wrapper import Wrapper
 
 
 class Basis(Operator):
@@ -93,7 +93,7 @@ class WaveletBasis(Basis):
 
 
 @register
-class InBasis(Operator):
+class InBasis(Wrapper):
     """y = A Ψ c: the unknowns are a signal's coefficients c in an orthonormal basis Ψ.
 
     The solve is that of A, and is exact if A's is. ``basis(c)`` turns an estimate into the signal.
@@ -110,32 +110,14 @@ class InBasis(Operator):
                 f"basis must be a DCTBasis or a WaveletBasis of the operator's signal shape, "
                 f"{operator.input_shape}, not {basis!r}."
             )
-        super().__init__(operator.input_shape, operator.output_shape)
-        self.operator, self.basis = operator, basis
-        self.is_complex, self.real_signals = operator.is_complex, operator.real_signals
-        self.batch_shape = operator.batch_shape
-
-    @property
-    def rows(self) -> int:
-        return self.operator.rows
-
-    def measured(self, like: Tensor) -> Tensor | None:
-        return self.operator.measured(like)
-
-    def random_spectrum(self, rows_too: bool = False) -> Spectrum:
-        return self.operator.random_spectrum(rows_too)
+        super().__init__(operator)
+        self.basis = basis
 
     def product(self, x: Tensor) -> Tensor:
         return self.operator.product(self.basis.product(x))
 
     def adjoint_product(self, y: Tensor) -> Tensor:
         return self.basis.adjoint_product(self.operator.adjoint_product(y))
-
-    def energy(self, like: Tensor) -> Tensor:
-        return self.operator.energy(like)
-
-    def prepare(self, y: Tensor) -> Any:
-        return self.operator.prepare(y)
 
     def solve(self, message: Message, prepared: Any, noise_variance: Tensor) -> Correction:
         signal = Message(self.basis.product(message.value), message.variance, self.operator.groups)

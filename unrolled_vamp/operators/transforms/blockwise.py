@@ -12,7 +12,7 @@ from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.shapes import Shape, check_shape
 from unrolled_vamp.core.tensors import TensorLike, abs2, matmul, to_double
 from unrolled_vamp.core.values import FixedArray
-from unrolled_vamp.operators.base import Operator, Problem
+from unrolled_vamp.operators.base import Operator, Problem, variance_from_residual
 from unrolled_vamp.operators.groups import Blocks
 from unrolled_vamp.operators.matrices.dense import Dense
 from unrolled_vamp.operators.spectral import wiener_filter
@@ -24,8 +24,6 @@ class _SameShapeBlocks(nn.Module):
     ``inside`` marks those columns, and ``members`` holds the indices of the blocks.
     """
 
-    members: Tensor
-
     def __init__(self, matrix: Tensor, inside: Tensor, members: Tensor) -> None:
         super().__init__()
         self.columns = int(inside.sum())
@@ -33,7 +31,7 @@ class _SameShapeBlocks(nn.Module):
         self.is_unmeasured = not seen.any()
         # Dense refuses a zero matrix, so Φ stands in for one, and forward zeroes its gains.
         self.factors = Dense(matrix if self.is_unmeasured else seen)
-        self.register_buffer("members", members, persistent=False)
+        self.members = nn.Buffer(members, persistent=False)
 
     def forward(self, residual: Tensor, variance: Tensor, noise: Tensor) -> Correction:
         residual, variance = (part.index_select(-2, self.members) for part in (residual, variance))
@@ -56,7 +54,6 @@ class Blockwise(Operator):
     """
 
     groups: Blocks
-    order: Tensor
 
     def __init__(self, matrix: TensorLike, block: Shape, shape: Shape) -> None:
         values, shape = to_double(check_fixed_matrix(matrix)), check_shape("shape", shape)
@@ -79,7 +76,7 @@ class Blockwise(Operator):
             remaining = remaining[~alike]
         self.kinds = nn.ModuleList(kinds)
         order = torch.cat([kind.members for kind in kinds]).argsort()
-        self.register_buffer("order", order, persistent=False)
+        self.order = nn.Buffer(order, persistent=False)
         self.block_energies = FixedArray((abs2(values).sum(0) * inside).sum(-1, keepdim=True))
 
     def product(self, x: Tensor) -> Tensor:
@@ -95,10 +92,9 @@ class Blockwise(Operator):
         y = problem.y
         residual = abs2(y - self.product(message.value)).sum(-1, keepdim=True)
         noise = y.shape[-1] * problem.noise_variance.unsqueeze(-1)
-        # Near the noise level the difference is mostly chance, and may be negative.
-        excess = torch.maximum(residual - noise, 0.05 * residual)
-        energies = self.block_energies.like(y)
-        return self.groups.spread(excess / torch.where(energies > 0, energies, 1))
+        return self.groups.spread(
+            variance_from_residual(residual, noise, self.block_energies.like(y))
+        )
 
     def solve(self, message: Message, prepared: Tensor, noise_variance: Tensor) -> Correction:
         residual = prepared - self.product(message.value)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.tensors import join_parts, split_parts
 
 
 def _separable(transform: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -21,11 +22,10 @@ def _separable(transform: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def along_axes(x: Tensor, axes: int = 1, *options: Any) -> Tensor:
         if x.numel() == 0:  # The FFT refuses an empty batch.
             return x
-        if x.is_complex():
-            return torch.complex(*(along_axes(part, axes, *options) for part in (x.real, x.imag)))
+        parts = split_parts(x)
         for _ in range(axes):
-            x = transform(x, *options).movedim(-1, -axes)
-        return x
+            parts = transform(parts, *options).movedim(-1, -axes)
+        return join_parts(parts)
 
     return along_axes
 

@@ -70,16 +70,12 @@ class MaskedFourier(FourierDiagonal):
         super().__init__(values, values + mirror(values, values.ndim) if real else values)
         self.real = self.real_signals = bool(real)
         self.is_complex = True
-        self._measured = int(values.count_nonzero())
+        self.rows = int(values.count_nonzero())
 
     @property
     def mask(self) -> FixedArray:
         """The measured frequencies."""
         return self.response
-
-    @property
-    def rows(self) -> int:
-        return self._measured
 
     def measured(self, like: Tensor) -> Tensor:
         return self.mask.like(like)

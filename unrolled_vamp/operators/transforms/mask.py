@@ -22,11 +22,7 @@ class Mask(SpectralOperator):
         values = check_mask(mask)
         super().__init__(values.flatten(), tuple(values.shape), tuple(values.shape))
         self.mask = FixedArray(values)
-        self._measured = int(values.count_nonzero())
-
-    @property
-    def rows(self) -> int:
-        return self._measured
+        self.rows = int(values.count_nonzero())
 
     def measured(self, like: Tensor) -> Tensor:
         return self.mask.like(like)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from unrolled_vamp.core.checks import check_count, check_positive
 from unrolled_vamp.core.errors import InputError
@@ -19,8 +19,6 @@ class Scrambled(SpectralOperator):
     """A = S T D: random signs D, an orthonormal transform T, and a choice S of its outputs."""
 
     isotropic = True
-    signs: Tensor
-    kept: Tensor
     transform: Callable[..., Tensor]
     """T, called with a tensor and the number of axes to transform. Subclasses set both."""
     inverse_transform: Callable[..., Tensor]
@@ -33,8 +31,8 @@ class Scrambled(SpectralOperator):
         generator = seeded(self.seed, "scrambling")
         bits = torch.randint(2, shape, generator=generator, dtype=torch.int8)
         kept = torch.randperm(self.columns, generator=generator)[:rows]
-        self.register_buffer("signs", 2 * bits - 1)
-        self.register_buffer("kept", kept.sort().values)
+        self.signs = nn.Buffer(2 * bits - 1)
+        self.kept = nn.Buffer(kept.sort().values)
 
     def analyze(self, x: Tensor) -> Tensor:
         axes = len(self.shape)

@@ -41,6 +41,7 @@ class StandIn(SpectralOperator):
         right = torch.cat([weights, null[None]]).repeat(axes)
         left = torch.cat([weights, (self.ratio - weights.sum()).relu()[None]]).repeat(axes)
         super().__init__(values, tuple(x.shape[2:]), (outputs if rotates else len(values),))
+        self.rows, self.columns = round(self.ratio * _NOMINAL_COLUMNS), _NOMINAL_COLUMNS
         self.groups, self.is_complex = signals.groups, x.is_complex()
         self.right_weights, self.left_weights = right, left / self.ratio
         self.axes = Axes(axes, len(values) // axes, x.device)
@@ -51,14 +52,6 @@ class StandIn(SpectralOperator):
             particles = Space(x.new_empty(1, x.shape[1], outputs), 1 / outputs)
             draw = functools.partial(_quasi_gaussian, outputs, x)
             self.left = Rotation(particles, Space(modes, self.left_weights), self.axes, draw)
-
-    @property
-    def columns(self) -> int:
-        return _NOMINAL_COLUMNS
-
-    @property
-    def rows(self) -> int:
-        return round(self.ratio * _NOMINAL_COLUMNS)
 
     @property
     def rank(self) -> int:

@@ -11,18 +11,28 @@ from unrolled_vamp.core.checks import check_count, check_detached, check_nonzero
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.shapes import Shape, check_shape
-from unrolled_vamp.core.tensors import TensorLike, as_tensor, real_dtype, to_double
+from unrolled_vamp.core.tensors import (
+    TensorLike,
+    as_tensor,
+    join_parts,
+    real_dtype,
+    split_parts,
+    to_double,
+)
 from unrolled_vamp.core.values import FixedArray
 from unrolled_vamp.operators.iterative import IterativeOperator
 
 
 @register
 class Blur(IterativeOperator):
-    """y = (kernel ∗ x)[::step, ::step], where the kernel lies wholly on x: nothing wraps around.
+    """y = (kernel ∗ x)[::step, ::step], a "valid" convolution in which nothing wraps around.
 
-    y is (*batch, *shape). x is larger by the kernel, since light from beyond y's edges falls on
-    it, and :meth:`crop` gives the part under y. The kernel's centre is at index ``length // 2`` of
-    each axis. With ``step=2``, recovering x is super-resolution.
+    y is (*batch, *shape). x is larger by the size of the kernel, since light from beyond the edges
+    of y is blurred into it. :meth:`crop` gives the part of x that lies under y. With ``step=2``,
+    recovering x is super-resolution.
+
+    The kernel is convolved, not correlated: a bright pixel becomes a copy of the kernel, whose
+    centre is at index ``length // 2`` of each axis.
 
     >>> camera = Blur(torch.ones(3, 3) / 9, (4, 6), step=2)
     >>> camera.input_shape, camera.crop(torch.ones(9, 13)).shape
@@ -42,7 +52,8 @@ class Blur(IterativeOperator):
             raise InputError(f"shape must be y's (H, W), not {shape}. Leave colour channels out.")
         step = check_count("step", step, high=64)
         rows, columns = (math.ceil(max(step - length, 0) / 2) for length in kernel.shape)
-        taps = functional.pad(kernel, (columns, columns, rows, rows))  # To cover all of the crop.
+        # A kernel smaller than the step is padded, so that x covers everything that crop returns.
+        taps = functional.pad(kernel, (columns, columns, rows, rows))
         sides = [(n - 1) * step + k for n, k in zip(shape, taps.shape, strict=True)]
         super().__init__(check_shape("The shape of x", sides), shape, iterations, tolerance)
         self.kernel, self.shape, self.stride = FixedArray(kernel), shape, step
@@ -77,17 +88,16 @@ class Blur(IterativeOperator):
 
     @property
     def _sampled(self) -> tuple:
+        """The index of y within the full convolution."""
         return (..., *(slice(margin, None, self.stride) for margin in self.margins))
 
 
 def filter_picture(x: Tensor, gains: Tensor, padded: list[int]) -> Tensor:
-    """x with its spectrum times ``gains``, the ``rfft2`` of a real kernel of shape ``padded``."""
+    """Filter x, zero-padded to the shape ``padded``, with a real kernel's ``rfft2``, ``gains``."""
     if x.numel() == 0:  # The FFT refuses an empty batch.
         return x
-    if x.is_complex():
-        return torch.complex(*(filter_picture(part, gains, padded) for part in (x.real, x.imag)))
-    filtered = torch.fft.irfft2(gains * torch.fft.rfft2(x, padded), padded)
-    return filtered[..., : x.shape[-2], : x.shape[-1]]
+    filtered = torch.fft.irfft2(gains * torch.fft.rfft2(split_parts(x), padded), padded)
+    return join_parts(filtered[..., : x.shape[-2], : x.shape[-1]])
 
 
 def _check_kernel(kernel: TensorLike) -> Tensor:
@@ -101,7 +111,7 @@ def _check_kernel(kernel: TensorLike) -> Tensor:
 
 
 def check_centred(taps: Tensor) -> Tensor:
-    """The kernel, or an error if it is in FFT order."""
+    """The kernel, or an error if it is in FFT order, which shifting makes far more compact."""
     if _spread(torch.fft.fftshift(taps)) < 0.35 * _spread(taps):
         raise InputError(
             f"The kernel's weight lies in its corners, but its centre must be in the middle, at "

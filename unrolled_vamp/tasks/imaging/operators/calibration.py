@@ -191,9 +191,8 @@ def _espirit(kspace: Tensor) -> Tensor:
 
 def _leading_eigenvectors(matrices: Tensor) -> Tensor:
     """The maps (rows, W, coils) on a few rows, from each pixel's (coils, coils) matrix."""
-    guesses = torch.linalg.eigh(matrices[len(matrices) // 2, ::_GUESS_SPACING]).eigenvectors[
-        ..., -1
-    ]
+    some = matrices[len(matrices) // 2, ::_GUESS_SPACING]
+    guesses = torch.linalg.eigh(some).eigenvectors[..., -1]
     vectors = guesses.repeat_interleave(_GUESS_SPACING, 0)[: matrices.shape[1]]
     for _ in range(_POWER_STEPS):
         vectors = (matrices * vectors.unsqueeze(-2)).sum(-1)

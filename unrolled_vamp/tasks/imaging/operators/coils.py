@@ -7,10 +7,9 @@ from torch import Tensor
 
 from unrolled_vamp.core.checks import check_detached, check_finite
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.messages import Groups
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.shapes import check_mask
-from unrolled_vamp.core.tensors import TensorLike, abs2, real_dtype, to_complex, to_double
+from unrolled_vamp.core.tensors import TensorLike, abs2, to_complex, to_double
 from unrolled_vamp.core.values import FixedArray
 from unrolled_vamp.operators.iterative import IterativeOperator
 
@@ -20,10 +19,12 @@ class MultiCoil(IterativeOperator):
     """y_c = mask · F(S_c x), with F(x) = fftshift(fft2(ifftshift(x), norm="ortho")).
 
     ``maps`` holds the sensitivities S, shaped (coils, H, W). ``mask`` is (H, W), or (H, 1) or
-    (1, W) for whole lines. It and k-space are centred, as scanners and BART hold them: DC is at
-    [H // 2, W // 2]. Leading axes of either are slices, each with its own. x is (*batch, H, W) and
-    y is (*batch, coils, H, W); what y holds off the mask is ignored. Where every map is 0, x is 0:
-    ``support`` is False there. The noise is taken as white: see :func:`whiten_coils`.
+    (1, W) for whole lines. The mask and k-space are centred, as scanners and BART store them: DC is
+    at [H // 2, W // 2]. For slices with different maps or masks, give either one leading axes.
+
+    x is (*batch, H, W) and y is (*batch, coils, H, W). Entries of y outside the mask are ignored.
+    Where every map is 0, x is taken to be 0, and ``support`` is False. The noise is assumed to be
+    white: see :func:`whiten_coils`.
 
     >>> scanner = MultiCoil(torch.full((4, 2, 2), 0.5), [[0, 1], [0, 1]])
     >>> scanner(torch.ones(2, 2))[0].abs().round()
@@ -45,8 +46,10 @@ class MultiCoil(IterativeOperator):
         self.is_complex = True
         self.batch_shape = tuple(torch.broadcast_shapes(maps.shape[:-3], mask.shape[:-2]))
         self.maps, self.mask = FixedArray(maps), FixedArray(mask)
-        self._measured = round(maps.shape[-3] * float(mask.sum((-2, -1)).mean()))
-        self._energy = abs2(to_double(maps)).sum((-3, -2, -1)) * mask.double().mean((-2, -1))
+        # If the slices have different masks, M is their mean number of samples.
+        self.rows = round(maps.shape[-3] * float(mask.sum((-2, -1)).mean()))
+        sampled_share = mask.double().mean((-2, -1))
+        self._energy = (abs2(to_double(maps)).sum((-3, -2, -1)) * sampled_share).unsqueeze(-1)
         if not (self._energy > 0).all():
             raise InputError("A slice's maps or mask are all zero, so y says nothing about it.")
         # The shifts of a centred FFT are phase ramps on either side of a plain one.
@@ -56,40 +59,18 @@ class MultiCoil(IterativeOperator):
         self.after = FixedArray(ramp * ramp[centre].conj() * mask.unsqueeze(-3))
         self.to(maps.device)
 
-    @property
-    def rows(self) -> int:
-        """M, the samples of all coils; their mean number, if the slices' masks differ."""
-        return self._measured
-
-    def energy(self, like: Tensor) -> Tensor:
-        return self._energy.to(like.device, real_dtype(like)).unsqueeze(-1)
-
     def measured(self, like: Tensor) -> Tensor:
         return self.mask.like(like).unsqueeze(-3)
-
-    def output_groups(self, like: Tensor) -> Groups:
-        return _Sampled(self.measured(like))
 
     def product(self, x: Tensor) -> Tensor:
         seen = self.before.like(x) * x.unsqueeze(-3)
         return self.after.like(x) * (torch.fft.fft2(seen, norm="ortho") if x.numel() else seen)
 
     def adjoint_product(self, y: Tensor) -> Tensor:
-        # Fᴴ c = conj(F conj(c)), which spares the conjugation of the maps.
+        # Fᴴ c = conj(F conj(c)), so the large array of maps need not be conjugated.
         samples = self.after.like(y) * y.conj()
         seen = torch.fft.fft2(samples, norm="ortho") if y.numel() else samples
         return (self.before.like(y) * seen).sum(-3).conj().resolve_conj()
-
-
-class _Sampled(Groups):
-    """One group for each slice: the samples that its mask keeps."""
-
-    def __init__(self, mask: Tensor) -> None:
-        super().__init__(axes=3)
-        self.weights = mask / super().mean(mask)
-
-    def mean(self, field: Tensor) -> Tensor:
-        return super().mean(field * self.weights)
 
 
 def check_coil_array(name: str, array: TensorLike) -> Tensor:
@@ -104,7 +85,7 @@ def check_coil_array(name: str, array: TensorLike) -> Tensor:
 
 
 def _fit_mask(mask: Tensor, maps: Tensor) -> Tensor:
-    """The mask, shaped (*slices, H, W)."""
+    """The mask expanded to (*slices, H, W), or an error if it does not suit the maps."""
     shape, slices = maps.shape[-2:], maps.shape[:-3]
     if mask.ndim == maps.ndim and mask.shape[-3] in (1, maps.shape[-3]):  # Shaped as k-space is.
         if not (mask == mask[..., :1, :, :]).all():
@@ -129,5 +110,6 @@ def _fit_mask(mask: Tensor, maps: Tensor) -> Tensor:
 
 
 def _shift_ramp(length: int) -> Tensor:
+    """The phase ramp that stands for a circular shift by ``length // 2`` in the other domain."""
     turns = (torch.arange(length) * (length // 2) % length).double() / length
     return torch.exp(2j * math.pi * turns)

@@ -7,21 +7,26 @@ import scipy.fft
 import scipy.sparse
 import scipy.special
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from unrolled_vamp.core.checks import check_detached, check_number, check_vector
+from unrolled_vamp.core.entries import Map
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.shapes import Shape, check_shape
-from unrolled_vamp.core.tensors import TensorLike, as_tensor, to_precision
-from unrolled_vamp.operators.conjugate_gradients import Map
+from unrolled_vamp.core.tensors import TensorLike, as_tensor, join_parts, split_parts, to_precision
+from unrolled_vamp.core.values import FixedArray
 from unrolled_vamp.operators.iterative import IterativeOperator
 from unrolled_vamp.operators.matrices.sparse import Entries, Pattern, sparse_product
 from unrolled_vamp.tasks.imaging.operators.blur import filter_picture
 
-_TAPS = 5  # Of the Kaiser-Bessel window, on a grid twice as fine as the picture's: good to 1e-4.
-_BETA = math.pi * math.sqrt((0.75 * _TAPS) ** 2 - 0.8)  # Beatty, Nishimura and Pauly 2005.
-_MOST_SAMPLES = 2**23  # 2048 × 2048 with 3000 views, which takes about 7 GB.
+# The spectrum is computed on a twofold oversampled grid, and interpolated with a Kaiser-Bessel
+# window this many samples wide. That is accurate to 1e-4.
+_TAPS = 5
+# The window's shape parameter, from Beatty, Nishimura and Pauly (2005).
+_BETA = math.pi * math.sqrt((0.75 * _TAPS) ** 2 - 0.8)
+# The most interpolated frequencies. It allows 2048 × 2048 with 3000 views, which takes about 7 GB.
+_MOST_SAMPLES = 2**23
 
 
 @register
@@ -43,11 +48,6 @@ class Radon(IterativeOperator):
     tensor([6, 4, 2])
     """
 
-    weights: Tensor
-    transposed_weights: Tensor
-    taper: Tensor
-    response: Tensor
-
     def __init__(
         self,
         shape: Shape,
@@ -61,7 +61,8 @@ class Radon(IterativeOperator):
             raise InputError(f"shape must be one slice's (H, W), not {shape}. Slices are a batch.")
         height, width = shape
         axis = width // 2 if centre is None else check_number("centre", centre, 0, width - 1)
-        # Views are periodic, and no shadow may come round onto the detector.
+        # The FFT makes each view periodic. The period is so long that no part of the picture wraps
+        # around onto the detector.
         reach = math.hypot(height // 2, width // 2) + max(axis, width - 1 - axis)
         period = scipy.fft.next_fast_len(math.ceil(reach) + 8)
         if len(degrees) * period > _MOST_SAMPLES:
@@ -73,29 +74,25 @@ class Radon(IterativeOperator):
         self.shape, self.angles, self.centre = shape, degrees.tolist(), centre
         self.grid = [scipy.fft.next_fast_len(max(2 * n, _TAPS), real=True) for n in shape]
 
-        # Frequencies up to 1 cycle a pixel, not ½: a detector's samples hold the aliases too.
-        radians, frequency = (
-            np.deg2rad(degrees.numpy(force=True))[:, None],
-            np.arange(period) / period,
-        )
+        # Frequencies run up to 1 cycle a pixel, not ½, since the detector's samples are aliased.
+        frequency = np.arange(period) / period
+        radians = np.deg2rad(degrees.numpy(force=True))[:, None]
         down, across = -np.sin(radians) * frequency, np.cos(radians) * frequency
         matrix = _interpolation(down.ravel(), across.ravel(), self.grid)
+        matrices = matrix, matrix.T.tocsr()
         self.pattern, self.transposed_pattern = (
-            self._keep(name, each)
-            for name, each in (("weights", matrix), ("transposed_weights", matrix.T.tocsr()))
+            Pattern(torch.from_numpy(m.indptr), torch.from_numpy(m.indices)) for m in matrices
+        )
+        self.weights, self.transposed_weights = (
+            nn.Buffer(torch.from_numpy(m.data), persistent=False) for m in matrices
         )
         response = _pixel_spectrum(down, across) * np.exp(-2j * np.pi * frequency * axis)
-        response[:, 1:] *= 2  # For the negative frequencies, which are their conjugates.
+        response[:, 1:] *= 2  # This counts the negative frequencies, which are the conjugates.
         taper = np.outer(*map(_taper, shape, self.grid))
-        # In one precision, so that both give the same matrix.
-        pairs = torch.view_as_real(torch.from_numpy(response)).float()
-        self.register_buffer("response", pairs, persistent=False)
-        self.register_buffer("taper", torch.from_numpy(taper).float(), persistent=False)
+        # Rounded to single precision, so that float32 and float64 inputs see the same matrix.
+        self.response = FixedArray(torch.from_numpy(response).to(torch.complex64), persistent=False)
+        self.taper = FixedArray(torch.from_numpy(taper).float(), persistent=False)
         self.to(degrees.device).calibrate()
-
-    def _keep(self, name: str, matrix: scipy.sparse.csr_array) -> Pattern:
-        self.register_buffer(name, torch.from_numpy(matrix.data), persistent=False)
-        return Pattern(torch.from_numpy(matrix.indptr), torch.from_numpy(matrix.indices))
 
     def check_measurements(self, y: TensorLike) -> Tensor:
         y = as_tensor(y, "y")
@@ -107,31 +104,33 @@ class Radon(IterativeOperator):
         return super().check_measurements(y)
 
     def product(self, x: Tensor) -> Tensor:
-        if x.is_complex():
-            return torch.complex(self.product(x.real), self.product(x.imag))
         if x.numel() == 0:
             return x.new_zeros(*x.shape[:-2], *self.output_shape)
         (height, width), (rows, columns) = self.shape, self.grid
-        padded = torch.nn.functional.pad(x * self._taper(x), (0, columns - width, 0, rows - height))
+        padded = nn.functional.pad(
+            split_parts(x) * self.taper.like(x), (0, columns - width, 0, rows - height)
+        )
         spectrum = torch.fft.fft2(padded.roll((-(height // 2), -(width // 2)), (-2, -1)))
         lines = sparse_product(spectrum.flatten(-2), *self._entries(x))
-        lines = lines.unflatten(-1, (len(self.angles), -1)) * self._response(x)
-        return torch.fft.ifft(lines).real[..., :width]
+        lines = lines.unflatten(-1, (len(self.angles), -1)) * self.response.like(x)
+        return join_parts(torch.fft.ifft(lines).real[..., :width])
 
     def adjoint_product(self, y: Tensor) -> Tensor:
-        if y.is_complex():
-            return torch.complex(self.adjoint_product(y.real), self.adjoint_product(y.imag))
         if y.numel() == 0:
             return y.new_zeros(*y.shape[:-2], *self.shape)
-        (height, width), response = self.shape, self._response(y)
-        lines = torch.fft.fft(y, response.shape[-1], norm="forward") * response.conj()
+        (height, width), response = self.shape, self.response.like(y)
+        lines = torch.fft.fft(split_parts(y), response.shape[-1], norm="forward") * response.conj()
         spectrum = sparse_product(lines.flatten(-2), *self._entries(y)[::-1])
         padded = torch.fft.ifft2(spectrum.unflatten(-1, self.grid), norm="forward").real
         x = padded.roll((height // 2, width // 2), (-2, -1))[..., :height, :width]
-        return x * self._taper(y)
+        return join_parts(x * self.taper.like(y))
 
     def preconditioner(self, ridge: Tensor) -> Map:
-        """The ramp filter, made flat from the frequency at which the views' lines part."""
+        """The ramp filter, made flat above the frequency at which the views no longer overlap.
+
+        Each view measures one line through the spectrum, so AᴴA is roughly a filter whose gain is
+        the density of those lines.
+        """
         down = torch.fft.fftfreq(self.grid[0], dtype=ridge.dtype, device=ridge.device)[:, None]
         across = torch.fft.rfftfreq(self.grid[1], dtype=ridge.dtype, device=ridge.device)
         side = max(self.shape)
@@ -141,16 +140,11 @@ class Radon(IterativeOperator):
         return lambda x: filter_picture(x, gains, self.grid)
 
     def _entries(self, like: Tensor) -> list[Entries]:
+        """The interpolation matrix and its transpose, in the precision of ``like``."""
         return [
             (self.pattern, to_precision(self.weights, like)),
             (self.transposed_pattern, to_precision(self.transposed_weights, like)),
         ]
-
-    def _taper(self, like: Tensor) -> Tensor:
-        return to_precision(self.taper, like)
-
-    def _response(self, like: Tensor) -> Tensor:
-        return torch.view_as_complex(to_precision(self.response, like))
 
 
 def _check_angles(angles: TensorLike) -> Tensor:
@@ -167,7 +161,7 @@ def _check_angles(angles: TensorLike) -> Tensor:
 
 
 def _pixel_spectrum(down: np.ndarray, across: np.ndarray) -> np.ndarray:
-    """That of a bilinear pixel."""
+    """The Fourier transform of a bilinear pixel, at these frequencies."""
     return (np.sinc(down) * np.sinc(across)) ** 2
 
 
@@ -190,6 +184,6 @@ def _interpolation(down: np.ndarray, across: np.ndarray, grid: list[int]) -> sci
 
 
 def _taper(length: int, grid: int) -> np.ndarray:
-    """One over the window's Fourier transform, at each pixel."""
+    """The deapodization of gridding: one over the window's Fourier transform, at each pixel."""
     root = np.sqrt(_BETA**2 - (np.pi * _TAPS * (np.arange(length) - length // 2) / grid) ** 2)
     return root * np.sinh(_BETA) / (_TAPS * np.sinh(root))
