@@ -7,6 +7,8 @@ import scipy.sparse.linalg
 import torch
 
 import unrolled_vamp as uvamp
+from unrolled_vamp.operators.base import Problem
+from unrolled_vamp.operators.iterative import solutions_in, warm_started
 from unrolled_vamp.operators.transforms import patterns
 
 PRIOR = uvamp.BernoulliGaussian(0.1)
@@ -71,10 +73,12 @@ def test_a_second_solve_starts_from_the_first():
     operator = uvamp.MatrixFree(
         lambda x: calls.append(1) or x @ matrix.T, lambda y: y @ matrix, 200, tolerance=1e-5
     )
-    prepared, counts = operator.prepare(torch.ones(100)), []
+    y, one, solutions, counts = torch.ones(100), torch.ones(1), None, []
     for _ in range(2):
         calls.clear()
-        operator.solve(uvamp.Message(torch.zeros(200), torch.ones(1)), prepared, torch.ones(1))
+        problem = warm_started(Problem(operator, y, operator.prepare(y), one, one), solutions)
+        operator.solve(uvamp.Message(torch.zeros(200), one), problem.prepared, one)
+        solutions = solutions_in(problem)
         counts.append(len(calls))
     assert counts[1] < counts[0] / 2
 

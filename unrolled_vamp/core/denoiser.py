@@ -14,11 +14,11 @@ class Limits(NamedTuple):
     """The bounds on a prior's parameters while self-tuning fits them to each signal.
 
     Variances are bounded relative to the signal's mean square, ``power``. A sparse prior's density
-    stays between ``least_share`` and ``greatest_density``.
+    stays between ``least_density`` and ``greatest_density``.
     """
 
     power: Tensor
-    least_share: float
+    least_density: float
     greatest_density: float
 
     def variance(self, variance: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from unrolled_vamp.evaluation.out_of_distribution import unfamiliar
 from unrolled_vamp.evaluation.result import Assessment
 from unrolled_vamp.evaluation.verdict import RELIABLE_NMSE, Case, Verdict, judge
 from unrolled_vamp.layers.solver import Solution
-from unrolled_vamp.likelihoods.size import size_test
+from unrolled_vamp.likelihoods.scale import scale_test
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.networks.error_estimate import raised_to
 from unrolled_vamp.networks.health import health
@@ -65,7 +65,7 @@ def assess_run(network: Network, run: Solution) -> Assessment:
         variance = variance * operator.per_signal(~is_silent | (energy > 0))
     elif run.state.output is not None:
         told, tuned = problem._replace(noise_variance=noise), run.state.tuned
-        size = size_test(likelihood, told, run.state.output, *(tuned.likelihood if tuned else ()))
+        size = scale_test(likelihood, told, run.state.output, *(tuned.likelihood if tuned else ()))
         is_unscaled = size.spread > RELIABLE_NMSE
         least = (energy * (size.spread + size.offset)).masked_fill(is_unscaled, 0)
         variance = raised_to(variance, least, run)

@@ -8,7 +8,7 @@ from unrolled_vamp.core.messages import Bounds, Correction, Message, extrinsic
 from unrolled_vamp.core.tensors import to_precision
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.likelihoods.base import Likelihood
-from unrolled_vamp.likelihoods.size import size_test
+from unrolled_vamp.likelihoods.scale import scale_test
 from unrolled_vamp.operators.base import Problem
 
 
@@ -78,7 +78,7 @@ def size_doubt(
         none = torch.zeros_like(problem.noise_variance).squeeze(-1)
         return none, none
     belief = belief_from(Message(estimate, variance.to(problem.power.dtype)), problem)
-    size = size_test(likelihood, problem, _guarded(belief, problem))
+    size = scale_test(likelihood, problem, _guarded(belief, problem))
     return size.spread.squeeze(-1), (size.spread + size.offset).squeeze(-1)
 
 

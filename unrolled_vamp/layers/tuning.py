@@ -8,7 +8,7 @@ from unrolled_vamp.core.denoiser import MAX_VARIANCE_RATIO, Denoiser, Limits
 from unrolled_vamp.core.messages import Bounds, Message, resolution
 from unrolled_vamp.layers.base import State, Tuned
 from unrolled_vamp.likelihoods.base import Likelihood
-from unrolled_vamp.likelihoods.size import size_test
+from unrolled_vamp.likelihoods.scale import scale_test
 from unrolled_vamp.operators.base import Problem
 
 BOUNDS = Bounds(divergence=(1e-4, 0.95), ceiling=MAX_VARIANCE_RATIO)
@@ -79,7 +79,7 @@ def _resized(state: State, problem: Problem, likelihood: Likelihood) -> State:
     EM could find that size through the prior's variance alone, but in hundreds of steps.
     """
     assert state.message and state.output
-    operator, factor = problem.operator, size_test(likelihood, problem, state.output).factor
+    operator, factor = problem.operator, scale_test(likelihood, problem, state.output).factor
 
     def scaled(message: Message, c: Tensor) -> Message:
         return Message(c * message.value, c.square() * message.variance, message.groups)

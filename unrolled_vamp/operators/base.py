@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from unrolled_vamp.core.errors import InputError, OutsideTheory
-from unrolled_vamp.core.messages import Correction, Groups, Weighted, Message
+from unrolled_vamp.core.messages import Correction, Groups, Message, Weighted
 from unrolled_vamp.core.tensors import TensorLike, abs2, as_tensor, full_precision, to_complex
 from unrolled_vamp.operators.random.ensembles import Spectrum
 

@@ -4,20 +4,22 @@ import warnings
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from unrolled_vamp.core.checks import check_count, check_positive
 from unrolled_vamp.core.entries import Map
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Correction, Groups, Message
 from unrolled_vamp.core.tensors import abs2, is_concrete, real_dtype, seeded
-from unrolled_vamp.operators.base import Operator, Problem
+from unrolled_vamp.operators.base import Operator, Problem, variance_from_residual
 from unrolled_vamp.operators.conjugate_gradients import ridge_regression
 
-# Small signals and groups get several probes, so that the divergence is good to a few percent.
+# The divergence is a mean over probed entries, and 8192 of them make it good to a few percent.
+# So a small signal gets several probes, up to 16. A variance group is assumed to have 1024 entries.
 _PROBED_ENTRIES, _MOST_PROBES, _TYPICAL_GROUP = 8192, 16, 1024
 # A solve's accuracy is counted in posterior deviations. An Onsager correction amplifies the error
 # of a solve, so a solve whose divergence is wanted must be more accurate than a plain step.
+# Either also ends once its gradient has fallen by the factor _TOLERANCE.
 _STEP_ACCURACY, _SOLVE_ACCURACY, _TOLERANCE = 0.05, 0.01, 1e-5
 
 
@@ -42,15 +44,14 @@ def warm_started(problem: Problem, warm_start: WarmStart | None) -> Problem:
     """The problem whose solves begin at ``warm_start``, which itself stays as it is."""
     if not isinstance(problem.prepared, Workspace):
         return problem
-    step, probes = WarmStart() if warm_start is None else warm_start
-    solutions = {"step": step, "probes": probes}
+    solutions = {} if warm_start is None else {"step": warm_start.step, "probes": warm_start.probes}
     return problem._replace(prepared=problem.prepared._replace(solutions=solutions))
 
 
 def solutions_in(problem: Problem) -> WarmStart | None:
     """Where the solves of a :func:`warm_started` problem have got to, if they are iterative."""
     solutions = problem.prepared.solutions if isinstance(problem.prepared, Workspace) else None
-    return None if solutions is None else WarmStart(solutions["step"], solutions["probes"])
+    return None if solutions is None else WarmStart(**solutions)
 
 
 def with_budget(problem: Problem, steps: int | None) -> Problem:
@@ -67,9 +68,12 @@ def confine(operator: Operator, x: Tensor) -> Tensor:
 
 
 class IterativeOperator(Operator):
-    """Solves by conjugate gradients, and finds the divergence by solving for fixed ±1 probes.
+    """An operator whose LMMSE solve runs conjugate gradients on its two products.
 
-    It takes a variance for each of its ``groups``, whatever they are. A solve ends after
+    The divergence is Hutchinson's estimate of a trace, from solves for fixed ±1 probes. Each of the
+    ``groups`` may have a variance of its own.
+
+    A solve ends after
     ``iterations``, or once its steps are small beside the error that the layer leaves anyway. With
     a ``tolerance``, it goes on until its gradient has fallen by that much. Subclasses define both
     products and then call :meth:`calibrate`.
@@ -87,7 +91,6 @@ class IterativeOperator(Operator):
     tensor([1., 2., 3.])
     """
 
-    probes: Tensor
     support: Tensor | None
     """True where x may be other than 0, if that is known. Elsewhere a solve gives exactly 0."""
 
@@ -109,7 +112,7 @@ class IterativeOperator(Operator):
         size = min(self.columns, _TYPICAL_GROUP) if self.is_grouped else self.columns
         count = min(_MOST_PROBES, -(-_PROBED_ENTRIES // size))
         bits = torch.randint(2, (count, *input_shape), generator=seeded(0, "probes"))
-        self.register_buffer("probes", (2 * bits - 1).to(torch.int8))
+        self.probes: Tensor = nn.Buffer((2 * bits - 1).to(torch.int8))
 
     def _probes(self, batch: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         probes = self.probes.to(dtype).reshape(-1, *(1,) * len(batch), *self.input_shape)
@@ -127,7 +130,10 @@ class IterativeOperator(Operator):
         return self._energy.to(like.device, real_dtype(like))
 
     def error_variance(self, message: Message, problem: Problem) -> Tensor:
-        """For groups, the energy of each in Aᴴ(y − A r), against what a unit error would leave."""
+        """With groups, each one's variance comes from its energy in Aᴴ(y − A r).
+
+        The probes show how much of that energy a unit of error, and a unit of noise, would give.
+        """
         if not self.is_grouped:
             return super().error_variance(message, problem)
         mean = self.groups.mean
@@ -136,8 +142,8 @@ class IterativeOperator(Operator):
         per_error = mean(abs2(echoes).mean(0))
         per_noise = mean((probes * echoes).real.mean(0))
         shown = mean(abs2(self.adjoint_product(problem.y - self.product(message.value))))
-        excess = shown - per_noise * self.per_signal(problem.noise_variance)
-        return torch.maximum(excess, 0.05 * shown) / torch.where(per_error > 0, per_error, 1)
+        noise = per_noise * self.per_signal(problem.noise_variance)
+        return variance_from_residual(shown, noise, per_error)
 
     def prepare(self, y: Tensor) -> Workspace:
         return Workspace(y)
@@ -148,7 +154,8 @@ class IterativeOperator(Operator):
     def solve(self, message: Message, prepared: Workspace, noise_variance: Tensor) -> Correction:
         step = self._step(message, prepared, noise_variance, _SOLVE_ACCURACY)
         probes = self._probes(step.shape[: -len(self.input_shape)], step.dtype)
-        # Scaled to each entry's deviation, the probed map is symmetric, which steadies its trace.
+        # 1 − α is the mean diagonal of the map from x to its estimate. Scaling the probes by each
+        # entry's deviation makes that map symmetric, which lowers the variance of the estimate.
         scale = message.variance.sqrt()
         echo = self.product(scale * probes)
         seen = self._fit("probes", echo, message, prepared, noise_variance, _SOLVE_ACCURACY)
@@ -180,14 +187,18 @@ class IterativeOperator(Operator):
         noise: Tensor,
         accuracy: float,
     ) -> Tensor:
+        """The z that minimizes ‖target − A z‖²/σ² + Σ |zₙ|²/tₙ.
+
+        ``name`` is the field of :class:`WarmStart` from which it starts, and which it updates.
+        """
         typical = message.variance.flatten(-len(self.input_shape)).mean(-1, keepdim=True)
         scale = (message.variance / self.per_signal(typical)).sqrt()
-        halved = self.real_signals and target.is_complex()  # Each part bears half the noise.
+        halved = self.real_signals and target.is_complex()  # Each part has half the noise.
         ridge = noise / typical / (2 if halved else 1)
-        # A solve that starts at its answer takes no steps, and so would have no gradient.
         budget = None if self.tolerance else workspace.budget
+        # A solve that starts at its answer takes no steps, and so would have no gradient.
         cold = (target.requires_grad or ridge.requires_grad) and not budget
-        previous = None if cold or workspace.solutions is None else workspace.solutions[name]
+        previous = None if cold or workspace.solutions is None else workspace.solutions.get(name)
         solution, fell_short = ridge_regression(
             lambda z: self.product(scale * z),
             lambda misfit: scale * self.adjoint_product(misfit),

@@ -22,7 +22,7 @@ from unrolled_vamp.core.tensors import (
 )
 from unrolled_vamp.operators.adjoints import AutogradAdjoint, LinearMap, check_pair
 from unrolled_vamp.operators.base import Operator
-from unrolled_vamp.operators.iterative import IterativeOperator
+from unrolled_vamp.operators.iterative import IterativeOperator, confine
 
 
 class MatrixFree(IterativeOperator):
@@ -108,15 +108,12 @@ class MatrixFree(IterativeOperator):
 
     def product(self, x: Tensor) -> Tensor:
         is_complex = self.is_complex and not self.real_signals
-        x = self._confine(x)
+        x = confine(self, x)
         return self._call(self.forward_map, x, is_complex, self.input_shape, self.output_shape)
 
     def adjoint_product(self, y: Tensor) -> Tensor:
         x = self._call(self.adjoint_map, y, self.is_complex, self.output_shape, self.input_shape)
-        return self._confine(x)
-
-    def _confine(self, x: Tensor) -> Tensor:
-        return x if self.support is None else torch.where(self.support, x, 0)
+        return confine(self, x)
 
     def _call(
         self,

@@ -60,7 +60,7 @@ class BernoulliGaussian(Prior):
 
     def fitted(self, limits: Limits, like: Tensor) -> FittedSparse:
         power = limits.power
-        density = self.density.to(power).clamp(limits.least_share, limits.greatest_density)
+        density = self.density.to(power).clamp(limits.least_density, limits.greatest_density)
         return FittedSparse(density.expand(power.shape), power / density, self.joint)
 
     def posterior(self, message: Message) -> Posterior:

@@ -54,7 +54,7 @@ class FittedSparse(NamedTuple):
         divergence = mean_gain + mean(squared_gain / t, scatter)
         value = torch.mul(active, gain, out=reusable_buffer(active)) * r
         refit = self._replace(
-            density=density.clamp(limits.least_share, limits.greatest_density),
+            density=density.clamp(limits.least_density, limits.greatest_density),
             variance=limits.variance(slab / density.clamp_min(1e-30)),
         )
         return Estimate(value, divergence), refit
@@ -101,7 +101,7 @@ class Components(NamedTuple):
         weights, means, variances = (f.movedim(0, -1) for f in (weights, means, variances))
         is_atom = self.variances == 0
         refit = type(self)(
-            weights.clamp_min(limits.least_share / 10),
+            weights.clamp_min(limits.least_density / 10),
             torch.where(is_atom, self.means, means),
             torch.where(is_atom, 0.0, variances),
         )

@@ -18,7 +18,7 @@ from unrolled_vamp.operators.base import Problem
 _ENOUGH_INFORMATION = 30.0
 
 
-class SizeTest(NamedTuple):
+class ScaleTest(NamedTuple):
     """The score and Fisher information of log c, for a factor c on x. Each is (*batch, 1)."""
 
     score: Tensor
@@ -42,9 +42,9 @@ class SizeTest(NamedTuple):
         return (self.score / total * (self.information / total)).clamp(-0.25, 0.25).exp()
 
 
-def size_test(
+def scale_test(
     likelihood: Likelihood, problem: Problem, belief: Message, *fitted: Tensor
-) -> SizeTest:
+) -> ScaleTest:
     """The score test of c = 1 in z ~ N(c p, c² v), where (p, v) is the ``belief``."""
     operator, (p, v, _) = problem.operator, belief
     noise = operator.per_measurement(problem.noise_variance)
@@ -53,4 +53,4 @@ def size_test(
     scores = scores.clamp(-1e12, 1e12)
     if (mask := operator.measured(scores)) is not None:
         scores = scores * mask
-    return SizeTest(operator.sum_measurements(scores), operator.sum_measurements(scores.square()))
+    return ScaleTest(operator.sum_measurements(scores), operator.sum_measurements(scores.square()))
