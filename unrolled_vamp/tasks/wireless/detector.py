@@ -21,8 +21,8 @@ from unrolled_vamp.networks.base import Network
 from unrolled_vamp.operators.base import Problem
 from unrolled_vamp.tasks.wireless.channel import Channel
 from unrolled_vamp.tasks.wireless.constellations import Constellation
-from unrolled_vamp.tasks.wireless.readout import BitReadout, View
-from unrolled_vamp.tasks.wireless.tempered import Alphabet, Role, TemperedEP
+from unrolled_vamp.tasks.wireless.readout import BitReadout
+from unrolled_vamp.tasks.wireless.tempered import Role, TemperedEP
 
 MAX_DEPTH = 1000
 
@@ -40,10 +40,11 @@ class Detector(Network):
         constellation: the symbols' alphabet.
         depth: the number of layers.
         learn: whether the dampings and the perceptrons are trained.
-        hidden: the width of a learned :class:`Adviser` in all but the last three layers, or 0.
+        hidden: the width of a learned :class:`StepPerceptron` in all but the last three layers,
+            or 0 for none.
         readout_hidden: the width of the readout's perceptron, or 0 for none.
-        reuse: let a tall system run the classical layers and factorize in three of them
-            only. By default it does unless the network learns.
+        reuse: whether a system with at least twice as many receivers as senders factorizes in only
+            three layers, and takes classical steps. By default it does unless the network learns.
 
     >>> from unrolled_vamp import PSK
     >>> Detector(PSK(2))([0.9, -1.2], torch.eye(2), noise_variance=0.1)
@@ -71,7 +72,7 @@ class Detector(Network):
         for number in range(1, depth + 1):
             role: Role = "renew" if number in (depth // 3, 5 * depth // 6) else "keep"
             heat = (depth - number) / max(depth - 1, 1)
-            # The last layers go unadvised, so that the variances behind the LLRs are true ones.
+            # The last layers have no perceptron, so the LLRs come from unadjusted variances.
             width = hidden if number <= depth - 3 else 0
             rule = TemperedEP(own, heat, role if reuse else "always", width)
             self.stack([VAMPLayer(own, rule=rule)])
@@ -86,12 +87,9 @@ class Detector(Network):
     def with_constellation(self, constellation: Constellation) -> Self:
         """A detector of other symbols that shares this one's weights."""
         own = copy.deepcopy(check_constellation(constellation)).to(next(self.parameters()).device)
+        sizes = {"spacing": own.spacing, "energy": own.energy, "bits": own.bits_per_symbol}
         layers = [
-            twin(
-                layer,
-                denoiser=own,
-                rule=twin(layer.get_submodule("rule"), alphabet=Alphabet.of(own)),
-            )
+            twin(layer, denoiser=own, rule=twin(layer.get_submodule("rule"), **sizes))
             for layer in self.layers
         ]
         return twin(self, layers=nn.ModuleList(layers), is_complex=own.is_complex)
@@ -114,10 +112,11 @@ class Detector(Network):
         channel, y, prepared, noise, power, *_ = super().make_problem(y, operator, noise_variance)
         assert isinstance(channel, Channel)
         if y.is_complex() and not self.is_complex:
-            # Real symbols are seen twice, in the real and in the imaginary part of y.
+            # The real and the imaginary part of y are two real measurements of real symbols.
             matrix = to_complex(channel.entries)
             stacked = torch.cat([matrix.real, matrix.imag], -2)
             return self.make_problem(torch.cat([y.real, y.imag], -1), stacked, noise / 2, prior_llr)
+        # The rounding error of HᴴH acts as noise, so it is a floor under σ².
         rounding = channel.rounding(prepared).amin(-1, keepdim=True) * self.constellation.energy
         side = None
         if prior_llr is not None:
@@ -130,13 +129,12 @@ class Detector(Network):
         zeros, points = problem.zeros(), self.constellation
         mean, variance = (to_precision(moment, zeros) for moment in points.moments())
         if (side := problem.side) is not None:
-            told = points.posterior(Message(zeros, variance * math.inf), side)
-            # Zeros change nothing, not even the rounding.
-            is_told = side.levels.flatten(0, 1).any(0)
-            mean = told.mean.where(is_told, mean)
-            variance = told.variance.clamp_min(resolution(variance.dtype) * variance).where(
-                is_told, variance
-            )
+            # A message of infinite variance says nothing, so this posterior is the decoder's prior.
+            prior = points.posterior(Message(zeros, variance * math.inf), side)
+            # A symbol whose LLRs are all zero starts exactly as it would without them.
+            has_llrs = side.levels.flatten(0, 1).any(0)
+            mean, floor = prior.mean.where(has_llrs, mean), resolution(variance.dtype) * variance
+            variance = prior.variance.clamp_min(floor).where(has_llrs, variance)
         first = Message(zeros + mean, variance.expand(zeros.shape), problem.operator.groups)
         return State(estimate=first.value, noisy=first, denoised=first.value, message=first)
 
@@ -163,12 +161,12 @@ class Detector(Network):
         if self.depth == 1:
             llr = points.llr(state.noisy, problem.side)
         else:
-            llr = self.readout([View.of(each, problem, points) for each in states], problem, points)
+            llr = self.readout(states, problem, points)
         return solution._replace(state=state._replace(estimate=llr))
 
 
 def check_constellation(constellation: Any) -> Constellation:
-    """The argument, if its points carry bits."""
+    """The argument, after a check that it is a :class:`Constellation`."""
     if not isinstance(constellation, Constellation):
         raise InputError(
             "constellation must be QAM(order), PSK(order) or Constellation(values), not a "
@@ -180,7 +178,7 @@ def check_constellation(constellation: Any) -> Constellation:
 def check_prior(
     prior_llr: TensorLike, y: Tensor, channel: Channel, points: Constellation
 ) -> Tensor:
-    """A-priori LLRs, on y's device and in its precision, if there is one for each bit."""
+    """A-priori LLRs on y's device and in its precision, after a check of their shape."""
     prior = as_tensor(prior_llr, "prior_llr")
     shape = (*y.shape[:-1], channel.columns, points.bits_per_symbol)
     if prior.shape != shape:

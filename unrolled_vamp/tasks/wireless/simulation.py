@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.checks import check_count
+from unrolled_vamp.core.chunks import chunk_size
 from unrolled_vamp.core.errors import OutsideTheory
 from unrolled_vamp.core.tensors import seeded, to_complex
 from unrolled_vamp.networks.vamp import VAMP
@@ -21,9 +22,7 @@ from unrolled_vamp.tasks.wireless.fading import Rayleigh
 from unrolled_vamp.theory.evolution.quadrature import noisy_nodes
 from unrolled_vamp.theory.evolution.recursion import state_evolution
 
-# A simulation draws at most this many vectors, and this many channel entries, at a time. They set
-# the order of the random draws and where a simulation stops, so they are the same on any device.
-_BATCH_VECTORS, _BATCH_ENTRIES = 4096, 2**20
+_BATCH_VECTORS = 4096  # A simulation counts its errors after at most this many vectors.
 _FEWEST_SENDERS = 16  # Chosen by experiment: with fewer, state evolution is a poor guide.
 
 Detect = Callable[[Tensor, Tensor, Constellation, float], Detection]
@@ -96,7 +95,8 @@ def error_rate(
     """
     errors, left = check_count("errors", errors), check_count("max_vectors", max_vectors)
     generator = seeded(seed, "error rate")
-    batch = max(1, min(_BATCH_VECTORS, _BATCH_ENTRIES // (channels.rows * channels.columns)))
+    # The batches set the order of the random draws, so their size is the same on any device.
+    batch = min(_BATCH_VECTORS, chunk_size(channels.rows * channels.columns // 2))
     totals = torch.zeros(4, dtype=torch.float64)
     while left and totals[0] < errors:
         sent = transmit(channels, constellation, snr_db, min(batch, left), generator)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.checks import check_count
+from unrolled_vamp.core.chunks import chunks
 from unrolled_vamp.core.errors import InputError, OutsideTheory
 from unrolled_vamp.core.tensors import seeded
 from unrolled_vamp.networks.base import Network
@@ -24,9 +25,6 @@ from unrolled_vamp.theory.evolution.recursion import is_separable, resolve_probl
 
 SIZES = (1024, 2048, 4096, 16384, 32768)
 TRIALS = 200
-# Runs are simulated in batches of this many entries. It sets the order of the random draws, so it
-# is the same on any device.
-_BATCH_ENTRIES = 2**15
 _MAX_SIZE = 2**24
 _MAX_TRIALS = 100_000
 
@@ -84,7 +82,9 @@ def simulate(
     # so only the noise needs that scaling.
     scale = 1.0 if net.solves else mean_square(law) ** -0.5
     losses = []
-    for batch in torch.arange(trials).split(max(1, _BATCH_ENTRIES // size)):
+    # A lazy matrix stores every product, so a run holds many vectors of this size. The batches set
+    # the order of the random draws, so they have the CPU's size on any device.
+    for batch in chunks(torch.arange(trials), entries_each=16 * size):
         draw = int(torch.randint(2**62, (), generator=generator))
         operator = _lazy(law, size, net.solves, draw, is_complex, len(batch)).to(device)
         x = prior.sample((len(batch), size), generator, dtype).to(device)

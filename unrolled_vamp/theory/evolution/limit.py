@@ -2,43 +2,47 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from unrolled_vamp.core.messages import Message, resolution
+from unrolled_vamp.core.messages import Message, Posterior, resolution
 from unrolled_vamp.core.tensors import abs2, to_double, to_precision
 from unrolled_vamp.layers.base import Layer, State
 from unrolled_vamp.operators.base import Problem
 from unrolled_vamp.theory.evolution.quadrature import noisy_nodes
-from unrolled_vamp.theory.evolution.rotation import dot, root, split
+from unrolled_vamp.theory.evolution.rotation import root
 from unrolled_vamp.theory.evolution.signals import Signals
 from unrolled_vamp.theory.evolution.stand_in import StandIn
 
 
-class Denoised(NamedTuple):
-    """What state evolution keeps of one denoising step."""
+class DenoisingStatistics(NamedTuple):
+    """What :class:`LimitDenoising` records in the state about one step."""
 
     mse: Tensor
     errors: Tensor
     """x₁ − x at the particles."""
     mismatch: Tensor
-    """The Onsager coefficient less the denoiser's true divergence, shaped (count, 1)."""
+    """The layer's Onsager coefficient minus the denoiser's true divergence."""
 
 
-class _Moments(NamedTuple):
-    """Of e = x₁ − α r − (1 − α) x, and of x₁ − x."""
+class LimitDenoising:
+    """Replaces ``layer.denoise``, and removes the sampling error from what the step passes on.
 
-    square: Tensor
-    along_signal: Tensor
-    mse: Tensor
-    slope: Tensor
+    The denoiser's input is r = (1 + b) x + N(0, τ), where the bias b is 0 unless the network's
+    likelihood is not the true one. After the Onsager correction, the error of its output x₁ is
 
+        e = (x₁ − x) − α (r − x).
 
-class Limit:
-    """Runs a layer's denoiser on the particles, and takes the chance out of what it passes on.
+    For large N, e is uncorrelated with every Gaussian that the matrix has produced. Among finitely
+    many particles that holds only roughly. So this step computes E|e|² and E[e x*], and replaces e
+    by a vector that has exactly these moments and is exactly uncorrelated with the Gaussians.
 
-    The Onsager step leaves e = x₁ − α r − (1 − α) x, which in the limit is uncorrelated with all
-    the Gaussians that the matrix has made. Here it is made so, at its exact size. Unless ``ideal``,
-    it stays as it is, and the run is a simulation in which a wrong α does its harm.
+    Args:
+        scales: the columns' lengths under a balanced matrix, which weight every inner product.
+        correlated: whether the run keeps the correlations between layers. If not, the matrix is
+            redrawn after each step.
+        ideal: False leaves e as it is. The run is then a simulation, which shows what a wrong α
+            does to the error.
     """
 
     def __init__(
@@ -46,88 +50,72 @@ class Limit:
         signals: Signals,
         matrix: StandIn,
         scales: Tensor | float,
-        remembers: bool,
+        correlated: bool,
         ideal: bool,
     ) -> None:
         self.signals, self.matrix, self.scales = signals, matrix, scales
-        self.remembers, self.ideal = remembers, ideal
-        self.steps: list[Denoised] = []
-
-    def _flat(self, values: Tensor) -> Tensor:
-        return self.signals.space.flat(values * self.scales)
+        self.correlated, self.ideal = correlated, ideal
 
     def __call__(self, layer: Layer, noisy: Message, state: State, problem: Problem) -> State:
-        """In place of ``layer.denoise``."""
-        signals, x, r = self.signals, self.signals.x, noisy.value
-        value, assumed = (
-            to_precision(f, signals.like) for f in (r.expand(x.shape), noisy.variance)
-        )
-        new = layer.denoise(Message(value, assumed, signals.groups), state, problem)
-        denoised, truth = to_double(new.denoised), self._flat(x)
-        errors, power = denoised - x, dot(truth, truth).clamp_min(1e-300)
-        # A likelihood that is not the true one leaves r = (1 + bias) x + Gaussian noise.
-        noise = self._flat(r - x)
-        bias = dot(noise, truth) / power
-        noise = noise - bias * truth
-        variance = dot(noise, noise).clamp(power * resolution(power.dtype), power * 1e100)
-        exact = None
+        signals, x, weights = self.signals, self.signals.x, self.scales**2
+        r, groups = noisy.value.expand(x.shape), signals.groups
+        value, assumed = (to_precision(field, signals.like) for field in (r, noisy.variance))
+        new = layer.denoise(Message(value, assumed, groups), state, problem)
+        errors = to_double(new.denoised) - x
+
+        # Fit the input's law, r = (1 + b) x + N(0, τ).
+        power = groups.mean(weights * abs2(x)).clamp_min(1e-300)
+        bias = groups.mean(weights * _inner(r - x, x)) / power
+        variance = groups.mean(weights * abs2(r - x - bias * x))
+        variance = variance.clamp(power * resolution(power.dtype), power * 1e100)
+
+        # Expectations run over some inputs r, and over x given each r. At a particle x is known.
+        # With a prior, quadrature nodes replace the particles, which also makes α exact.
+        inputs, (mean, spread) = Message(r, assumed, groups), Posterior(x, torch.zeros_like(power))
         if signals.prior is not None:
-            new, exact = self._integrate(layer, noisy, state, problem, 1 + bias[0], variance[0])
+            inputs, (mean, spread) = self._quadrature(layer, noisy.variance, 1 + bias, variance)
+            new = layer.denoise(inputs, state, problem)
         assert new.divergence is not None
         new = new._replace(divergence=new.divergence.double())
-        alpha = layer.onsager(new)
+        alpha, average = layer.onsager(new), inputs.groups.mean
         assert alpha is not None
-        free = self._flat(errors - alpha * (r - x))
-        sampled_mse = signals.groups.mean(abs2(errors))
-        moments = exact or _Moments(
-            dot(free, free),
-            dot(free, truth),
-            sampled_mse,
-            dot(self._flat(errors), noise) / variance,
-        )
-        if exact:
-            errors = errors * root(moments.mse) / root(sampled_mse)
-        claimed = signals.groups.mean(alpha.expand(x.shape)).reshape(-1, 1)
-        # Once the signal is recovered exactly, nothing is left to go wrong.
-        mismatch = (claimed - moments.slope) * (variance > 1e-11 * power)
-        self.steps.append(Denoised(moments.mse, errors, mismatch.detach()))
+        output_error, input_error = to_double(new.denoised) - mean, inputs.value - mean
+        mse = average(abs2(output_error) + spread)
+        # By Stein's identity, the true divergence is the slope of the output on the input's noise.
+        covariance = _inner(output_error, input_error - bias * mean) + (1 + bias) * spread
+        mismatch = groups.mean(alpha.expand(x.shape)) - average(weights * covariance) / variance
+        # The slope is rounding error once the signal is recovered exactly, and then does no harm.
+        mismatch = mismatch.detach() * (variance > 1e-11 * power)
+        scaled_errors = errors * root(mse) / root(groups.mean(abs2(errors)))
+        new = new.keeping(DenoisingStatistics(mse, scaled_errors, mismatch))
+
         if self.ideal:
-            rotation = self.matrix.right
-            others = rotation.directions[:, sorted({0, *rotation.drawn})]
-            if not self.remembers:  # Few particles may all miss where the denoiser bends.
-                free = self._flat(signals.gaussian())
-            size = root(moments.square - moments.along_signal.square() / power)
-            free = moments.along_signal / power * truth + size * split(others, free)[2]
-            denoised = x + alpha * (r - x) + signals.space.shaped(free) / self.scales
-        if not self.remembers:
+            e = output_error - alpha * input_error
+            square = average(weights * (abs2(e) + (1 - alpha).square() * spread))
+            along_x = average(weights * (_inner(e, mean) - (1 - alpha) * spread))
+            # An uncorrelated run has so few particles that all may miss where the denoiser is
+            # nonlinear. Any direction serves it, so it takes a random one.
+            sample = errors - alpha * (r - x) if self.correlated else signals.gaussian()
+            direction = self.matrix.right.uncorrelated(sample * self.scales) / self.scales
+            e = along_x / power * x + root(square - along_x.square() / power) * direction
+            errors = e + alpha * (r - x)
+        if not self.correlated:
             self.matrix.forget()
+        denoised = x + errors
         return new._replace(estimate=denoised, denoised=denoised, noisy=noisy)
 
-    def _integrate(
-        self,
-        layer: Layer,
-        noisy: Message,
-        state: State,
-        problem: Problem,
-        scale: Tensor,
-        variance: Tensor,
-    ) -> tuple[State, _Moments]:
-        """The same step on quadrature nodes, which gives α and any refit exactly too."""
+    def _quadrature(
+        self, layer: Layer, assumed: Tensor, gain: Tensor, variance: Tensor
+    ) -> tuple[Message, Posterior]:
+        """Nodes for r = ``gain`` x + N(0, ``variance``), and the true posterior of x at each."""
         prior, is_complex = self.signals.prior, self.signals.x.is_complex()
         assert prior is not None
-        scale = scale.clamp_min(1e-6)
-        variance, assumed = variance / scale.square(), noisy.variance.reshape(1)
-        nodes = noisy_nodes(prior, variance, layer.denoiser, assumed, is_complex, scale)
-        mean, spread = prior.posterior(nodes._replace(variance=variance))
-        r, average = scale * nodes.value, nodes.groups.mean
-        new = layer.denoise(Message(r[None, None], noisy.variance, nodes.groups), state, problem)
-        alpha = layer.onsager(new)
-        assert alpha is not None
-        errors, alpha = new.denoised.flatten() - mean, alpha.reshape(1)
-        free = errors - alpha * (r - mean)
-        return new, _Moments(
-            average(abs2(free) + (1 - alpha).square() * spread),
-            average((free * mean.conj()).real - (1 - alpha) * spread),
-            average(abs2(errors) + spread).reshape(noisy.variance.shape),
-            average((errors * (nodes.value - mean).conj()).real + spread) / (scale * variance),
-        )
+        gain = gain.clamp_min(1e-6).reshape(1)
+        variance = variance.reshape(1) / gain.square()
+        nodes = noisy_nodes(prior, variance, layer.denoiser, assumed.reshape(1), is_complex, gain)
+        inputs = Message(gain * nodes.value[None, None], assumed, nodes.groups)
+        return inputs, prior.posterior(nodes._replace(variance=variance))
+
+
+def _inner(a: Tensor, b: Tensor) -> Tensor:
+    return (a * b.conj()).real

@@ -45,7 +45,8 @@ class Prediction:
         assumed_variances: t, the variance that the denoiser assumes.
         divergences: the denoiser's α.
         method: "state evolution", or "simulation" for a network that returns the exact posterior
-            mean, and so has no iteration for state evolution to follow.
+            mean, and so has no iteration for state evolution to follow. Such a network runs no
+            denoiser, so the statistics of the denoiser and of its input are NaN.
 
     >>> from unrolled_vamp import VAMP, BernoulliGaussian, IIDGaussian, state_evolution
     >>> prior = BernoulliGaussian(density=0.1)
@@ -134,8 +135,9 @@ class Prediction:
 
     def _expectation(self, loss: Loss, layer: int) -> Tensor:
         run = self._runs[0]
+        prior, denoiser = run.signals.prior, run.denoisers[layer]
         # Where x̂ is a known function of x + N(0, τ), fresh samples can also reach rare errors.
-        if (prior := run.signals.prior) is not None and (denoiser := run.direct[layer]) is not None:
+        if prior is not None and denoiser is not None:
             self._check_unchanged()
             x, z, weights = prior_samples(prior, run.signals.x.is_complex(), widened=True)
             r = x + run.true_variances[layer].sqrt() * z

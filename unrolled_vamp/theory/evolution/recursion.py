@@ -1,6 +1,7 @@
-"""State evolution: each layer's error, from the layers themselves on scalar stand-ins."""
+"""State evolution: checks a call, and chooses the runs of the layers that predict their errors."""
 
 import copy
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.checks import check_finite, check_positive
+from unrolled_vamp.core.chunks import chunk_size
 from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError, OutsideTheory
 from unrolled_vamp.core.tensors import TensorLike, decibels, seeded, to_complex
@@ -20,8 +22,15 @@ from unrolled_vamp.operators.convert import as_operator
 from unrolled_vamp.operators.matrices.balanced import Balanced
 from unrolled_vamp.operators.random.ensembles import Ensemble, Spectrum
 from unrolled_vamp.priors.base import Prior
-from unrolled_vamp.theory.evolution.driver import Evolution, Truth, axes_needed, evolve
-from unrolled_vamp.theory.evolution.matrices import condensed, has_complex_signals, matrix_law
+from unrolled_vamp.theory.evolution.driver import (
+    SAMPLED_NODES,
+    Evolution,
+    TrueProblem,
+    axes_needed,
+    evolve,
+    simulate_exact,
+)
+from unrolled_vamp.theory.evolution.matrices import has_complex_signals, matrix_law, mean_square
 from unrolled_vamp.theory.evolution.noise import Noise, noise_power
 from unrolled_vamp.theory.evolution.prediction import Prediction
 from unrolled_vamp.theory.evolution.signals import (
@@ -31,11 +40,9 @@ from unrolled_vamp.theory.evolution.signals import (
     population,
     prior_samples,
 )
-from unrolled_vamp.theory.evolution.simulation import simulate
 
-MAX_CORRELATED_DEPTH = 200
-_MAX_KEPT_ERRORS = 2**29
-_NODES = 64  # of a spectrum, where sampling limits the accuracy anyway
+_MAX_KEPT_ERRORS = 2**29  # A prediction stores every layer's errors, and so many take 4 GiB.
+# A wrong divergence is tested on at most this many signals, each with at least this many particles.
 _CHECKED_SIGNALS, _CHECKED_PARTICLES = 8, 2**13
 
 
@@ -64,7 +71,7 @@ def state_evolution(
         start: (t₁, τ₁), the assumed and the true variance, for VAMP started at the denoiser.
         is_complex: whether x is complex even though the matrix and the prior are real.
         likelihood: the true one; by default the network's own.
-        seed: of the samples that damping, covariances and given signals need.
+        seed: the seed of the samples that damping, covariances and given signals need.
 
     Raises:
         OutsideTheory: for a network or a matrix that the recursion would get wrong.
@@ -86,52 +93,45 @@ def state_evolution(
         )
         is_complex |= prior.is_complex
     like = to_complex(like) if is_complex else like
-
-    def generator() -> torch.Generator | None:
-        return seeded(seed, "state evolution")
-
+    generator = functools.partial(seeded, seed, "state evolution")
     if net.is_exact and start is None and likelihood is None:
         x = _true_signals(prior, matrix, like, generator()).flatten(0, 1)[None]
-        return Prediction([simulate(net, x, noise, matrix, generator())], method="simulation")
-    truth = _truth(net, matrix, noise_power(noise), likelihood, start)
-
-    def run(signals: Signals, remembers: bool = True, ideal: bool = True) -> Evolution:
-        if not remembers:
-            return evolve(net, signals, truth, remembers)
-        if net.depth > MAX_CORRELATED_DEPTH:
-            raise OutsideTheory(
-                f"Damping, covariances and given signals correlate every pair of layers: the limit "
-                f"is {MAX_CORRELATED_DEPTH} layers, and this network has {net.depth}."
-            )
-        nodes = _NODES if signals.prior is None else 4 * _NODES
-        coarse = truth._replace(spectrum=condensed(truth.spectrum, nodes)) if net.solves else truth
-        return evolve(net, signals, coarse, remembers, ideal)
-
+        return Prediction([simulate_exact(net, x, noise, matrix, generator())], method="simulation")
+    truth = _true_problem(net, matrix, noise_power(noise), likelihood, start)
     if isinstance(prior, Prior) and prior.separable and is_separable(net) and truth.scales is None:
+        return _predict_by_quadrature(net, prior, truth, is_complex, generator)
 
-        def particles(size: int = PARTICLES, exact: bool = True, prior: Prior = prior) -> Signals:
-            x, _, weights = prior_samples(prior, is_complex, size=size)
-            return Signals(
-                x.detach()[None, None], generator(), prior if exact else None, weights.detach()
-            )
-
-        remembers = any(layer.mixes_layers for layer in net.layers)
-        remembers |= bool(net.likelihood and net.likelihood.needs_start)
-        size = affordable(axes_needed(net, truth, True)) if net.likelihood else PARTICLES
-        runs = [run(particles(size if remembers else 16), remembers)]
-        _check_divergence(runs, lambda ideal: run(particles(size, exact=False), ideal=ideal))
-        return Prediction(runs, lambda: run(particles(size)), (net, prior))
-    x = _true_signals(prior, matrix, like, generator())
+    # Otherwise the denoiser needs whole signals, and every expectation is a mean over them.
+    x, source = _true_signals(prior, matrix, like, generator()), generator()
     # A learned prior's own start and rule allow for the modes that its signals favour.
     if isinstance(matrix, Operator) and not getattr(net.denoiser, "has_start", False):
         matrix.check_unaligned(x.flatten(0, 1))
-    draws = generator()
-    runs = [run(Signals(chunk, draws)) for chunk in _chunks(x, net.depth)]
-    few = x[:, :: math.ceil(x.numel() / max(PARTICLES // 2, x[:, 0].numel()))]
-    few = few[:, :: math.ceil(few.shape[1] / _CHECKED_SIGNALS)]
-    few = few.repeat(math.ceil(_CHECKED_PARTICLES / few[:, 0].numel()), *(1,) * (x.ndim - 1))
-    _check_divergence(runs, lambda ideal: run(Signals(few, generator()), ideal=ideal))
+    runs = [evolve(net, Signals(chunk, source), truth, True) for chunk in _chunks(x, net.depth)]
+    _check_divergence(net, truth, runs, lambda: Signals(_a_few(x), generator()))
     return Prediction(runs)
+
+
+def _predict_by_quadrature(
+    net: Network,
+    prior: Prior,
+    truth: TrueProblem,
+    is_complex: bool,
+    generator: Callable[[], torch.Generator | None],
+) -> Prediction:
+    """The prediction for independent entries and denoisers that act entry by entry."""
+
+    def particles(size: int, quadrature_prior: Prior | None = prior) -> Signals:
+        x, _, weights = prior_samples(prior, is_complex, size=size)
+        return Signals(x.detach()[None, None], generator(), quadrature_prior, weights.detach())
+
+    correlated = any(layer.mixes_layers for layer in net.layers)
+    correlated |= bool(net.likelihood and net.likelihood.needs_start)
+    size = affordable(axes_needed(net, truth, True)) if net.likelihood else PARTICLES
+    # In an uncorrelated run the particles only carry variances that quadrature has found exactly,
+    # so a handful is enough.
+    runs = [evolve(net, particles(size if correlated else 16), truth, correlated)]
+    _check_divergence(net, truth, runs, lambda: particles(size, None))
+    return Prediction(runs, lambda: evolve(net, particles(size), truth, True), (net, prior))
 
 
 def is_separable(net: Network) -> bool:
@@ -150,13 +150,14 @@ def resolve_problem(net: Network, noise: Noise | None, matrix: Any) -> tuple[Noi
     return noise, matrix if is_law else net.adapt(as_operator(matrix, net.solves))
 
 
-def _truth(
+def _true_problem(
     net: Network,
     matrix: Any,
     noise: float,
     likelihood: Likelihood | None,
     start: tuple[float, float] | None,
-) -> Truth:
+) -> TrueProblem:
+    """The true problem, after checks that state evolution covers it and the network."""
     if reason := net.outside_theory(matrix):
         raise OutsideTheory(f"State evolution does not cover this network: {reason}.")
     if likelihood is not None and net.likelihood is None:
@@ -173,67 +174,83 @@ def _truth(
             "Under a likelihood, state evolution does not cover real x with complex y."
         )
     spectrum = matrix_law(matrix, net.solves, rows_too=likelihood is not None)
-    if not net.solves:  # AMP scales A to unit columns.
-        mean_square = float(spectrum.weights @ spectrum.singular_values.square())
-        spectrum = spectrum._replace(singular_values=spectrum.singular_values / mean_square**0.5)
-        noise /= mean_square
+    if not net.solves:  # AMP scales A to unit columns, and y with it.
+        energy = mean_square(spectrum)
+        spectrum = spectrum._replace(singular_values=spectrum.singular_values / energy**0.5)
+        noise /= energy
     scales = matrix.scales.value.double() if isinstance(matrix, Balanced) else None
-    return Truth(spectrum, noise, likelihood, scales, start)
+    return TrueProblem(spectrum, noise, likelihood, scales, start)
 
 
 @torch.no_grad()
-def _check_divergence(runs: list[Evolution], rerun: Callable[[bool], Evolution]) -> None:
-    """Stein's identity gives each denoiser's true α. Where it differs, see what that does."""
+def _check_divergence(
+    net: Network, truth: TrueProblem, runs: list[Evolution], signals: Callable[[], Signals]
+) -> None:
+    """Refuse a network whose Onsager coefficients are so wrong that its error moves by over 1 dB.
+
+    Stein's identity gives each denoiser's true divergence. If the coefficients in the ``runs``
+    differ from it by more than sampling explains, the network runs twice more on new ``signals``:
+    once as the theory idealizes it, and once with the effect of the wrong coefficients.
+    """
     mismatches = torch.cat([run.mismatches for run in runs], 1)
-    x, is_exact = runs[0].signals.x, runs[0].signals.prior is not None
-    chance = 0 if is_exact else (x.shape[1] / x.numel()) ** 0.5
-    shared, each = mismatches.mean(1).abs().max(), mismatches.square().mean(1).sqrt().max()
-    if shared <= 0.002 + chance / mismatches.shape[1] ** 0.5 and each <= 0.01 + chance:
+    x, by_quadrature = runs[0].signals.x, runs[0].signals.prior is not None
+    chance = 0 if by_quadrature else (x.shape[1] / x.numel()) ** 0.5
+    bias, scatter = mismatches.mean(1).abs().max(), mismatches.square().mean(1).sqrt().max()
+    # The two margins only decide whether the extra runs are worth their cost.
+    if bias <= 0.002 + chance / mismatches.shape[1] ** 0.5 and scatter <= 0.01 + chance:
         return
-    ideal, real = (rerun(is_ideal) for is_ideal in (True, False))
+    ideal, real = (evolve(net, signals(), truth, True, is_ideal) for is_ideal in (True, False))
     floor = 1e-10 * ideal.signals.power.mean()
     gaps = decibels((real.mse.mean(1) + floor) / (ideal.mse.mean(1) + floor)).abs()
     if not (gaps <= 1).all():
         raise OutsideTheory(
             f"State evolution does not hold for this network: its Onsager coefficient is off the "
-            f"denoiser's true divergence by up to {each:.2g}, which moves the error by over 1 dB "
-            f"from layer {int((~(gaps <= 1)).nonzero()[0]) + 1}. The denoiser jumps (it must be "
-            "continuous and Lipschitz), claims a wrong divergence, or has one that bounds clip."
+            f"denoiser's true divergence by up to {scatter:.2g}, which moves the error by over "
+            f"1 dB from layer {int((~(gaps <= 1)).nonzero()[0]) + 1}. The denoiser jumps (it must "
+            "be continuous and Lipschitz), claims a wrong divergence, or has one that bounds clip."
         )
 
 
 def _true_signals(
     source: Prior | TensorLike, matrix: Any, like: Tensor, generator: torch.Generator | None
 ) -> Tensor:
-    """(draws, count, *shape): given signals, or one population that is drawn from the prior."""
+    """The true x, shaped (draws, count, *shape): the given signals, or draws from the prior."""
     shape = matrix.input_shape if isinstance(matrix, Operator) else None
     if isinstance(source, Prior):
         if isinstance(matrix, Spectrum):
             raise InputError(
                 "This denoiser needs whole signals: pass them, or a matrix of their size."
             )
-        x = population(source, shape or (matrix.columns,), like, generator)
-    elif isinstance(source, Denoiser):
+        return population(source, shape or (matrix.columns,), like, generator)
+    if isinstance(source, Denoiser):
         raise InputError(
             f"A {type(source).__name__} cannot draw signals. Pass true ones, shaped (count, N), "
             "that it was not trained on."
         )
-    else:
-        x = check_finite("The true signals (or their prior)", source).to(like.device)
-        shape = shape or tuple(x.shape[-1:])
-        if x.ndim == 0 or tuple(x.shape[-len(shape) :]) != shape or not x.any():
-            raise InputError(
-                f"prior must be a Prior, or signals whose shape ends in {shape} and that are not "
-                f"all zero, but it has shape {tuple(x.shape)}."
-            )
-        x = (to_complex(x) if like.is_complex() else x).reshape(1, -1, *shape)
-    return x
+    x = check_finite("The true signals (or their prior)", source).to(like.device)
+    shape = shape or tuple(x.shape[-1:])
+    if x.ndim == 0 or tuple(x.shape[-len(shape) :]) != shape or not x.any():
+        raise InputError(
+            f"prior must be a Prior, or signals whose shape ends in {shape} and that are not "
+            f"all zero, but it has shape {tuple(x.shape)}."
+        )
+    return (to_complex(x) if like.is_complex() else x).reshape(1, -1, *shape)
+
+
+def _a_few(x: Tensor) -> Tensor:
+    """An evenly spaced subset of the signals, each repeated until it has enough particles."""
+    few = x[:, :: math.ceil(x.numel() / max(PARTICLES // 2, x[:, 0].numel()))]
+    few = few[:, :: math.ceil(few.shape[1] / _CHECKED_SIGNALS)]
+    return few.repeat(math.ceil(_CHECKED_PARTICLES / few[:, 0].numel()), *(1,) * (x.ndim - 1))
 
 
 def _chunks(x: Tensor, depth: int) -> Iterator[Tensor]:
-    """The signals in chunks of bounded size. Few or short ones meet several draws of the noise."""
+    """The signals in chunks of bounded size, each repeated for several draws of the noise."""
     size = x[:, 0].numel()
-    # Among few particles, a Gaussian that is orthogonal to all earlier ones is too mild.
+    # Each new Gaussian is made orthogonal to all earlier ones, which distorts it among few
+    # particles. So a signal gets at least 8 particles for each layer, and 2048 if memory allows.
+    # A small set of signals gets up to 16 draws, to average out the noise. All these numbers were
+    # chosen by experiment.
     wanted = min(math.ceil(2048 / size), 2**23 // x.numel())
     draws = max(math.ceil(max(256, 8 * depth) / size), wanted, min(16, 2 * PARTICLES // x.numel()))
     if x.numel() * draws * depth > _MAX_KEPT_ERRORS:
@@ -241,5 +258,6 @@ def _chunks(x: Tensor, depth: int) -> Iterator[Tensor]:
             f"{x.shape[1]:,} signals through {depth} layers are over the limit of "
             f"{_MAX_KEPT_ERRORS:,} errors. Pass fewer signals."
         )
-    for chunk in x.split(max(1, 2 * PARTICLES // max(draws * size, _NODES * (depth + 5))), 1):
+    # The chunks set the order of the random draws, so they have the CPU's size on any device.
+    for chunk in x.split(chunk_size(2 * max(draws * size, SAMPLED_NODES * (depth + 5))), 1):
         yield chunk.repeat(draws, *(1,) * (x.ndim - 1))

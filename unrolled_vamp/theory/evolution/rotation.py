@@ -30,11 +30,6 @@ class Space:
         return flat.reshape(count, draws, *shape).transpose(0, 1) * self.inverses
 
 
-def dot(left: Tensor, right: Tensor) -> Tensor:
-    """The inner products of flat vectors, shaped (count, 1)."""
-    return (left * right).sum(-1, keepdim=True)
-
-
 def root(square: Tensor) -> Tensor:
     """The square root, with a finite gradient at 0. A negative argument counts as 0."""
     return square.clamp_min(1e-300).sqrt()
@@ -50,9 +45,9 @@ def split(basis: Tensor, vector: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     for _ in range(2):  # The second pass restores the orthogonality that cancellation loses.
         more = rest @ basis.mT
         coordinates, rest = coordinates + more, rest - more @ basis
-    length = root(dot(rest, rest))[:, 0]
+    length = root(rest.square().sum(-1))
     # 1e-13 allows for the rounding of float64, and 1e-140 exceeds the floored root of a zero.
-    is_new = length > 1e-13 * root(dot(vector, vector)) + 1e-140
+    is_new = length > 1e-13 * root(vector.square().sum(-1, keepdim=True)) + 1e-140
     return coordinates, length * is_new, rest[:, 0] * (is_new / length)
 
 
@@ -111,6 +106,11 @@ class Rotation:
             self._append(split(self.directions, gaussian)[2] * (length > 0), image)
             coordinates = torch.cat([coordinates, length.unsqueeze(1)], -1)
         return self.particles.shaped((coordinates @ self.directions)[:, 0])
+
+    def uncorrelated(self, values: Tensor) -> Tensor:
+        """The unit vector along the part of ``values`` that is orthogonal to x and all draws."""
+        others = self.directions[:, sorted({0, *self.drawn})]
+        return self.particles.shaped(split(others, self.particles.flat(values))[2])
 
     def _append(self, direction: Tensor, image: Tensor) -> None:
         self.directions = torch.cat([self.directions, direction.unsqueeze(1)], 1)
