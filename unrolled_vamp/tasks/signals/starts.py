@@ -1,5 +1,7 @@
 """The starts that a learned prior gives VAMP."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -18,7 +20,6 @@ from unrolled_vamp.operators.matrices.randomness import haar_mismatch
 from unrolled_vamp.tasks.signals.posterior import MeasuredMixture
 from unrolled_vamp.theory.evolution.stand_in import StandIn
 
-_LIMIT_STEPS = 40
 _UNMIXED_WEIGHT = 0.5
 
 
@@ -114,7 +115,7 @@ class GaussianStart(_Measuring):
             noise = posterior.likeliest_noise(y, scale, noise)
         linear, score = posterior(y, noise / scale)
         precision = (self.reach.like(y) / (variances + noise / scale)).sum(-1, keepdim=True)
-        t = _matching_variance(values, precision.detach() / len(values))
+        t = _fixed_point(values, lambda _: precision / len(values))
         offset = t * matmul(score, self.matrix.like(y).conj())
         variance = abs2(offset).mean(-1, keepdim=True) / (t / (values + t)).mean(-1, keepdim=True)
         shape, power = problem.zeros().shape, problem.power
@@ -133,11 +134,15 @@ class GaussianStart(_Measuring):
         return state if self.mean_mode is None else state.keeping(self.mean_mode)
 
 
-def _matching_variance(values: Tensor, precision: Tensor) -> Tensor:
-    """The t at which ⟨1/(λ + t)⟩ is the ``precision``, by bisection in its logarithm."""
-    t, factor = (values.mean() * 1e-4).expand(precision.shape), 1e4
+def _fixed_point(values: Tensor, precision: Callable[[Tensor], Tensor]) -> Tensor:
+    """VAMP's t₁ at its fixed point, under a Gaussian prior with the eigenvalues λ = ``values``.
+
+    It solves ⟨1/(λ + t₁)⟩ = ``precision(t₁)``, which is Tr(Aᴴ S⁻¹ A)/N. Bisection in log t₁ covers
+    1e-12 to 1e4 times the mean of λ, and ends within 0.5%.
+    """
+    t, factor = values.mean(-1, keepdim=True) * 1e-4, 1e4
     for _ in range(12):
-        is_low = (values + t).reciprocal().mean(-1, keepdim=True) > precision
+        is_low = (values + t).reciprocal().mean(-1, keepdim=True) > precision(t)
         t, factor = torch.where(is_low, t * factor, t / factor), factor**0.5
     return t
 
@@ -145,34 +150,38 @@ def _matching_variance(values: Tensor, precision: Tensor) -> Tensor:
 def limit_start(
     gaussian: VectorMixture, problem: Problem, x: Tensor, unit_noise: Tensor, noise_variance: float
 ) -> State:
-    """:class:`GaussianStart` for large N: the Gaussian's fixed point, by state evolution."""
+    """:class:`GaussianStart` for large N, on the stand-in for a random matrix.
+
+    The true x need not follow the Gaussian, and the true ``noise_variance`` need not be the
+    problem's. So the true variance τ₁ of r₁ − x differs from the t₁ that the start assumes.
+    """
     operator, power = problem.operator, problem.power
     assert isinstance(operator, StandIn)
-    mean, values = gaussian.moments()[0], eigenvalues(gaussian).double()
-    centred, average = x - mean, operator.groups.mean
+    # These are the true signal's energies along the eigenvectors of the covariance.
+    centred, average = x - gaussian.moments()[0], operator.groups.mean
     inside = abs2(matmul(centred, gaussian.bases.value[0].to(x.dtype).mH))
     others = gaussian.length - gaussian.rank
     rest = (abs2(centred).sum(-1, True) - inside.sum(-1, True)).relu() / max(others, 1)
     energies = torch.cat([inside, rest.expand(*rest.shape[:-1], others)], -1)
+    values, s = eigenvalues(gaussian).double(), operator.singular_values.value
     scale = (average(energies) / values.mean()).clamp_min(1e-12)
-    squares, weights = (
-        operator.singular_values.value.square(),
-        operator.right_weights / operator.count,
-    )
-    t2 = tau2 = average(energies)
-    for _ in range(_LIMIT_STEPS):
-        passed = squares * t2 / (squares * t2 + problem.noise_variance)
-        c = (weights * passed).sum(-1, True)
-        from_noise = passed * t2 / (squares * t2 + problem.noise_variance) * noise_variance
-        t1 = t2 * (1 - c) / c
-        tau1 = (weights * ((passed - c).square() * tau2 + from_noise)).sum(-1, True) / c.square()
+
+    def iteration(t1: Tensor) -> tuple[Tensor, ...]:
+        """From t₁: the Wiener gains and α₁, the LMMSE gains and 1 − α₂, and Tr(Aᴴ S⁻¹ A)/N."""
         gains = scale * values / (scale * values + t1)
         alpha = gains.mean(-1, True).clamp(1e-9, 1 - 1e-9)
         t2 = t1 * alpha / (1 - alpha)
-        tau2 = (
-            average((1 - gains).square() * energies + (gains - alpha).square() * tau1)
-            / (1 - alpha).square()
-        )
+        lmmse_gains, _, complement = operator.filter(s, t2, problem.noise_variance)
+        return gains, alpha, lmmse_gains, complement, complement / t2
+
+    t1 = _fixed_point(scale * values, lambda t1: iteration(t1)[-1])
+    gains, alpha, lmmse_gains, complement, _ = iteration(t1)
+    # Each stage is linear, so the true variances follow τ₂ = a + b τ₁ and τ₁ = c + d τ₂.
+    a = average((1 - gains).square() * energies) / (1 - alpha).square()
+    b = average((gains - alpha).square()) / (1 - alpha).square()
+    c = operator.spectral_mean(lmmse_gains.square()) * noise_variance / complement.square()
+    d = operator.spectral_mean((lmmse_gains * s - complement).square()) / complement.square()
+    tau1 = (c + d * a) / (1 - d * b)
     # One more round on the stand-in itself, so that r₁'s error is correlated as it should be.
     before = Message(x + tau1.sqrt() * unit_noise, t1 / scale, operator.groups)
     wiener = gaussian.denoise(before)

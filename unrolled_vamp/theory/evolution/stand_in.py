@@ -75,12 +75,12 @@ class StandIn(SpectralOperator):
     def unrotate(self, coefficients: Tensor) -> Tensor:
         return coefficients if self.left is None else self.left.backward(coefficients)
 
-    def _mean(self, field: Tensor) -> Tensor:
+    def spectral_mean(self, field: Tensor) -> Tensor:
         """The mean over the spectrum of a function of s, which is the same on every axis."""
         return (field * self.right_weights).sum(-1, keepdim=True) / self.count
 
     def energy(self, like: Tensor) -> Tensor:
-        return self._mean(self.singular_values.value.square()) * self.columns
+        return self.spectral_mean(self.singular_values.value.square()) * self.columns
 
     def sum_measurements(self, field: Tensor) -> Tensor:
         weights = self.left_weights if self.left is None else 1 / field.shape[-1]
@@ -89,7 +89,7 @@ class StandIn(SpectralOperator):
     def filter(self, s: Tensor, variance: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         each = wiener_filter(s[:, None], variance[..., None], noise[..., None], columns=1)
         gains, divergence, complement = (part.squeeze(-1) for part in each)
-        return gains, self._mean(divergence), self._mean(complement)
+        return gains, self.spectral_mean(divergence), self.spectral_mean(complement)
 
     def unreachable(self, problem: Problem) -> Any:
         return None  # The part of y outside the range of A is in the node with s = 0.
