@@ -8,6 +8,7 @@ from scipy import stats
 
 import unrolled_vamp as uvamp
 from tests.problems import NOISE, SPARSE, perturb
+from unrolled_vamp.layers.onsager import Onsager
 from unrolled_vamp.operators.random.lazy import LazyGaussian, LazyHaar
 from unrolled_vamp.theory import innovation_variances, simulate, stopping_depth
 from unrolled_vamp.theory.evolution.covariances import second_moments
@@ -162,6 +163,16 @@ def test_sampled_signals_agree_with_quadrature():
     sampled, exact = (uvamp.state_evolution(net, source, matrix=ILL) for source in (x, SPARSE))
     assert (sampled.nmse_db - exact.nmse_db).abs().max() < 0.2
     assert relative_gap(sampled.error_covariance, exact.error_covariance) < 0.05
+
+
+@pytest.mark.parametrize("lengths", [1.0, torch.logspace(0, 1, 200)], ids=["even", "uneven"])
+def test_adaptive_damping_leaves_a_steady_prediction_alone(lengths):
+    A, x = uvamp.IIDGaussian(100, 200).sample() * lengths, SPARSE.sample((3, 200), 0)
+    plain, adaptive = (
+        uvamp.state_evolution(uvamp.VAMP(A, SPARSE, 1e-3, 4, rule=Onsager(adaptive=flag)), x).mse
+        for flag in (False, True)
+    )
+    assert torch.allclose(adaptive, plain, rtol=1e-6)
 
 
 def blocks(r, variance):

@@ -113,6 +113,7 @@ def test_the_gaussian_is_exact_and_predicted_by_simulation(linear):
     np.testing.assert_allclose(net(y), mean + (y.numpy() - a @ mean) @ gain.T, atol=1e-6)
     prediction = uvamp.state_evolution(net, x)
     assert prediction.method == "simulation" and "simulation" in repr(prediction)
+    assert prediction.divergences.isnan().all() and prediction.true_variances.isnan().all()
     expected = np.trace(covariance - gain @ a @ covariance) / 32
     assert float(prediction.mse[-1]) == pytest.approx(expected, rel=0.15)
     assert float(uvamp.assess(net, y).variance.mean()) == pytest.approx(expected, rel=0.2)

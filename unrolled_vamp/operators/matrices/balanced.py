@@ -53,6 +53,9 @@ class Balanced(Wrapper):
     def rank(self) -> int:
         return self.operator.rank
 
+    def signal_mean(self, field: Tensor) -> Tensor:
+        return self.operator.signal_mean(field)
+
     def sum_measurements(self, field: Tensor) -> Tensor:
         return self.operator.sum_measurements(field)
 

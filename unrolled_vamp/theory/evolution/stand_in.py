@@ -82,6 +82,10 @@ class StandIn(SpectralOperator):
     def energy(self, like: Tensor) -> Tensor:
         return self.spectral_mean(self.singular_values.value.square()) * self.columns
 
+    def signal_mean(self, field: Tensor) -> Tensor:
+        """The mean over each signal's particles, which spans its draws and uses their weights."""
+        return self.groups.mean(field).flatten(-len(self.input_shape))
+
     def sum_measurements(self, field: Tensor) -> Tensor:
         weights = self.left_weights if self.left is None else 1 / field.shape[-1]
         return (field * weights).sum(-1, keepdim=True) * self.rows
