@@ -55,7 +55,7 @@ def blurred_scan(photo: np.ndarray, axes: Axes, kernel: np.ndarray) -> Scan:
             slice(inner.start - outer.start, inner.stop - outer.start)
             for inner, outer in zip(tile, seen, strict=True)
         )
-        y = single_precision(photo[*index, ..., *seen])
+        y = single_precision(photo[index][..., *seen])
         blur = Blur(kernel, y.shape[-2:])
         return Piece(
             (*index, ..., *tile),
