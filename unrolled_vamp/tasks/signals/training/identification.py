@@ -14,6 +14,7 @@ from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.priors.base import Components
 from unrolled_vamp.priors.mixtures import GaussianMixture
 from unrolled_vamp.tasks.signals.training.examples import MAX_RANK
+from unrolled_vamp.training.scalar_priors import fit_prior
 
 # The knots of the log spectrum, and the frequency bands that the matrix must tell apart.
 _KNOTS, _BANDS = 32, 8
@@ -142,7 +143,9 @@ def fit_scalar(
     state = net.run(net.make_problem(y)).state
     assert state.noise_variance is not None
     noise = float(state.noise_variance.median()) if noise_variance is None else noise_variance
-    mixture = _initial_mixture(state.estimate.flatten())
+    # Estimates below a tenth of their root mean square start the mixture's atom at zero.
+    squares = abs2(state.estimate)
+    mixture = fit_prior(state.estimate * (squares > 0.01 * squares.mean())).components()
     for _ in range(_ROUNDS):
         for _ in range(_SCORING_STEPS):
             mixture = _scoring_step(mixture, state.noisy)
@@ -175,14 +178,3 @@ def _scoring_step(mixture: Components, noisy: Message) -> Components:
         means + (precisions * offset).sum((1, 2)) * (variances > 0),
         variances * (precisions * misfit).sum((1, 2)).clamp(0.5, 2),
     )
-
-
-def _initial_mixture(entries: Tensor) -> Components:
-    """An atom at zero, and Gaussians on equal groups of the entries that are clearly not zero."""
-    large = entries[abs2(entries) > 0.01 * abs2(entries).mean()]
-    groups = large[large.real.argsort()].tensor_split(min(_GAUSSIANS, max(1, len(large) // 2)))
-    density = min(0.95, len(large) / len(entries))
-    weights = entries.real.new_tensor([1 - density] + [density / len(groups)] * len(groups))
-    means = torch.stack([0 * large.mean(), *(group.mean() for group in groups)])
-    variances = torch.stack([0 * large.var(), *(g.var() + 0.05 * large.var() for g in groups)])
-    return Components(weights, means, variances)
