@@ -132,6 +132,7 @@ def test_the_command_saves_resumes_and_never_overwrites(rng, tmp_path, monkeypat
         (np.eye(4)[:2], 0.1, "at least 3"),
         (np.ones((4, 9)), 0.1, "transpose"),
         (np.full((9, 4), np.nan), 0.1, "nan"),
+        (np.ma.masked_greater(np.eye(4), 0.5), 0.1, "masked"),
         (np.eye(4), -1, "noise_variance"),
         (np.eye(4), None, "noise_variance"),
     ],

@@ -165,6 +165,9 @@ def test_measurements_alone_teach_nearly_as_much_as_examples(draw, choice, scala
         ({"examples": np.ones((2, 8)).cumsum(0)}, "at least 3"),
         ({"examples": np.full((9, 8), np.nan)}, "nan"),
         ({"examples": np.arange(50.0)}, "windows"),
+        ({"examples": np.ma.masked_greater(np.eye(8), 0.5)}, "masked"),
+        ({"examples": list(np.ma.masked_greater(np.eye(8), 0.5))}, "masked"),
+        ({"measurements": np.ma.masked_less(np.eye(12), 1), "operator": gaussian(12)}, "masked"),
         ({"examples": np.eye(3, 8193)}, "8,192"),
         ({"examples": np.eye(8), "operator": np.eye(8)}, "either examples alone"),
         ({"measurements": wandering(50, 0)[:, ::2], "operator": np.eye(32)[::2]}, "subsampling"),
@@ -211,3 +214,41 @@ def test_the_commands_learn_check_design_and_use_a_prior(tmp_path, monkeypatch, 
         run(f"reconstruct y.npy --model {model} --matrix A.npy --out {model}.npy")
         error = nmse_db(torch.tensor(np.load(f"{model}.npy")), x)
         assert error == pytest.approx(checked["nmse_db"][-1], abs=1)
+
+
+@pytest.mark.parametrize("kind", ["neural", "linear", "scalar"])
+def test_an_empty_batch_gives_no_estimates(kind, request):
+    prior = request.getfixturevalue(kind)
+    A, y = gaussian(20, prior.length), torch.zeros(0, 20)
+    net = uvamp.VAMP(A, prior, NOISE, depth=2)
+    assert net(y).shape == uvamp.assess(net, y).variance.shape == (0, prior.length)
+    assert net(y.expand(3, 0, 20)).shape == (3, 0, prior.length)
+    assert uvamp.reconstruct(A, y, prior=prior).estimate.shape == (0, prior.length)
+
+
+@pytest.mark.parametrize("kind", ["neural", "linear", "scalar"])
+def test_autocast_changes_nothing(kind, request):
+    prior = request.getfixturevalue(kind)
+    A = gaussian(20, prior.length)
+    y = measured(A, pulses(3, 1)[:, : prior.length])
+
+    def results():
+        net = uvamp.VAMP(A, prior, NOISE, depth=2)
+        return net(y), uvamp.assess(net, y).variance
+
+    with torch.autocast("cpu"):
+        under_autocast = results()
+    torch.testing.assert_close(under_autocast, results(), rtol=1e-5, atol=0)
+
+
+def test_learning_under_autocast_gives_the_same_prior(linear):
+    with torch.autocast("cpu"):
+        prior = uvamp.learn_prior(wandering(600, 0), steps=1, progress=False)
+    assert prior.recipe["result"]["nmse_db"] == linear.recipe["result"]["nmse_db"]
+
+
+def test_examples_with_an_operator_give_the_prior_of_its_network():
+    A, x = gaussian(6, 12), wandering(60, 0, length=12)
+    prior = uvamp.learn_prior(x, operator=A, noise_variance=NOISE, progress=False)
+    net = uvamp.train_automatically(A, x, NOISE, progress=False).network
+    torch.testing.assert_close(uvamp.VAMP(A, prior, NOISE)(x @ A.T), net(x @ A.T))

@@ -10,7 +10,6 @@ from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Estimate, Message, Posterior
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.denoisers.vector_mixture import VectorMixture
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.layers.starts import SignalModel, Start
@@ -18,18 +17,19 @@ from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.matrices.dense import Dense
 from unrolled_vamp.operators.matrices.real_dense import RealDense
 from unrolled_vamp.operators.transforms.fourier import MaskedFourier
+from unrolled_vamp.tasks.signals.levels import gain_of_white_signals
 from unrolled_vamp.tasks.signals.neural import NeuralDenoiser
 from unrolled_vamp.tasks.signals.starts import ExactStart, GaussianStart, limit_start
 
 
 @register
 class LearnedPrior(SignalModel):
-    """What :func:`learn_prior` gives: a ``model`` of signals of this ``length``, as a denoiser.
+    """A ``model`` of whole signals of this ``length``, as a denoiser: what `learn_prior` returns.
 
     ``VAMP(A, prior, noise_variance)`` takes its start, its damping and its depth from it.
     ``levels`` holds the least, the median and the greatest mean square of an example. A signal far
-    beyond them is taken for a louder or quieter one of the same kind. A
-    :class:`VectorMixture` needs neither: it knows its length, and is then taken as it is.
+    beyond them is taken to be c x, with x like the examples, and is denoised as c g(r/c, t/c²).
+    Without ``levels`` no signal is rescaled. A :class:`VectorMixture` knows its own length.
 
     >>> from unrolled_vamp import VAMP, BernoulliGaussian, IIDGaussian
     >>> prior = LearnedPrior(BernoulliGaussian(0.1), length=200, levels=(0.05, 0.1, 0.2))
@@ -46,11 +46,13 @@ class LearnedPrior(SignalModel):
         super().__init__()
         self.model = model
         self.length = check_count("length", length or getattr(model, "length", None))
-        self.levels = levels and tuple(check_vector("levels", levels, low=0).tolist())
+        self.levels = (
+            None if levels is None else tuple(check_vector("levels", levels, low=0).tolist())
+        )
         self.is_complex, self.separable = model.is_complex, model.separable
         self.is_exact = isinstance(model, VectorMixture)
         self.has_start = isinstance(model, VectorMixture | NeuralDenoiser)
-        # Undamped, VAMP fails on a few signals in a thousand.
+        # These were chosen by experiment. Undamped, VAMP fails on a few signals in a thousand.
         self.depth, self.damping = 16 if self.has_start else 40, 0.8
 
     @property
@@ -74,19 +76,12 @@ class LearnedPrior(SignalModel):
         raise InputError("This prior was learned on real signals, but the operator's are complex.")
 
     def side(self, problem: Problem) -> Tensor | None:
-        """How many times larger than the examples each signal is, where it is beyond them all."""
-        if isinstance(self.model, NeuralDenoiser):  # It finds the level itself.
+        """The ``gain`` of each signal over the examples: 1, unless it is far beyond them all."""
+        # A mixture's start finds the gain itself, and the CNN does so in every layer.
+        if self.has_start or self.levels is None:
             return None
-        if not self.levels:
-            return torch.ones_like(problem.power)
-        operator, (low, usual, high) = problem.operator, self.levels
-        # Through the LMMSE stage, so that one strong mode of A does not speak for all.
-        zeros = Message(problem.zeros(), problem.power.clamp_min(usual), operator.groups)
-        step, _, complement = operator.solve(zeros, problem.prepared, problem.noise_variance)
-        level = operator.groups.mean(abs2(step) / complement)
-        chance = 1.5 + 12 / operator.rank**0.5
-        is_beyond = (level * chance < low) | (level > chance * high)
-        return torch.where(is_beyond, level / usual, 1.0).clamp_min(1e-12).sqrt().detach()
+        moments = self.moments() or (problem.power.new_zeros(()), torch.tensor(self.levels[1]))
+        return gain_of_white_signals(self.levels, moments, problem)
 
     def start(self, operator: Operator) -> Start:
         if operator.batch_shape:
@@ -95,7 +90,7 @@ class LearnedPrior(SignalModel):
             )
         self.check_shape(operator.input_shape)
         if isinstance(self.model, VectorMixture):
-            return ExactStart(self.model, operator)
+            return ExactStart(self.model, operator, self.levels)
         assert isinstance(self.model, NeuralDenoiser)
         return GaussianStart(self.model.gaussian, operator)
 
@@ -114,27 +109,15 @@ class LearnedPrior(SignalModel):
     def turning_regions(self, variance: Tensor) -> tuple[Tensor, Tensor]:
         return self.model.turning_regions(variance)
 
-    def forward(self, message: Message, gain: Tensor | None = None) -> Estimate:
+    def forward(self, message: Message, gain: Tensor | float = 1.0) -> Estimate:
         """g(r, t), for signals that are ``gain`` times as large as the examples."""
-        if gain is None:
-            return self.model(message)
         value, divergence = self.model(_divided(message, gain))
-        return Estimate(gain.to(divergence) * value, divergence)
+        return Estimate(gain * value, divergence)
 
-    def posterior(self, message: Message, gain: Tensor | None = None) -> Posterior:
-        if gain is None:
-            return self.model.posterior(message)
+    def posterior(self, message: Message, gain: Tensor | float = 1.0) -> Posterior:
         mean, variance = self.model.posterior(_divided(message, gain))
-        return Posterior(gain * mean, gain.square() * variance)
+        return Posterior(gain * mean, gain**2 * variance)
 
 
-def _divided(message: Message, gain: Tensor) -> Message:
-    gain = gain.to(message.variance)
-    return Message(message.value / gain, message.variance / gain.square(), message.groups)
-
-
-def levels_of(signals: Tensor) -> tuple[float, float, float]:
-    """The least, the median and the greatest mean square of a signal."""
-    squares = abs2(signals).mean(1)
-    squares = squares[squares > 0]
-    return float(squares.min()), float(squares.median()), float(squares.max())
+def _divided(message: Message, gain: Tensor | float) -> Message:
+    return Message(message.value / gain, message.variance / gain**2, message.groups)

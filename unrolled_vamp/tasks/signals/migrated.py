@@ -20,7 +20,7 @@ from unrolled_vamp.layers.solver import Solution
 from unrolled_vamp.layers.starts import Start
 from unrolled_vamp.operators.base import Problem
 from unrolled_vamp.priors.base import Prior
-from unrolled_vamp.tasks.signals.neural import _Stack
+from unrolled_vamp.tasks.signals.neural import ModulatedCNN
 from unrolled_vamp.tasks.signals.posterior import MeasuredMixture
 
 
@@ -38,7 +38,7 @@ class CorrectedPrior(ProbedDenoiser):
         check_count("The number of dilations", len(dilations), high=64)
         self.prior, self.channels = prior, check_count("channels", channels, high=512)
         self.dilations, self.is_complex = dilations, is_complex
-        self.stack = _Stack(3 * (1 + is_complex), 1 + is_complex, 1, channels, dilations)
+        self.stack = ModulatedCNN(3 * (1 + is_complex), 1 + is_complex, 1, channels, dilations)
         self.register_buffer("mean", torch.view_as_real(to_complex(prior.moments()[0].detach())))
         self.register_buffer("units", torch.ones(2))
 

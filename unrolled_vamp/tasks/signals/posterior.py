@@ -7,13 +7,26 @@ from unrolled_vamp.core.tensors import abs2, matmul, to_double
 from unrolled_vamp.core.values import FixedArray
 from unrolled_vamp.denoisers.vector_mixture import posterior_shares
 
+# The noise variances that are tried, as fractions of y's mean square: three in each decade.
+_NOISE_FRACTIONS = [10 ** (step / 3) for step in range(-27, 1)]
+# The prior on an unknown σ² grows as this power of it. Of variances that fit y equally well, this
+# picks the largest.
+_NOISE_PRIOR_EXPONENT = 0.25
+# The belief that a signal has its component's scale counts as this many measurements.
+_SCALE_PSEUDO_COUNT = 4
+
 
 class MeasuredMixture(nn.Module):
     """The exact E[x | y] under a Gaussian mixture, for one matrix and any noise variance.
 
         x̂ = Σ P(k | y) (μₖ + Cₖ Aᴴ Sₖ⁻¹ (y − A μₖ)),    Sₖ = A Cₖ Aᴴ + σ² I
 
-    ``matrix`` is (M, N), ``means`` (K, N), and ``crosses`` holds Cₖ Aᴴ, shaped (K, N, M).
+    ``matrix`` is (M, N), ``means`` (K, N), and ``crosses`` holds Cₖ Aᴴ, shaped (K, N, M). In all
+    methods y is (count, M) and a noise variance is (count, 1).
+
+    Attributes:
+        variances, modes: the eigenvalues (K, M) and eigenvectors (K, M, M) of each A Cₖ Aᴴ.
+        gains: Cₖ Aᴴ times each of those eigenvectors, as rows: (K, M, N).
 
     >>> one, matrix = torch.ones(1), torch.tensor([[1.0, 0.0]])
     >>> mixture = MeasuredMixture(matrix, one, torch.zeros(1, 2), torch.ones(1, 2, 1))
@@ -26,61 +39,63 @@ class MeasuredMixture(nn.Module):
         values, vectors = torch.linalg.eigh(matmul(matrix, crosses))
         self.weights, self.means = FixedArray(weights), FixedArray(means)
         self.measured_means = FixedArray(matmul(means, matrix.T))
-        # Smaller eigenvalues are rounding error, by which zero noise would let us divide.
+        # Smaller eigenvalues are rounding error, which must not be divided by when σ² is zero.
         self.variances = FixedArray(values.clamp_min(1e-14 * values.max()))
         self.modes, self.gains = FixedArray(vectors), FixedArray(matmul(crosses, vectors).mT)
 
-    def explain(self, y: Tensor, noise_variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Each component's share, and y − A μₖ with its variance in the eigenbasis of Sₖ."""
-        spread = self.variances.like(y).unsqueeze(1) + noise_variance
+    def e_step(self, y: Tensor, noise_variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """P(k | y), shaped (K, count, 1), then y − A μₖ and its variance in the modes of Sₖ."""
+        variances = self.variances.like(y).unsqueeze(1) + noise_variance
         residuals = matmul(y - self.measured_means.like(y).unsqueeze(1), self.modes.like(y).conj())
-        surprise = (abs2(residuals) / spread + spread.log()).sum(-1, keepdim=True)
-        return (
-            posterior_shares(self.weights.like(y), surprise, residuals.is_complex()),
-            residuals,
-            spread,
-        )
+        energy = _energy(abs2(residuals), variances)
+        shares = posterior_shares(self.weights.like(y), energy, residuals.is_complex())
+        return shares, residuals, variances
 
-    def likeliest_noise(self, y: Tensor, scale: Tensor, least: Tensor) -> Tensor:
-        """The σ², (count, 1), that explains y best under the covariances times ``scale``.
+    def forward(self, y: Tensor, noise_variance: Tensor) -> tuple[Tensor, Tensor]:
+        """x̂, and the score Σ P(k | y) Sₖ⁻¹ (y − A μₖ), which is shaped as y."""
+        shares, residuals, variances = self.e_step(y, noise_variance)
+        # One product runs over all components' modes, so that no (K, count, N) tensor is formed.
+        scores = (shares * residuals / variances).transpose(0, 1).flatten(1)
+        mean = matmul(shares.squeeze(-1).T, self.means.like(y))
+        estimate = mean + matmul(scores, self.gains.like(y).flatten(0, 1))
+        return estimate, matmul(scores, self.modes.like(y).mT.flatten(0, 1))
 
-        A y that cannot tell gets one well below the weakest mode, and none is below ``least``.
+    def likeliest_noise(self, y: Tensor, scale: Tensor | float, least: Tensor) -> Tensor:
+        """The σ² ≥ ``least`` that explains each y best, with the covariances times ``scale``.
+
+        If y cannot tell the noise from the signal, the result lies well below the weakest mode.
         """
-        _, residuals, variances = self.explain(y, y.real.new_zeros(()))
-        energies, half = abs2(residuals), 1.0 if residuals.is_complex() else 0.5
-        power = abs2(y).mean(-1, keepdim=True)
-        best, chosen = torch.full_like(power, -torch.inf), least
-        for share in torch.logspace(-9, 0, 28).tolist():
-            noise = (share * power).maximum(least)
-            spread = scale * variances + noise
-            surprise = (energies / spread + spread.log()).sum(-1, keepdim=True)
-            evidence = (self.weights.like(y).log()[:, None, None] - half * surprise).logsumexp(0)
-            # A slight preference for more noise picks the upper end of a range that fits alike.
-            evidence = evidence + 0.25 * noise.log()
-            best, chosen = best.maximum(evidence), torch.where(evidence > best, noise, chosen)
-        return chosen
+        _, residuals, variances = self.e_step(y, y.real.new_zeros(()))
+        squares, half = abs2(residuals), 1.0 if residuals.is_complex() else 0.5
+        fractions = least.new_tensor(_NOISE_FRACTIONS)[:, None, None]
+        noises = (fractions * abs2(y).mean(-1, keepdim=True)).maximum(least)
+        energies = torch.stack([_energy(squares, scale * variances + noise) for noise in noises])
+        log_evidence = (self.weights.like(y).log()[:, None, None] - half * energies).logsumexp(1)
+        best = (log_evidence + _NOISE_PRIOR_EXPONENT * noises.log()).argmax(0, keepdim=True)
+        return noises.gather(0, best)[0]
 
     def variance(self, y: Tensor, noise_variance: Tensor, diagonals: Tensor) -> Tensor:
-        """Var[x | y], (count, N), for the ``diagonals`` of the Cₖ, at the scale that y shows."""
+        """Var[x | y], shaped (count, N), given the ``diagonals`` (K, N) of the Cₖ.
+
+        Each component's variance is adjusted to its residual, which may show a signal of another
+        scale than the component's, or more noise than was assumed.
+        """
         y, noise_variance = to_double(y), noise_variance.double()
         estimate, _ = self(y, noise_variance)
         total = torch.zeros_like(estimate.real)
-        parts = self.means.like(y), self.gains.like(y), diagonals, *self.explain(y, noise_variance)
-        for mean, gains, diagonal, share, residual, spread in zip(*parts, strict=True):
-            own = (diagonal - spread.reciprocal() @ abs2(gains)).relu()
-            scale = ((abs2(residual) / spread).sum(-1, keepdim=True) + 4) / (y.shape[-1] + 4)
+        parts = self.means.like(y), self.gains.like(y), diagonals, *self.e_step(y, noise_variance)
+        for mean, gains, diagonal, share, residual, variances in zip(*parts, strict=True):
+            within = (diagonal - variances.reciprocal() @ abs2(gains)).relu()
+            misfit = (abs2(residual) / variances).sum(-1, keepdim=True)
+            scale = (misfit + _SCALE_PSEUDO_COUNT) / (y.shape[-1] + _SCALE_PSEUDO_COUNT)
             # Noise beyond what was assumed shows most in the weakest modes.
-            weights = spread.pow(-2)
-            excess = (weights * (abs2(residual) - spread)).sum(-1, True) / weights.sum(-1, True)
-            own = torch.maximum(scale * own, own + excess * (weights @ abs2(gains)))
-            total += share * (own + abs2(mean + matmul(residual / spread, gains) - estimate))
+            weights = variances.pow(-2)
+            excess = (weights * (abs2(residual) - variances)).sum(-1, True) / weights.sum(-1, True)
+            within = torch.maximum(scale * within, within + excess * (weights @ abs2(gains)))
+            total += share * (within + abs2(mean + matmul(residual / variances, gains) - estimate))
         return total
 
-    def forward(self, y: Tensor, noise_variance: Tensor) -> tuple[Tensor, Tensor]:
-        """For y shaped (count, M): x̂, and Σ P(k | y) Sₖ⁻¹ (y − A μₖ), shaped as y."""
-        modes, (shares, residuals, spread) = self.modes.like(y), self.explain(y, noise_variance)
-        # One product over all components' modes, so that no (K, count, N) tensor is formed.
-        scores = (shares * residuals / spread).transpose(0, 1).flatten(1)
-        mean = matmul(shares.squeeze(-1).T, self.means.like(y))
-        estimate = mean + matmul(scores, self.gains.like(y).flatten(0, 1))
-        return estimate, matmul(scores, modes.mT.flatten(0, 1))
+
+def _energy(squares: Tensor, variances: Tensor) -> Tensor:
+    """dᴴ S⁻¹ d + log det S, from |d|² and the variances along the eigenvectors of S."""
+    return (squares / variances + variances.log()).sum(-1, keepdim=True)

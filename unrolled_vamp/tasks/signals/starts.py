@@ -1,4 +1,4 @@
-"""The starts that a learned prior gives VAMP."""
+"""The starts that a learned prior gives VAMP, from what it knows of the signals' covariance."""
 
 from collections.abc import Callable
 
@@ -17,61 +17,93 @@ from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.convert import as_matrix
 from unrolled_vamp.operators.matrices.dense import factorize
 from unrolled_vamp.operators.matrices.randomness import haar_mismatch
+from unrolled_vamp.tasks.signals.levels import Levels, gain_beyond
 from unrolled_vamp.tasks.signals.posterior import MeasuredMixture
 from unrolled_vamp.theory.evolution.stand_in import StandIn
 
+# The first damping of r₁ under an operator that does not mix. Chosen by experiment.
 _UNMIXED_WEIGHT = 0.5
 
 
-class _Measuring(Start):
-    """Holds a mixture's posterior under the operator."""
+class _MixtureStart(Start):
+    """A start that holds a mixture's exact posterior under the operator, formed as a matrix."""
 
     def __init__(self, mixture: VectorMixture, operator: Operator) -> None:
         super().__init__()
-        columns = to_double(as_matrix(operator)).T.unflatten(1, operator.output_shape)
-        matrix = operator.as_equations(columns).T.to(mixture.weights.value.device)
+        matrix = equations_matrix(operator).to(mixture.weights.value.device)
         crosses = mixture.covariances_times(matrix.mH)
         self.posterior = MeasuredMixture(
             matrix, mixture.weights.value, mixture.means.value, crosses
         )
         self.matrix, self.diagonals = FixedArray(matrix), FixedArray(mixture.diagonals())
+        # A complex measurement of a real signal is two equations, each with half the noise.
+        self.noise_share = operator.rows / operator.equations
 
     def equations(self, problem: Problem) -> tuple[Tensor, Tensor]:
-        """y as (count, equations), and the noise variance of each."""
-        operator = problem.operator
-        y, noise = operator.as_equations(problem.y), problem.noise_variance
-        return y.reshape(-1, y.shape[-1]), noise.reshape(-1, 1) * (
-            operator.rows / operator.equations
+        """y as (count, equations), and the noise variance of one equation as (count, 1)."""
+        y, noise = problem.operator.as_equations(problem.y), problem.noise_variance
+        return y.reshape(-1, y.shape[-1]), self.noise_share * noise.reshape(-1, 1)
+
+
+def equations_matrix(operator: Operator) -> Tensor:
+    """The matrix that maps x to ``operator.as_equations(y)``, in double precision."""
+    return operator.as_equations(
+        to_double(as_matrix(operator)).T.unflatten(1, operator.output_shape)
+    ).T
+
+
+class ExactStart(_MixtureStart):
+    """Starts at the exact posterior mean under a Gaussian or a mixture, which ends the run.
+
+    A signal far beyond the examples' ``levels`` is divided by its gain first. The gain comes from
+    the LMMSE estimate under N(0, E[x xᴴ]), which is linear in y and knows the signals' mean.
+    """
+
+    def __init__(self, mixture: VectorMixture, operator: Operator, levels: Levels | None) -> None:
+        super().__init__(mixture, operator)
+        matrix, weights, means = self.matrix.value, mixture.weights.value, mixture.means.value
+        crosses = mixture.covariances_times(matrix.mH) + (
+            means[:, :, None] * self.posterior.measured_means.value[:, None].conj()
         )
+        cross = (weights[:, None, None] * crosses).sum(0, keepdim=True)
+        self.zero_mean = MeasuredMixture(matrix, weights.new_ones(1), 0 * means[:1], cross)
+        for array in self.zero_mean.children():  # A checkpoint need not hold what is derived.
+            array.register_buffer("exact", array.get_buffer("exact"), persistent=False)
+        self.levels = levels
+        self.power = float(weights @ (self.diagonals.value + abs2(means)).mean(1))
 
-    def found_noise(self, noise: Tensor, problem: Problem) -> Tensor:
-        """The inverse of :meth:`equations` on the noise."""
-        operator = problem.operator
-        return noise.reshape(problem.noise_variance.shape) * (operator.equations / operator.rows)
-
-
-class ExactStart(_Measuring):
-    """Starts at the exact posterior mean under a Gaussian or a mixture of them."""
+    def _gain(self, y: Tensor, noise: Tensor, noise_is_known: bool) -> Tensor:
+        """Each signal's amplitude over the examples', as :func:`gain_beyond` defines it."""
+        if self.levels is None:
+            return torch.ones_like(noise)
+        model, (rows, length) = self.zero_mean, self.matrix.shape
+        variances, gains = model.variances.like(y)[0], model.gains.like(y)[0]
+        # The estimator gets a first guess of the gain, or it would take a loud signal for noise.
+        scale = ((abs2(y).mean(-1, keepdim=True) - noise) / variances.mean()).clamp_min(1)
+        noise = (noise if noise_is_known else model.likeliest_noise(y, scale, noise)) / scale
+        visible = (abs2(gains).mean(-1) / (variances + noise)).sum(-1, keepdim=True)
+        ratio = abs2(model(y, noise)[0]).mean(-1, keepdim=True) / visible
+        share = torch.full_like(ratio, min(1, rows / length))
+        return gain_beyond(self.levels, ratio, visible, share, self.power, length)
 
     def forward(self, problem: Problem) -> State:
-        (y, noise), gain = self.equations(problem), problem.side.reshape(-1, 1)
+        y, noise = self.equations(problem)
+        gain = self._gain(y, noise, problem.noise_is_known)
         y, noise = y / gain, noise / gain.square()
         if not problem.noise_is_known:
-            noise = self.posterior.likeliest_noise(y, torch.ones_like(noise), noise)
+            noise = self.posterior.likeliest_noise(y, 1.0, noise)
         estimate = (gain * self.posterior(y, noise)[0]).reshape(problem.zeros().shape)
-        exact = Message(estimate, problem.power, problem.operator.groups)
         return State(
             estimate=estimate,
-            noisy=exact,
+            noisy=Message(estimate, problem.power, problem.operator.groups),
             denoised=estimate,
             is_exact=True,
-            noise_variance=self.found_noise(noise * gain.square(), problem),
+            noise_variance=(noise * gain.square() / self.noise_share).reshape(problem.power.shape),
         )
 
     def variance(self, state: State, problem: Problem) -> Tensor:
-        assert state.noise_variance is not None
-        y, noise = self.equations(problem._replace(noise_variance=state.noise_variance))
-        gain = problem.side.reshape(-1, 1)
+        gain = self._gain(*self.equations(problem), problem.noise_is_known)
+        y, noise = self.equations(problem._replace(noise_variance=state.noise_in(problem)))
         variance = self.posterior.variance(
             y / gain, noise / gain.square(), self.diagonals.value.double()
         )
@@ -84,13 +116,16 @@ def eigenvalues(gaussian: VectorMixture) -> Tensor:
     return torch.cat([gaussian.variances.value[0], rest])
 
 
-class GaussianStart(_Measuring):
+class GaussianStart(_MixtureStart):
     """Starts at the fixed point of VAMP under the signals' Gaussian, scaled to each signal.
 
         u = Aᴴ S⁻¹ (y − A μ);    r₁ = μ + C u + t* u;    t₁ = ⟨|t* u|²⟩ / (1 − α)
 
     t* solves ⟨1/(λ + t*)⟩ = Tr(Aᴴ S⁻¹ A)/N. From the prior's moments instead, VAMP runs away on
     strongly correlated signals.
+
+    Attributes:
+        reach: ‖Aᴴ q‖² for each eigenvector q of S, so that Tr(Aᴴ S⁻¹ A) is a sum over them.
     """
 
     def __init__(self, gaussian: VectorMixture, operator: Operator) -> None:
@@ -109,6 +144,7 @@ class GaussianStart(_Measuring):
     def forward(self, problem: Problem) -> State:
         posterior, (y, noise) = self.posterior, self.equations(problem)
         variances, values = posterior.variances.like(y)[0], self.eigenvalues.like(y)
+        # The covariance is scaled so that it explains the energy of y − A μ beyond the noise.
         energy = abs2(y - posterior.measured_means.like(y)).mean(-1, keepdim=True)
         scale = ((energy - noise).maximum(0.1 * noise) / variances.mean()).detach()
         if not problem.noise_is_known:
@@ -128,7 +164,9 @@ class GaussianStart(_Measuring):
             estimate=linear,
             noisy=noisy,
             denoised=linear,
-            noise_variance=None if problem.noise_is_known else self.found_noise(noise, problem),
+            noise_variance=(
+                None if problem.noise_is_known else noise.reshape(power.shape) / self.noise_share
+            ),
             parts=(AdaptiveDamping(weight, torch.zeros_like(noisy.value)),),
         )
         return state if self.mean_mode is None else state.keeping(self.mean_mode)

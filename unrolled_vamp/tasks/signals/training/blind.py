@@ -14,11 +14,12 @@ from unrolled_vamp.core.tensors import abs2, matmul, seeded, to_double, to_preci
 from unrolled_vamp.evaluation.assessment import assess
 from unrolled_vamp.io.atomic import expand_home
 from unrolled_vamp.networks.vamp import VAMP
-from unrolled_vamp.operators.base import Operator
-from unrolled_vamp.operators.convert import as_matrix
+from unrolled_vamp.operators.convert import as_operator
 from unrolled_vamp.operators.matrices.dense import Dense
-from unrolled_vamp.tasks.signals.learned import LearnedPrior, levels_of
+from unrolled_vamp.tasks.signals.learned import LearnedPrior
+from unrolled_vamp.tasks.signals.levels import levels_of
 from unrolled_vamp.tasks.signals.neural import MIN_LENGTH
+from unrolled_vamp.tasks.signals.starts import equations_matrix
 from unrolled_vamp.tasks.signals.training.denoising import (
     PosteriorLoss,
     posterior_stage,
@@ -174,12 +175,10 @@ def _equations(
     measurements: Any, operator: Any, noise: float | None
 ) -> tuple[Tensor, Tensor, float | None]:
     """A (M, N) and y (count, M) in double precision, both real or both complex, and σ²."""
-    matrix = to_double(as_matrix(operator)).cpu()
-    if not isinstance(operator, Operator):
-        operator = Operator((matrix.shape[1],), (len(matrix),))
+    operator = as_operator(operator, solves=False)
+    matrix = equations_matrix(operator).cpu()
     y = to_double(operator.check_measurements(check_finite("measurements", measurements)).detach())
     y = operator.as_equations(y.reshape(-1, *operator.output_shape)).cpu()
-    matrix = operator.as_equations(matrix.T.unflatten(1, operator.output_shape)).T
     if len(y) < 10 or len(matrix) < 4 or not (y != y[0]).any():
         raise InputError(
             "Learning from measurements alone needs at least 10 different signals of 4 "

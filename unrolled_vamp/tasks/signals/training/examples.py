@@ -18,7 +18,8 @@ from unrolled_vamp.operators.matrices.dense import Dense
 from unrolled_vamp.operators.matrices.real_dense import RealDense
 from unrolled_vamp.operators.random.ensembles import IIDGaussian
 from unrolled_vamp.priors.mixtures import Gaussian
-from unrolled_vamp.tasks.signals.learned import LearnedPrior, levels_of
+from unrolled_vamp.tasks.signals.learned import LearnedPrior
+from unrolled_vamp.tasks.signals.levels import levels_of
 from unrolled_vamp.tasks.signals.posterior import MeasuredMixture
 from unrolled_vamp.tasks.signals.training.denoising import PosteriorLoss
 from unrolled_vamp.training.data import Batch, Data, validation_batches

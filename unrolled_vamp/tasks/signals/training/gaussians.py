@@ -163,7 +163,7 @@ def _cluster(points: Tensor, count: int, generator: torch.Generator | None) -> T
         occupied = members[members.sum(1) > 0.5]
         mixture = MeasuredMixture(identity, *_moments(points, occupied, identity))
         parts = chunks(points, len(occupied) * len(identity))
-        members = torch.cat([mixture.explain(part, noise)[0] for part in parts], 1).squeeze(-1)
+        members = torch.cat([mixture.e_step(part, noise)[0] for part in parts], 1).squeeze(-1)
     return members[members.sum(1) > 0.5]
 
 
