@@ -19,7 +19,7 @@ def predicted_error(x, ensemble, assumed, true):
     gaussian = VectorMixture([1.0], 0 * EYE[:1], EYE[None], VARIANCES[None], VARIANCES[-1:])
     signals = Signals(x.repeat(32, 1, 1), torch.Generator().manual_seed(0))
     matrix = StandIn(signals, condensed(ensemble.spectrum(), 64), axes=8, rotates=False)
-    y = matrix.product(signals.x) + true**0.5 * next(matrix.axes)
+    y = matrix.product(signals.x) + true**0.5 * next(matrix.axes).double()
     problem = uvamp.VAMP(None, uvamp.Gaussian(), assumed)._problem(y, matrix, None)
     noise = matrix.right.uncorrelated(signals.gaussian())
     start = limit_start(gaussian, problem, signals.x, noise, true)

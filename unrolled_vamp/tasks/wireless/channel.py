@@ -41,7 +41,7 @@ class Factorization(NamedTuple):
     complement: Tensor
     ratio: Tensor
 
-    def overlap(self) -> Tensor:
+    def log_determinant_terms(self) -> Tensor:
         """Terms, one for each entry, that sum to log det of the posterior correlation matrix."""
         pivots = self.whitener.diagonal(dim1=-2, dim2=-1).real
         return (pivots.square() * self.ratio / self.divergence).log()
@@ -81,11 +81,15 @@ class Channel(Matrix):
         return gains * ((16 + 2 * self.columns) * torch.finfo(gains.dtype).eps)
 
     def factorize(
-        self, variance: Tensor, prepared: NormalEquations, noise_variance: Tensor, sure: bool = True
+        self,
+        variance: Tensor,
+        prepared: NormalEquations,
+        noise_variance: Tensor,
+        tiny_variances: bool = True,
     ) -> Factorization:
         """The part of :meth:`solve` that depends on the variances alone.
 
-        Set ``sure`` if some variance may be so small that α is within rounding error of 1. Then
+        With ``tiny_variances``, some may be so small that α is within rounding error of 1. Then
         1 − α is computed by a matrix product instead of by a subtraction.
         """
         ratio = torch.maximum(noise_variance / variance, self.rounding(prepared))
@@ -98,7 +102,7 @@ class Channel(Matrix):
         columns = whitener.mT
         parts = torch.view_as_real(columns).flatten(-2) if self.is_complex else columns
         divergence = ratio * torch.linalg.vector_norm(parts, dim=-1).square()
-        if sure:
+        if tiny_variances:
             complement = (whitener.conj() * matmul(whitener, prepared.gram)).real.sum(-2)
             complement = complement.clamp_min(resolution(ratio.dtype))
         else:

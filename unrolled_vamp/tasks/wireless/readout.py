@@ -15,7 +15,8 @@ from unrolled_vamp.tasks.wireless.tempered import TemperedState, apply_perceptro
 
 # The next three lines were fitted to the bits' cross-entropy on random systems from 2×2 to 64×32,
 # erring towards too little confidence. The log-odds are those of the first and of the early layer
-# against the last, at equal evidence. The other numbers weight the terms of those names below.
+# against the last, at equal evidence. The slopes turn a layer's advantage into more log-odds, and
+# the heats are the weights of three signs of overconfidence in the temperature.
 _LOG_ODDS = (-3.5, -1.4)
 _EVIDENCE_SLOPE, _DECISION_SLOPE = 1.45, 0.8
 _NEIGHBOUR_HEAT, _FAILURE_HEAT, _MISFIT_HEAT = 0.12, 0.35, 0.2
@@ -56,7 +57,7 @@ class LayerPosterior(NamedTuple):
         # This is the evidence under the Gaussian prior (r₂, t₂), corrected for each symbol by the
         # ratio of the cavity's likelihoods under the constellation and under that Gaussian.
         gap = (r1 - r2) / (t1 + t2)
-        gaussian = (factorization.overlap() + abs2(gap) * t1).sum(-1, keepdim=True)
+        gaussian = (factorization.log_determinant_terms() + abs2(gap) * t1).sum(-1, keepdim=True)
         evidence = rows * (gaussian / problem.operator.rows - misfit(r2 + gap * t2, problem))
         evidence = evidence + log_sum(scores).sum(0).sum(-1, keepdim=True)
 
@@ -104,8 +105,8 @@ class BitReadout(nn.Module):
         last_evidence = last.evidence.maximum(last.decision_score)
         evidence = torch.stack([first.evidence, early.evidence]) - last_evidence
         decision = torch.stack([first.decision_score, early.decision_score]) - last.decision_score
-        # The last layer's t₁ is smaller than the first layer's by one log-ratio, and by another
-        # than it would be if the symbol on the most nearly parallel column were unknown.
+        # Two log-ratios show how confident the last layer is. They compare its t₁ with the first
+        # layer's, and with the t₁ if the symbol on the most nearly parallel column were unknown.
         sharpening = _log(first.cavity_variance / last.cavity_variance).clamp(0, 8)
         orthogonal = (1 - coherence).clamp_min(1e-4)
         neighbour = _log(alone / (last.cavity_variance * orthogonal)).clamp(0, 8)

@@ -135,7 +135,10 @@ class TemperedEP(Rule):
         else:
             # In the first layer, a decoder's LLRs can make t₂ tiny. Later layers put a floor on it.
             factorization = channel.factorize(
-                state.message.variance, prepared, problem.noise_variance, sure=last is None
+                state.message.variance,
+                prepared,
+                problem.noise_variance,
+                tiny_variances=last is None,
             )
         return state, problem._replace(prepared=prepared._replace(factorization=factorization))
 
@@ -154,7 +157,7 @@ class TemperedEP(Rule):
         self, new: State, old: State, linear: Correction | None, problem: Problem
     ) -> State:
         assert old.message is not None and linear is not None and new.divergence is not None
-        channel, y, prior = problem.operator, problem.y, old.message
+        channel, y, prior, divergence = problem.operator, problem.y, old.message, new.divergence
         temperature = self._temperature(problem)
         cavity = new.noisy._replace(variance=new.noisy.variance / temperature)
         role = self.role if channel.rows >= 2 * channel.columns >= 16 else "always"
@@ -176,7 +179,7 @@ class TemperedEP(Rule):
             value = damped + prior.variance / cavity.variance * (damped - cavity.value)
             return new._replace(message=prior._replace(value=value))
         # Both ends are posterior variances over t₁: the LMMSE stage's, and the denoiser's.
-        alpha = torch.lerp(linear.complement, new.divergence * (inflation * temperature), weight)
+        alpha = torch.lerp(linear.complement, divergence * (inflation * temperature), weight)
         message = extrinsic(Estimate(damped, alpha.clamp(max=_MAX_DIVERGENCE)), cavity)
         floor = _MIN_VARIANCE_RATIO * cavity.variance.clamp(max=self.energy)
         variance = message.variance.clamp(min=floor).clamp(max=self.energy / _MIN_VARIANCE_RATIO)

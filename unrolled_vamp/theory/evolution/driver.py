@@ -138,7 +138,7 @@ def _measure(net: Network, matrix: StandIn, x: Tensor, truth: TrueProblem) -> Pr
     operator = matrix if truth.scales is None else Balanced(matrix, truth.scales)
     z, noise = operator.product(x), truth.noise_variance
     if truth.likelihood is None:
-        y = z + noise**0.5 * next(matrix.axes)
+        y = z + noise**0.5 * next(matrix.axes).double()
     else:
         y = truth.likelihood.sample(z, seeded(0, "state evolution"), noise)
     return net._problem(y, operator, noise if net.noise_variance is None else None)

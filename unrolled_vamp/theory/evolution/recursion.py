@@ -36,9 +36,9 @@ from unrolled_vamp.theory.evolution.prediction import Prediction
 from unrolled_vamp.theory.evolution.signals import (
     PARTICLES,
     Signals,
-    affordable,
-    population,
+    affordable_particles,
     prior_samples,
+    stratified_signals,
 )
 
 _MAX_KEPT_ERRORS = 2**29  # A prediction stores every layer's errors, and so many take 4 GiB.
@@ -126,7 +126,7 @@ def _predict_by_quadrature(
 
     correlated = any(layer.mixes_layers for layer in net.layers)
     correlated |= bool(net.likelihood and net.likelihood.needs_start)
-    size = affordable(axes_needed(net, truth, True)) if net.likelihood else PARTICLES
+    size = affordable_particles(axes_needed(net, truth, True)) if net.likelihood else PARTICLES
     # In an uncorrelated run the particles only carry variances that quadrature has found exactly,
     # so a handful is enough.
     runs = [evolve(net, particles(size if correlated else 16), truth, correlated)]
@@ -221,7 +221,7 @@ def _true_signals(
             raise InputError(
                 "This denoiser needs whole signals: pass them, or a matrix of their size."
             )
-        return population(source, shape or (matrix.columns,), like, generator)
+        return stratified_signals(source, shape or (matrix.columns,), like, generator)
     if isinstance(source, Denoiser):
         raise InputError(
             f"A {type(source).__name__} cannot draw signals. Pass true ones, shaped (count, N), "

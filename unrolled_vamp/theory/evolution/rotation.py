@@ -1,6 +1,6 @@
 """The limit of a Haar matrix: it keeps inner products, and makes every new direction Gaussian."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -51,22 +51,6 @@ def split(basis: Tensor, vector: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return coordinates, length * is_new, rest[:, 0] * (is_new / length)
 
 
-class Axes:
-    """An iterator over unit vectors in the space of modes, one coordinate axis after another.
-
-    A vector of modes has ``count`` coordinates for each of ``nodes`` singular values. ``used`` is
-    the number of axes that have been handed out.
-    """
-
-    def __init__(self, count: int, nodes: int, device: torch.device) -> None:
-        self.axis_of_entry = torch.arange(count, device=device).repeat_interleave(nodes)
-        self.used = 0
-
-    def __next__(self) -> Tensor:
-        self.used += 1
-        return (self.axis_of_entry == self.used - 1).double()
-
-
 class Rotation:
     """A random isometry from particles to singular modes, built up one direction at a time.
 
@@ -79,21 +63,19 @@ class Rotation:
       ``drawn`` lists the places of these Gaussians among the directions.
     """
 
-    def __init__(
-        self, particles: Space, modes: Space, axes: Axes, draw: Callable[[int], Tensor]
-    ) -> None:
-        self.particles, self.modes, self.axes, self.draw = particles, modes, axes, draw
+    def __init__(self, particles: Space, modes: Space, draw: Callable[[int], Tensor]) -> None:
+        self.particles, self.modes, self.draw = particles, modes, draw
         self.directions, self.images = (
             space.flat(space.roots.new_zeros(())).unsqueeze(1)[:, :0]
             for space in (particles, modes)
         )
         self.drawn: list[int] = []
 
-    def forward(self, values: Tensor) -> Tensor:
-        """Map particles to modes."""
+    def forward(self, values: Tensor, axes: Iterator[Tensor]) -> Tensor:
+        """Map particles to modes. ``axes`` yields the unit vectors that are not yet in use."""
         coordinates, length, direction = split(self.directions, self.particles.flat(values))
         if length.any():
-            self._append(direction, self.modes.flat(next(self.axes)) * (length > 0))
+            self._append(direction, self.modes.flat(next(axes)) * (length > 0))
             coordinates = torch.cat([coordinates, length.unsqueeze(1)], -1)
         return self.modes.shaped((coordinates @ self.images)[:, 0])
 

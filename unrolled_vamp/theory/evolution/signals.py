@@ -58,7 +58,7 @@ class Signals:
         return torch.randn(x.shape, generator=self.generator, dtype=x.dtype).to(x.device)
 
 
-def affordable(axes: int) -> int:
+def affordable_particles(axes: int) -> int:
     """The number of particles for a run under a likelihood, whose time grows as particles × axes².
 
     It halves for every 40 axes, three times at most. Both numbers were chosen by experiment.
@@ -66,7 +66,7 @@ def affordable(axes: int) -> int:
     return PARTICLES >> min(3, axes // 40)
 
 
-def population(
+def stratified_signals(
     prior: Prior, shape: Sequence[int], like: Tensor, generator: torch.Generator | None
 ) -> Tensor:
     """Draws (draws, 1, *shape) from the prior, stratified so that each component has its share."""

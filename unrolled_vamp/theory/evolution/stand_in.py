@@ -1,6 +1,7 @@
 """A random matrix in the limit of large N, as an operator that the layers can use."""
 
 import functools
+import itertools
 from typing import Any
 
 import torch
@@ -11,14 +12,17 @@ from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.operators.base import Problem
 from unrolled_vamp.operators.random.ensembles import Spectrum
 from unrolled_vamp.operators.spectral import Residual, SpectralOperator, wiener_filter
-from unrolled_vamp.theory.evolution.rotation import Axes, Rotation, Space
-from unrolled_vamp.theory.evolution.signals import Signals, affordable, sobol_normals
+from unrolled_vamp.theory.evolution.rotation import Rotation, Space
+from unrolled_vamp.theory.evolution.signals import Signals, affordable_particles, sobol_normals
 
 _NOMINAL_COLUMNS = 10**12  # The N that it reports: so large that every term in 1/N vanishes.
 
 
 class StandIn(SpectralOperator):
     """A = U diag(s) Vᴴ, acting on the particles of ``signals``. V is a :class:`Rotation`.
+
+    A vector of modes has one coordinate for each singular value on each of several axes. The
+    iterator ``self.axes`` hands out the unused axes, each as a mask of its coordinates.
 
     Args:
         signals: the particles that represent x.
@@ -35,7 +39,7 @@ class StandIn(SpectralOperator):
         values, weights = (field.to(x.device) for field in spectrum[:2])
         values, weights, null = values[values > 0], weights[values > 0], weights[values == 0].sum()
         self.rank_ratio, self.count = float(weights.sum()), axes
-        outputs = max(2**10, affordable(axes) // x.shape[1])
+        outputs = max(2**10, affordable_particles(axes) // x.shape[1])
         # One more node, with s = 0, stands for the null spaces of A and of Aᴴ.
         values = torch.cat([values, values.new_zeros(1)]).repeat(axes)
         right = torch.cat([weights, null[None]]).repeat(axes)
@@ -44,14 +48,17 @@ class StandIn(SpectralOperator):
         self.rows, self.columns = round(self.ratio * _NOMINAL_COLUMNS), _NOMINAL_COLUMNS
         self.groups, self.is_complex = signals.groups, x.is_complex()
         self.right_weights, self.left_weights = right, left / self.ratio
-        self.axes = Axes(axes, len(values) // axes, x.device)
+        self.axis_of_mode = torch.arange(axes, device=x.device).repeat_interleave(
+            len(values) // axes
+        )
+        self.axes = map(self.axis_of_mode.eq, itertools.count())
         modes = x.new_empty(1, x.shape[1], len(values))
-        self.right = Rotation(signals.space, Space(modes, right), self.axes, signals.gaussian)
+        self.right = Rotation(signals.space, Space(modes, right), signals.gaussian)
         self.left = None
         if rotates:
             particles = Space(x.new_empty(1, x.shape[1], outputs), 1 / outputs)
             draw = functools.partial(_quasi_gaussian, outputs, x)
-            self.left = Rotation(particles, Space(modes, self.left_weights), self.axes, draw)
+            self.left = Rotation(particles, Space(modes, self.left_weights), draw)
 
     @property
     def rank(self) -> int:
@@ -61,16 +68,16 @@ class StandIn(SpectralOperator):
         """Redraw the matrix, except for its first two axes: those of the signal and the noise."""
         for rotation in filter(None, (self.right, self.left)):
             rotation.forget()
-        self.axes.used = 2
+        self.axes = map(self.axis_of_mode.eq, itertools.count(2))
 
     def analyze(self, x: Tensor) -> Tensor:
-        return self.right.forward(x)
+        return self.right.forward(x, self.axes)
 
     def synthesize(self, coefficients: Tensor) -> Tensor:
         return self.right.backward(coefficients)
 
     def rotate(self, y: Tensor) -> Tensor:
-        return y if self.left is None else self.left.forward(y)
+        return y if self.left is None else self.left.forward(y, self.axes)
 
     def unrotate(self, coefficients: Tensor) -> Tensor:
         return coefficients if self.left is None else self.left.backward(coefficients)
