@@ -31,7 +31,7 @@ def physics_operator(physics: Any, y: Tensor, **options: Any) -> MatrixFree:
     return MatrixFree(physics.A, physics.A_adjoint, x.shape[1:], **settings)
 
 
-class Reconstructor(nn.Module):
+class DeepinvReconstructor(nn.Module):
     """A network as ``model(y, physics)``, for deepinv's ``Trainer`` and ``test``.
 
     It is named after deepinv's base class, and is unrelated to `unrolled_vamp.Reconstructor`.
@@ -55,6 +55,10 @@ class Reconstructor(nn.Module):
             totals = variances.where(measured, 0).flatten(1).sum(1).clamp_min(0)
             variance = totals / measured.flatten(1).sum(1).clamp_min(1)
         return self.network(unbiased.where(measured, y), operator, variance)
+
+
+Reconstructor = DeepinvReconstructor
+"""The same class, under the name that deepinv gives to models of this kind."""
 
 
 def _as_additive_noise(model: Any, y: Tensor) -> tuple[Tensor, Tensor | None]:
