@@ -1,12 +1,13 @@
 import itertools
+import math
 
 import numpy as np
 import pytest
 import torch
 
-import unrolled_vamp as uvamp
-from unrolled_vamp.layers.base import State
 from unrolled_vamp.tasks.sparse.audit import support_error
+from unrolled_vamp.tasks.sparse.design import Design
+from unrolled_vamp.tasks.sparse.supports import Model, Signal
 
 
 @pytest.mark.parametrize("phase", [1, np.exp(0.7j)])
@@ -24,13 +25,14 @@ def test_the_chance_of_an_exchange_matches_enumeration(phase):
         covariance = noise * np.eye(12) + (A * support) @ A.conj().T
         solved = np.linalg.solve(covariance, np.column_stack([y, A]))
         energy = (y.conj() @ solved[:, 0]).real + np.linalg.slogdet(covariance)[1]
-        weights.append(np.exp(-half * energy) * (2 / 6) ** support.sum())
+        size = support.sum()  # The model's prior is 1 / (size + 1), shared among its supports.
+        weights.append(np.exp(-half * energy) / (size + 1) / math.comb(7, size))
         variance = support * (1 - (A.conj() * solved[:, 1:]).sum(0).real)
         errors.append(abs(support * (A.conj().T @ solved[:, 0]) - x) ** 2 + variance)
     expected = np.average(errors, axis=0, weights=weights)
 
-    measurement = uvamp.VAMP(A, uvamp.Gaussian(), noise).make_problem(y[None])
-    state = State(torch.tensor(x[None]), None, None, noise_variance=measurement.noise_variance)
-    found = support_error(state, measurement, torch.tensor(x[None] != 0).double())[0].numpy()
+    design = Design(torch.tensor(A))
+    signal = Signal.of(design.operator.rotate(torch.tensor(y)), 0.0, noise)
+    found = support_error(Model.of(design), signal, torch.tensor(x), torch.tensor(abs(x))).numpy()
     assert expected[0] > 0.1
     np.testing.assert_allclose(found[[0, 1, 3]], expected[[0, 1, 3]], rtol=0.25)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from sklearn.linear_model import LogisticRegression, PoissonRegressor
 
 import unrolled_vamp as uvamp
 from benchmarks.hard_problems import PROBLEMS, Problem, decibels, gaussian, nmse
@@ -139,3 +140,31 @@ def test_predicted_error_is_within_a_decibel():
 @pytest.mark.parametrize("name", ["density 0.45", "0 dB"])
 def test_a_hopeless_signal_is_given_up_early(name):
     assert solve(name, 4)[0].iterations.sum() < 12 * solve("standard", 4)[0].iterations.sum()
+
+
+@pytest.mark.parametrize("gap", [1e-2, 1e-3, 1e-5])
+@pytest.mark.parametrize("shape", [(150, 8), (90, 50)])
+def test_the_difference_of_nearly_equal_columns_is_not_taken_for_noise(shape, gap):
+    rng = np.random.default_rng(3)
+    A, x = rng.standard_normal(shape), np.zeros(shape[1])
+    A[:, 4] = A[:, 1] + gap * A[:, 4]
+    x[[1, 4, 6]] = -1 / gap, 1 / gap, 2
+    result = uvamp.reconstruct(A, A @ x + 0.05 * rng.standard_normal(len(A)))
+    assert np.std(A @ (result.estimate.numpy() - x)) < 0.05
+    assert result.noise_variance == pytest.approx(0.05**2, rel=0.5) and result.reliable
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "peer", "offset"),
+    [
+        (uvamp.Poisson(), PoissonRegressor(alpha=0, solver="newton-cholesky"), 2.5),
+        (uvamp.Logistic(), LogisticRegression(C=np.inf, solver="newton-cholesky"), 0.0),
+    ],
+)
+def test_a_column_far_from_zero_beside_an_intercept_gets_its_coefficient(likelihood, peer, offset):
+    rng = np.random.default_rng(4)
+    A = np.column_stack([np.ones(400), rng.normal(15, 1, 400), rng.standard_normal((400, 6))])
+    y = likelihood.sample(A[:, :3] @ [offset - 15, 1, 0.5], generator=0).numpy()
+    expected = peer.fit(A[:, 1:3], y).coef_.ravel()
+    found = uvamp.reconstruct(A, y, likelihood=likelihood).estimate[1:3]
+    assert found.numpy() == pytest.approx(expected, rel=0.02 if offset else 0.1)

@@ -135,8 +135,17 @@ def test_a_mixture_prior_recovers_binary_signals_that_are_too_dense_for_a_sparse
     assert mixture < -35 and sparse > -10
 
 
-def test_a_known_noise_variance_is_a_floor():
-    assert RECOVER(Y, noise_variance=1e-3).noise_variance.tolist() == pytest.approx([1e-3] * 6)
+@pytest.mark.parametrize("prior", ["auto", uvamp.BernoulliGaussian(0.1)])
+def test_a_given_noise_variance_is_believed(prior):
+    """The true variance is 0.01. Told 0, the answer is least squares, with its error admitted."""
+    rng = np.random.default_rng(0)
+    matrix, x = rng.standard_normal((400, 20)), 5.0 * (np.arange(20) < 4)
+    y = matrix @ x + 0.1 * rng.standard_normal(400)
+    exact, loud = (uvamp.reconstruct(matrix, y, prior=prior, noise_variance=v) for v in (0, 1))
+    assert (exact.noise_variance, loud.noise_variance) == (0, 1)
+    assert same(exact.estimate, np.linalg.lstsq(matrix, y)[0])
+    assert exact.variance.sum() > 0.5 * 20 * 0.01 / 400
+    assert loud.variance[:4].mean() == pytest.approx(1 / 400, rel=0.15)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from scipy.special import beta, logsumexp
+from scipy.special import beta, logsumexp, softmax
 
 import unrolled_vamp as uvamp
 from unrolled_vamp.tasks.sparse import inclusions, sampling
@@ -55,6 +55,19 @@ def test_moves_leave_what_a_fresh_fit_gives(phase):
     fresh = Neighbours(SupportFit(model, signal, SupportChoice(np.array(moved.support), 2, 4.0)))
     np.testing.assert_allclose(moved.inclusion(), fresh.inclusion(), atol=1e-10)
     np.testing.assert_allclose(moved.cavity()[0], fresh.cavity()[0], atol=1e-10)
+
+
+@pytest.mark.parametrize("support", [[], [3], [4, 0]])
+def test_the_chances_of_a_new_slot_match_fresh_fits(support):
+    _, _, model, signal = problem(1)
+    fits = [
+        SupportFit(model, signal, SupportChoice(np.array(support + more, int), 2, 4.0))
+        for more in ([], *([j] for j in range(5) if j not in support))
+    ]
+    near, expected = Neighbours(fits[0]), softmax([fit.log_posterior for fit in fits])[1:]
+    np.testing.assert_allclose(np.delete(near.chances(None), support), expected)
+    one_by_one = sum(near.chances(slot) for slot in (None, *range(len(support))))
+    np.testing.assert_allclose(near.inclusion(), one_by_one)
 
 
 def test_reconstruct_shares_an_effect_between_close_columns_once_it_is_asked(monkeypatch):

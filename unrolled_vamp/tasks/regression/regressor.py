@@ -120,6 +120,7 @@ def _fit(design: Design, rows: Rows, targets: np.ndarray, prior: str) -> list[di
     operator, units = design.operator, abs(targets).max(0)
     scaled = np.divide(targets, units, out=np.ones_like(targets), where=units > 0)
     problem = VAMP(operator, Gaussian(), 0.0, 1, balance=False).make_problem(torch.tensor(scaled.T))
+    problem = problem._replace(noise_is_known=False)
     steps = plan(design, prior, None)
     if design.is_coherent or operator.rank == operator.columns:  # The sampler gets further there.
         steps = dict(itertools.islice(steps.items(), 1))

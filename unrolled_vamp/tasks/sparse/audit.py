@@ -1,162 +1,218 @@
-"""Errors that VAMP's own variances miss, found by independent checks.
+"""The expected error of a run, with the parts that VAMP's own variances miss.
 
-Each takes unit columns and returns expected squared errors, (count, n) or (count, 1).
+Those variances hold for a well-mixed matrix and a well-fitted prior. Each check below covers one
+way in which that fails. It returns expected squared errors of the coefficients of the design's n
+unit columns, shaped (count, n) or (count, 1).
 """
+
+import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from unrolled_vamp.core.messages import Message
-from unrolled_vamp.core.tensors import abs2, matmul, to_double
-from unrolled_vamp.evaluation.verdict import NOISY_SHARE
+from unrolled_vamp.core.tensors import abs2, to_double
+from unrolled_vamp.evaluation.verdict import NOISY_SHARE, RELIABLE_NMSE
 from unrolled_vamp.layers.base import State
+from unrolled_vamp.layers.solver import Solution
+from unrolled_vamp.layers.vamp import VAMPLayer
+from unrolled_vamp.likelihoods.base import Likelihood
+from unrolled_vamp.networks.health import health
 from unrolled_vamp.operators.base import Problem
 from unrolled_vamp.operators.matrices.dense import Dense
 from unrolled_vamp.priors.inclusion import inclusion
+from unrolled_vamp.priors.mixtures import Gaussian
+from unrolled_vamp.tasks.sparse.design import Design
+from unrolled_vamp.tasks.sparse.supports import Model, Neighbours, Signal, SupportChoice, SupportFit
 
-_WORKING_ENTRIES = 2**20
+# These numbers were chosen by experiment. On a well-mixed matrix, a run that never settles is at
+# the edge of recovery, and its error is about this many times its own variance.
+_UNSETTLED_FACTOR = 2.5
+# Short columns are checked where the columns' squared lengths differ by more than this factor.
+_UNEVEN_WEIGHTS = 9.0
+# A test statistic is beyond chance once it is this many standard errors above its mean.
 _STANDARD_ERRORS = 3.0
-_DENSE = 0.9
+# A wide matrix with no more modes than this cannot tell a dense part of x from noise.
 _FEW_MODES = 48
+# An estimate is dense if its denoiser's divergence is above this.
+_DENSE_DIVERGENCE = 0.9
 
 
-def support_error(state: State, problem: Problem, active: Tensor) -> Tensor:
-    """The error under the exact posterior on the estimate's support and its neighbours.
+class Outcome(NamedTuple):
+    """A run's result for the design's unit columns. Every field's first axis is the signal."""
 
-    A neighbour has one column more, one fewer, or one exchanged. Where columns are alike, they
-    explain y as well as the support does, or the support itself is nearly singular.
+    estimate: Tensor
+    variance: Tensor
+    active: Tensor
+    """P(x ≠ 0 | y) for each entry, according to VAMP."""
+    centre: Tensor
+    """r₁, the unbiased estimate on which confidence intervals are centred."""
+    centre_variance: Tensor
+    modes: Tensor
+    """Uᴴy, where y is restated under Gaussian noise if it has a likelihood."""
+    unreachable: Tensor
+    """The energy of that y outside the range of the matrix."""
+    noise_variance: Tensor
+    iterations: Tensor
+    converged: Tensor
+    error: Tensor
+    """The expected ‖x̂ − x‖² for the user's own columns. It is infinite where the run diverged."""
+    energy: Tensor
+    """‖x̂‖² for the user's own columns."""
+    ambiguous: Tensor
+    """Whether most of the error comes from columns that can replace each other."""
+    weak: Tensor
+    """Whether most of the error comes from short columns."""
+    health: Tensor
+    """The three flags of :class:`Health`, (count, 3)."""
+
+    @property
+    def is_good(self) -> Tensor:
+        """Whether the run is healthy and its expected error is small."""
+        return (self.error <= RELIABLE_NMSE * self.energy) & ~self.health.any(1)
+
+
+def audit(
+    design: Design, solution: Solution, likelihood: Likelihood | None, is_sparse: bool
+) -> Outcome:
+    """The outcome of a self-tuning run. Its support is checked only if its prior ``is_sparse``."""
+    problem, state, _, iterations, converged = solution
+    assert state.tuned and iterations is not None and converged is not None
+    operator, weights, noise = design.operator, design.weights, state.noise_in(problem)
+    prior, problem = state.tuned.prior, problem._replace(noise_variance=noise)
+    checked = health(solution._replace(problem=problem), likelihood)
+    variance, active = prior.posterior(state.noisy).variance.double(), prior.inclusion(state.noisy)
+    if likelihood is None:
+        variance += _hidden_variance(operator, state, problem)
+        variance += _hidden_noise(operator, state, problem)
+    else:  # The checks below then see y as the layers do: restated under Gaussian noise.
+        _, problem = VAMPLayer(Gaussian(), likelihood=likelihood).observe(state, problem)
+    if not design.is_coherent:
+        variance[~converged] *= _UNSETTLED_FACTOR
+
+    energy, own_error = abs2(state.estimate).double() @ weights, variance @ weights
+    centre_variance = state.noisy.variance.double().expand(variance.shape).clone()
+    seems_good = (own_error <= RELIABLE_NMSE * energy) & energy.isfinite() & is_sparse
+    if rows := (seems_good & (~converged | design.is_coherent)).nonzero().flatten().tolist():
+        model = Model.of(design)
+        for row in rows:
+            signal = Signal.of(problem.prepared[row], 0.0, problem.noise_variance[row])
+            exact = support_error(model, signal, state.estimate[row], active[row])
+            variance[row] = variance[row].maximum(exact)
+            centre_variance[row] = centre_variance[row].maximum(exact)
+    error_with_supports = variance @ weights
+    if weights.max() > _UNEVEN_WEIGHTS * weights.min():
+        variance = variance.maximum(_weak_column_error(state, active, weights))
+
+    error = (variance @ weights).where(energy.isfinite(), torch.inf)
+    error = error.nan_to_num(torch.inf, torch.inf)
+    return Outcome(
+        estimate=state.estimate,
+        variance=variance,
+        active=active,
+        centre=state.noisy.value,
+        centre_variance=centre_variance,
+        modes=problem.prepared,
+        unreachable=operator.unreachable(problem),
+        noise_variance=noise.clone(),
+        iterations=iterations,
+        converged=converged,
+        error=error,
+        energy=energy.nan_to_num(0, 0),
+        ambiguous=error_with_supports > 2 * own_error,
+        weak=error > 2 * error_with_supports,
+        health=torch.stack(checked, 1),
+    )
+
+
+def support_error(model: Model, signal: Signal, estimate: Tensor, active: Tensor) -> Tensor:
+    """One estimate's error under the exact posterior on its support and the neighbouring ones.
+
+    A neighbour has one column more, one fewer, or one exchanged. Where columns are alike, it may
+    explain y as well as the support does, or the support itself may be nearly singular. The
+    signal's noise variance must be known.
     """
-    assert state.noise_variance is not None
     # Far more columns than the rank are as undetermined as twice the rank, and cost their cube.
-    sizes = (active > 0.5).sum(1).clamp(1, 2 * problem.operator.rank)
-    error = torch.empty_like(active, dtype=torch.float64)
-    count = max(1, _WORKING_ENTRIES // (int(sizes.max()) * active.shape[1]))
-    for rows in sizes.argsort().split(count):
-        assert isinstance(problem.operator, Dense)
-        error[rows] = _audit(
-            problem.operator,
-            to_double(problem.prepared[rows]),
-            to_double(state.estimate[rows]),
-            active[rows].topk(int(sizes[rows].max())).indices,
-            sizes[rows, None],
-            state.noise_variance[rows].double(),
-        )
-    return error
+    support = active.topk(int((active > 0.5).sum().clamp(1, 2 * len(signal.modes)))).indices
+    log_gain = math.log1p(abs2(to_double(estimate[support])).mean() / signal.noise_variance)
+    fit = SupportFit(model, signal, SupportChoice(support.numpy(force=True), 0, log_gain))
+    error = Neighbours(fit).squared_error(estimate.numpy(force=True))
+    return torch.from_numpy(error).to(estimate.device)
 
 
-def _audit(
-    operator: Dense, y: Tensor, x: Tensor, support: Tensor, sizes: Tensor, noise: Tensor
-) -> Tensor:
-    """``support`` is (count, k), of which the first ``sizes`` entries count."""
-    half, n = 1.0 if y.is_complex() else 0.5, operator.columns
-    matrix = operator.singular_values.value.unsqueeze(1) * operator.right.value
-    used = torch.arange(support.shape[1], device=support.device) < sizes
-    slab = (abs2(x.gather(1, support)) * used).sum(1, keepdim=True) / sizes + noise
-    ridge = (noise / slab).clamp_min(1e-12)
-    noise = ridge * slab
-    log_odds = torch.log(sizes / (n + 1 - sizes).double())
+def _hidden_variance(operator: Dense, state: State, problem: Problem) -> Tensor:
+    """The variance τ of a dense part of x that was taken for noise.
 
-    needed, places = support.unique(return_inverse=True)
-    gram = ((matrix[:, needed].mH @ matrix)[places] * used.unsqueeze(2)).to(y.dtype)
-    block = gram.gather(2, support.unsqueeze(1).expand(-1, support.shape[1], -1))
-    block = block * used.unsqueeze(1) + torch.diag_embed(torch.where(used, ridge, 1.0))
-    inverse = torch.linalg.inv_ex(block).inverse
-    matched = matmul(y, matrix.conj())
-    mean = (inverse @ (matched.gather(1, support) * used).unsqueeze(2)).squeeze(2)
-    spread = inverse.diagonal(dim1=1, dim2=2).real
-    # Each column's projection on the support, what is left of the column, and its match with y.
-    projection = inverse @ gram
-    left = (1 + ridge - torch.linalg.vecdot(gram, projection, dim=1).real).maximum(ridge)
-    match = matched - (gram.mH @ mean.unsqueeze(2)).squeeze(2)
-    outside = torch.ones_like(left).scatter(1, support, (~used).double()) > 0
-
-    added = torch.sigmoid(log_odds + half * (abs2(match) / (left * noise) - (left / ridge).log()))
-    add_error = outside * added * (abs2(match / left) + noise / left)
-    error = add_error + abs2(x - torch.zeros_like(x).scatter(1, support, mean))
-
-    loss = abs2(mean) / (spread * noise)
-    drop = -log_odds - half * (loss + (spread * ridge).log())
-    freed = left.unsqueeze(1) + abs2(projection) / spread.unsqueeze(2)
-    rematch = abs2(match.unsqueeze(1) + projection.conj() * (mean / spread).unsqueeze(2)) / freed
-    swap = rematch / noise.unsqueeze(2) - loss.unsqueeze(2) - (freed * spread.unsqueeze(2)).log()
-    swap = (half * swap).masked_fill(~outside.unsqueeze(1), -torch.inf)
-    moves = torch.cat([torch.zeros_like(drop).unsqueeze(2), drop.unsqueeze(2), swap], 2)
-    chances = moves.softmax(2) * used.unsqueeze(2)
-    stays = chances[..., 0]
-    error += (chances[..., 2:] * rematch / freed).sum(1)
-    return error.scatter_add(1, support, stays * noise * spread + (1 - stays) * abs2(mean))
-
-
-def hidden_variance(state: State, problem: Problem) -> Tensor:
-    """The variance of a dense part of x that was taken for noise.
-
-    Mode i of the residual has variance sᵢ² τ + σ². Noise is white but signal is not, so one step
-    of Fisher scoring finds τ. It counts only where it exceeds t₂ beyond doubt. A few modes cannot
-    tell the two apart, so there all strong noise counts.
+    Mode i of the residual has the variance sᵢ² τ + σ². Noise is white but signal is not, so one
+    step of Fisher scoring finds τ, with σ² as a nuisance parameter. It counts only where it
+    exceeds t₂ beyond doubt. A few modes cannot tell the two apart, so there all strong noise
+    counts, unless its level is known.
     """
-    operator = problem.operator
-    assert isinstance(operator, Dense)
-    assert state.message and state.tuned and state.noise_variance is not None
-    assert state.tuned.unreachable is not None
-    squares = operator.singular_values.value.square()
-    noise = state.noise_variance.double()
+    assert state.message
+    squares, noise = operator.singular_values.value.square(), problem.noise_variance.double()
     expected = squares * state.message.variance + noise
     excess = abs2(operator.residual(state.message.value, problem.prepared)) / expected - 1
-    slope, level = squares * noise / expected, noise / expected
-    idle = operator.rows - len(squares)
-
-    def dot(first: Tensor, second: Tensor) -> Tensor:
-        return (first * second).sum(1, keepdim=True)
-
-    leak = dot(slope, level) / (dot(level, level) + idle)
-    score = dot(slope, excess) - leak * (
-        dot(level, excess) + state.tuned.unreachable / noise - idle
-    )
-    information = dot(slope, slope) - leak * dot(slope, level)
-    per_mode = 1.0 if problem.y.is_complex() else 2.0
-    certain = (information > 1) & (score > _STANDARD_ERRORS * (per_mode * information).sqrt())
-    found = torch.where(certain, noise * score / information, 0.0)
-    if len(squares) > min(_FEW_MODES, operator.columns - 1):
+    # The derivatives of each mode's log variance in τ and in σ², both times σ².
+    by_signal, by_noise = squares * noise / expected, noise / expected
+    noise_modes = operator.rows - operator.rank
+    noise_score = _dot(by_noise, excess) + operator.unreachable(problem) / noise - noise_modes
+    overlap = _dot(by_signal, by_noise) / (_dot(by_noise, by_noise) + noise_modes)
+    score = _dot(by_signal, excess) - overlap * noise_score
+    information = _dot(by_signal, by_signal) - overlap * _dot(by_signal, by_noise)
+    standard_error = ((1.0 if problem.y.is_complex() else 2.0) * information).sqrt()
+    is_certain = (information > 1) & (score > _STANDARD_ERRORS * standard_error)
+    found = torch.where(is_certain, noise * score / information, 0.0)
+    if problem.noise_is_known or operator.rank > min(_FEW_MODES, operator.columns - 1):
         return found
     as_signal = noise * (operator.rows / operator.columns)
     return torch.where(as_signal > NOISY_SHARE * problem.power, found.maximum(as_signal), found)
 
 
-def hidden_noise(state: State, problem: Problem) -> Tensor:
+def _dot(first: Tensor, second: Tensor) -> Tensor:
+    return (first * second).sum(1, keepdim=True)
+
+
+def _hidden_noise(operator: Dense, state: State, problem: Problem) -> Tensor:
     """The error from noise that was taken for signal.
 
-    A dense estimate from a square matrix fits any y, so σ² may be as large as its standard error.
+    A dense estimate from a square matrix fits any y, so an estimated σ² may really be as large as
+    its standard error. A known σ² stays as it is, but whatever the residual shows beyond it and
+    beyond chance reaches the estimate through the denoiser's divergence.
     """
-    operator = problem.operator
-    assert isinstance(operator, Dense)
-    assert state.divergence is not None and state.noise_variance is not None
-    squares = operator.singular_values.value.square()
-    noise, power = state.noise_variance.double(), abs2(state.estimate).double().mean(1, True)
+    assert state.divergence is not None
+    noise, squares = problem.noise_variance.double(), operator.singular_values.value.square()
+    if problem.noise_is_known:
+        misfit = abs2(problem.y - operator.product(state.estimate)).mean(1, True)
+        allowed = noise * (1 + _STANDARD_ERRORS * math.sqrt(2 / operator.rows))
+        return state.divergence * (misfit - allowed).relu()
+    power = abs2(state.estimate).double().mean(1, True)
     information = (squares * power + noise).pow(-2).sum(1, keepdim=True)
-    information += (operator.rows - len(squares)) / noise.square()
+    information += (operator.rows - operator.rank) / noise.square()
     doubt = ((1.0 if problem.y.is_complex() else 2.0) / information).sqrt()
     error = (doubt * power / (squares * power + doubt)).sum(1, keepdim=True) / operator.columns
-    return torch.where((state.divergence > _DENSE) & (doubt > noise), error, 0.0)
+    return torch.where((state.divergence > _DENSE_DIVERGENCE) & (doubt > noise), error, 0.0)
 
 
-def weak_column_error(state: State, active: Tensor, weights: Tensor) -> Tensor:
-    """The error if x has one size in the user's units, and 0 where y speaks against that.
+def _weak_column_error(state: State, active: Tensor, weights: Tensor) -> Tensor:
+    """The error if the non-zeros of x have one size in the user's units, unless y says otherwise.
 
-    The fit assumes that short columns have large unknowns. If they do not, those unknowns lie
-    under the noise, and their absence from the estimate is no evidence that they are zero.
+    Scaling to unit columns assumes that short columns have large unknowns. If they do not, those
+    unknowns lie under the noise, and their absence from the estimate is no evidence that they are
+    zero. So a Bernoulli-Gaussian is fitted to r₁ under each assumption, and the evidence decides.
     """
     noisy = Message(to_double(state.noisy.value), state.noisy.variance.double())
     half = 1.0 if noisy.value.is_complex() else 0.5
-    fits = []
-    for shape in (torch.ones_like(weights), 1 / weights):
+    log_evidences = []
+    for slab_shape in (torch.ones_like(weights), 1 / weights):
         share, second_moment = active.double(), abs2(noisy.value)
-        for _ in range(8):
+        for _ in range(8):  # Steps of EM, which starts from VAMP's own inclusions.
             density = share.mean(1, keepdim=True).clamp(1e-6, 1 - 1e-6)
-            slab = shape * (share * second_moment / shape).mean(1, keepdim=True) / density
+            slab = slab_shape * (share * second_moment / slab_shape).mean(1, True) / density
             share, gain = inclusion(noisy, density.logit(), slab)
             second_moment = gain * (gain * abs2(noisy.value) + noisy.variance)
         ratio = half * (abs2(noisy.value) * gain / noisy.variance - (slab / noisy.variance).log1p())
-        fits.append(torch.logaddexp((-density).log1p(), density.log() + ratio).sum(1, keepdim=True))
+        log_evidences.append((-density).log1p().logaddexp(density.log() + ratio).sum(1, True))
     mean = share * gain * noisy.value
     error = share * second_moment - abs2(mean) + abs2(mean - state.estimate)
-    return torch.where(fits[1] > fits[0], error, 0.0)
+    return torch.where(log_evidences[1] > log_evidences[0], error, 0.0)

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.tensors import abs2, full_precision, seeded, to_double, to_precision
+from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.matrices.dense import Dense, factorize
 
 # Unit columns with a larger inner product can replace each other in a sparse fit. VAMP, which has
 # one variance for all entries, cannot see that. Chosen by experiment.
-COHERENT = 0.45
+_COHERENT = 0.45
 # Columns at a smaller angle count as parallel. It is about ten roundings in single precision.
 _PARALLEL_ANGLE = 1e-6
 # Coherence is tested for this many columns at a time, so that the test can stop at the first pair.
@@ -109,6 +110,11 @@ class Design(ColumnGroups):
         self.operator = Dense.from_config(left[:, kept], singular_values[kept], right[kept])
 
 
+def as_equations(matrix: Tensor, operator: Operator) -> Tensor:
+    """The rows of an operator's matrix that are measured. For real x, a complex row gives two."""
+    return operator.as_equations(matrix.T.unflatten(1, operator.output_shape)).T
+
+
 def _find_parallel(vectors: Tensor) -> tuple[Tensor, Tensor]:
     """For each unit row, the index of the first row parallel to it, and the phase between them."""
     probe = torch.randn(vectors.shape[1], generator=seeded(0), dtype=torch.float64).to(vectors)
@@ -134,6 +140,6 @@ def _is_coherent(columns: Tensor) -> bool:
     columns = to_precision(columns, torch.empty(0, dtype=torch.float32))
     for start in range(0, count, _BLOCK_COLUMNS):
         overlaps = columns[:, start : start + _BLOCK_COLUMNS].mH @ columns[:, start:]
-        if abs2(overlaps.fill_diagonal_(0)).max() > COHERENT**2:
+        if abs2(overlaps.fill_diagonal_(0)).max() > _COHERENT**2:
             return True
     return False

@@ -9,15 +9,27 @@ from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.evaluation.assessment import assess_run
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.networks.vamp import VAMP
+from unrolled_vamp.operators.base import Operator
+from unrolled_vamp.operators.convert import as_matrix
+from unrolled_vamp.tasks.sparse.design import ColumnGroups, as_equations
 
 # Enough layers for damped self-tuning to converge on well-mixed matrices. Chosen by experiment.
 _DEPTH = 40
+# A network need not form its operator. Up to this size it is formed, to find undetermined columns.
+_MAX_INSPECTED_ENTRIES = 2**24
 
 
 def tuned_network(A: Any, prior: Denoiser, likelihood: Likelihood | None) -> VAMP:
     """Self-tuning VAMP under this prior. A learned prior chooses its own depth."""
     depth = None if hasattr(prior, "depth") else _DEPTH
     return VAMP(A, prior, depth=depth, likelihood=likelihood, self_tuning=True)
+
+
+def find_undetermined(operator: Operator) -> Tensor | None:
+    """Which columns are zero or parallel to another, if there is one matrix and it is small."""
+    if operator.batch_shape or operator.rows * operator.columns > _MAX_INSPECTED_ENTRIES:
+        return None
+    return ColumnGroups(as_equations(as_matrix(operator), operator)).undetermined
 
 
 def network_fields(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.tensors import abs2, matmul, to_precision
-from unrolled_vamp.tasks.sparse.attempts import Outcome
+from unrolled_vamp.tasks.sparse.audit import Outcome
 from unrolled_vamp.tasks.sparse.design import Design
 from unrolled_vamp.tasks.sparse.sampling import sample
 from unrolled_vamp.tasks.sparse.supports import Model, Signal

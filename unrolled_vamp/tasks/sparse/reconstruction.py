@@ -29,10 +29,11 @@ from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.convert import as_matrix
 from unrolled_vamp.priors.mixtures import Gaussian
-from unrolled_vamp.tasks.sparse.attempts import PRIORS, Outcome, plan, solve
+from unrolled_vamp.tasks.sparse.attempts import PRIORS, plan, solve
+from unrolled_vamp.tasks.sparse.audit import Outcome
 from unrolled_vamp.tasks.sparse.bases import basis_matrix, in_basis
-from unrolled_vamp.tasks.sparse.design import ColumnGroups, Design
-from unrolled_vamp.tasks.sparse.given_prior import network_fields, tuned_network
+from unrolled_vamp.tasks.sparse.design import Design, as_equations
+from unrolled_vamp.tasks.sparse.given_prior import find_undetermined, network_fields, tuned_network
 from unrolled_vamp.tasks.sparse.inclusions import (
     FIELDS,
     EntryStatistics,
@@ -42,8 +43,6 @@ from unrolled_vamp.tasks.sparse.inclusions import (
 
 # The iterations that a well-posed signal takes, as measured on the standard problem.
 _USUAL_ITERATIONS = 18
-# Under a prior object A need not be formed. Up to this size it is, to find undetermined columns.
-_MAX_INSPECTED_ENTRIES = 2**24
 # Where A skips entries, a pulse can fall between the samples. The unexplained share of y then
 # counts this many times, so that only a fit to 30 dB is called reliable. Chosen by experiment.
 _SKIPPED_ENTRIES_FACTOR = 30.0
@@ -117,11 +116,8 @@ class Reconstructor:
         likelihood: Likelihood | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        self.likelihood, self._is_given, self._compiled = (
-            likelihood,
-            not isinstance(prior, str),
-            False,
-        )
+        self.likelihood, self._compiled = likelihood, False
+        self._is_given = isinstance(prior, Denoiser)
         if isinstance(prior, Denoiser):
             if basis is not None:
                 raise InputError(
@@ -130,7 +126,7 @@ class Reconstructor:
                 )
             self._network = tuned_network(A, prior, likelihood).to(device)
             self.shapes = self._network.operator_for(None)
-            self.device, self.undetermined = self.shapes.device, _undetermined(self.shapes)
+            self.device, self.undetermined = self.shapes.device, find_undetermined(self.shapes)
             return
         check_names("prior", [prior], PRIORS)
         matrix = as_matrix(A).to(device)
@@ -139,7 +135,7 @@ class Reconstructor:
         self._parts = self.shapes.equations // self.shapes.rows
         if self._parts > 1 and likelihood and not likelihood.keeps_parts:
             raise InputError("With this likelihood, pass real x's complex matrix as a plain array.")
-        matrix, rounding = _as_equations(matrix, self.shapes), torch.finfo(matrix.dtype).eps
+        matrix, rounding = as_equations(matrix, self.shapes), torch.finfo(matrix.dtype).eps
         self.basis, self._skips_entries = None, basis is not None and not matrix.any(0).all()
         if basis is not None:
             self.basis = basis_matrix(basis, self.shapes.input_shape).to(matrix.device)
@@ -285,7 +281,7 @@ class Reconstructor:
             error,
             energy,
             ~scale.isnan(),
-            Health(*(flags & is_solvable for flags in best.health)),
+            Health(*(best.health.T & is_solvable)),
             causes=[
                 (is_undetermined, Verdict.UNDETERMINED),
                 (best.ambiguous, Verdict.AMBIGUOUS),
@@ -299,15 +295,3 @@ class Reconstructor:
                 (error + hidden > RELIABLE_NMSE * energy, Verdict.UNKNOWN),
             ],
         )
-
-
-def _as_equations(matrix: Tensor, shapes: Operator) -> Tensor:
-    """The rows that are measured. For real x, a complex row gives two real ones."""
-    return shapes.as_equations(matrix.T.unflatten(1, shapes.output_shape)).T
-
-
-def _undetermined(operator: Operator) -> Tensor | None:
-    """Which columns are zero or parallel to another, if there is one matrix and it is small."""
-    if operator.batch_shape or operator.rows * operator.columns > _MAX_INSPECTED_ENTRIES:
-        return None
-    return ColumnGroups(_as_equations(as_matrix(operator), operator)).undetermined

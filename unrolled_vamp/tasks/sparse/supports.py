@@ -10,7 +10,7 @@ The sampler over supports and the check of VAMP's predicted error both build on 
 """
 
 import math
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from torch import Tensor
@@ -25,6 +25,8 @@ _GAIN_SCALE = 12.0
 _LEAST_RIDGE = 1e-12
 # Keeps the logarithm of an exact fit's misfit finite.
 _TINY = 1e-300
+
+Slots = int | np.ndarray | None
 
 
 def squared(values: np.ndarray) -> np.ndarray:
@@ -102,7 +104,9 @@ class Signal(NamedTuple):
     """σ² if it is known, and 0 if it is to be integrated out."""
 
     @classmethod
-    def of(cls, modes: Tensor, unreachable: Tensor, noise_variance: Tensor | float = 0.0) -> Self:
+    def of(
+        cls, modes: Tensor, unreachable: Tensor | float, noise_variance: Tensor | float = 0.0
+    ) -> Self:
         """The signal in double precision. A known σ² stays above the ridge's rounding error."""
         values = modes.numpy(force=True).astype(complex if modes.is_complex() else float)
         least = _LEAST_RIDGE * squared(values).mean() if noise_variance else 0.0
@@ -168,10 +172,11 @@ class SupportFit:
 class Neighbours:
     """The supports that add, drop or exchange one column, with rank-one updates between them.
 
-    A *slot* is a position in ``support``, or None for a new position. With k columns in the
-    support, a move costs O(k n).
+    A *slot* is a position in ``support``, or None for a new position. An array of positions gives
+    results with a row for each. With k columns in the support, a move costs O(k n).
 
     Attributes:
+        slots: the slot that each column fills, or −1, (n,).
         distance: each column's squared distance from the span of the support, plus λ, (n,).
         correlation: each column's inner product with the residual, (n,).
         table: a row for each slot. It holds the coefficients of every column's regression on the
@@ -181,7 +186,8 @@ class Neighbours:
     def __init__(self, fit: SupportFit) -> None:
         model, (support, level, _) = fit.model, fit.choice
         self.fit, self.support, self.misfit = fit, support.tolist(), fit.misfit
-        self.count = len(model.columns)
+        self.count, self.slots = len(model.columns), np.full(len(model.columns), -1)
+        self.slots[support] = np.arange(len(support))
         mean, root = fit.solve()
         members = model.columns[support]
         residual = fit.signal.modes - mean @ members
@@ -190,43 +196,44 @@ class Neighbours:
         self.distance = model.lengths[level] + fit.ridge - squared(products[:-1]).sum(0)
         self.table = np.column_stack([root @ products[:-1], mean, root @ root.conj().T])
 
-    def without(self, slot: int | None) -> tuple[np.ndarray, np.ndarray, float]:
+    def without(self, slot: Slots) -> tuple[np.ndarray, np.ndarray, Any]:
         """``distance``, ``correlation`` and the misfit as they would be with this slot empty."""
         if slot is None:
             return self.distance, self.correlation, self.misfit
-        n, row, own = self.count, self.table[slot], self.support[slot]
-        mean, spread = row[n], row[n + 1 + slot].real
-        distance = self.distance + squared(row[:n]) / spread
-        correlation = self.correlation + row[:n].conj() * (mean / spread)
-        distance[own], correlation[own] = 1 / spread, mean / spread
-        return distance, correlation, self.misfit + abs(mean) ** 2 / spread
+        n, table, is_own = self.count, self.table, self.slots == np.asarray(slot)[..., None]
+        row, mean, spread = table[slot, :n], table[slot, n, None], table[slot, n + 1 + slot, None]
+        return (
+            np.where(is_own, 1 / spread.real, self.distance + squared(row) / spread.real),
+            np.where(is_own, 1, row.conj()) * (mean / spread.real) + ~is_own * self.correlation,
+            self.misfit + squared(mean) / spread.real,
+        )
 
-    def chances(self, slot: int | None, log_factor: float = 0.0) -> np.ndarray:
+    def chances(self, slot: Slots, log_factor: float = 0.0) -> np.ndarray:
         """The probability that each column fills this slot, given the other slots, (n,).
 
         What the sum lacks of 1 is the probability that the slot is empty. ``log_factor`` adds to
         the log odds of a filled slot.
         """
-        fit, model = self.fit, self.fit.model
+        fit, model, is_new = self.fit, self.fit.model, slot is None
         distance, correlation, misfit = self.without(slot)
         distance = np.maximum(distance, fit.ridge)
         explained = squared(correlation) / distance
         # The misfit cannot fall below the new column's own ridge penalty, whatever rounding says.
         after = np.maximum(misfit - explained, explained * (fit.ridge / distance) + 1e-16 * misfit)
-        if slot is not None:
-            after[self.support[slot]] = self.misfit
-        logits = model.log_copies - fit.signal.half * (fit.deviance(after) + np.log(distance))
-        others = [column for i, column in enumerate(self.support) if i != slot]
-        logits[others] = -np.inf
+        is_own = False if is_new else self.slots == np.asarray(slot)[..., None]
+        deviance = fit.deviance(np.where(is_own, self.misfit, after))
+        logits = model.log_copies - fit.signal.half * (deviance + np.log(distance))
+        logits = np.where(is_own | (self.slots < 0), logits, -np.inf)
         empty = -fit.signal.half * (fit.deviance(misfit) + math.log(fit.ridge))
-        empty -= model.log_odds(len(others)) + log_factor
-        top = max(logits.max(), empty)
+        empty -= model.log_odds(max(len(self.support) - (not is_new), 0)) + log_factor
+        top = np.maximum(logits.max(-1, keepdims=True), empty)
         odds = np.exp(np.maximum(logits - top, -600.0))  # An underflow would be slow.
-        return odds / (odds.sum() + np.exp(empty - top))
+        return odds / (odds.sum(-1, keepdims=True) + np.exp(empty - top))
 
     def drop(self, slot: int) -> None:
         """Take a column out of the support. The last column moves into its slot."""
-        self.distance, self.correlation, self.misfit = self.without(slot)
+        self.distance, self.correlation, (self.misfit,) = self.without(slot)
+        self.slots[self.support[-1]], self.slots[self.support[slot]] = slot, -1
         place, table = self.count + 1 + slot, self.table
         table -= np.outer(table[:, place] / table[slot, place], table[slot])
         table[slot] = table[-1]
@@ -247,26 +254,28 @@ class Neighbours:
         row = np.concatenate([products, [correlation], -shares.conj(), [1]])
         self.table = np.outer(np.append(-shares, 1) / distance, row)
         self.table[:-1, :-1] += table
+        self.slots[column] = len(self.support)
         self.support.append(column)
 
     def inclusion(self) -> np.ndarray:
         """Each column's chance of filling any one slot. Its mean over draws is P(c ≠ 0 | y)."""
-        return np.sum([self.chances(slot) for slot in (*range(len(self.support)), None)], axis=0)
+        return self.chances(np.arange(len(self.support))).sum(0) + self.chances(None)
 
     def squared_error(self, estimate: np.ndarray) -> np.ndarray:
         """E|c − estimate|² for each entry, as each slot in turn is drawn again, (n,)."""
-        mean, error = np.zeros_like(self.correlation), np.zeros(self.count)
+        mean, filled = np.zeros_like(self.correlation), np.arange(len(self.support))
         mean[self.support] = self.table[:, self.count]
-        for slot in (*range(len(self.support)), None):
-            chances, (distance, correlation, _) = self.chances(slot), self.without(slot)
-            variance = 1 / np.maximum(distance, self.fit.ridge)
-            error += (
-                chances * variance * (squared(correlation) * variance + self.fit.noise_variance)
-            )
-            if slot is not None:  # The line above measured its column from 0, not from its mean.
-                own = self.support[slot]
-                error[own] += (1 - 2 * chances[own]) * squared(mean[own])
-        return error.clip(0) + squared(estimate - mean)
+        error, moved = squared(estimate - mean), self.chances(filled)
+        # A column can take the new slot only if it has not taken one of the others.
+        joined = self.chances(None) * (1 - moved.sum(0)).clip(0)
+        for slots, chances in (filled, moved), (None, joined[None]):
+            distance, correlation, _ = self.without(slots)
+            distance = np.maximum(distance, self.fit.ridge)
+            if_chosen = squared(correlation / distance - mean) + self.fit.noise_variance / distance
+            error += (chances * if_chosen).sum(0)
+        # A column that loses its slot has the coefficient 0.
+        error[self.support] += (1 - moved[filled, self.support]) * squared(mean[self.support])
+        return error
 
     def cavity(self) -> tuple[np.ndarray, np.ndarray]:
         """The mean and variance of each c + d with its own prior left out, as VAMP's r₁ and t₁."""
