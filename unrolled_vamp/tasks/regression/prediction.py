@@ -1,99 +1,120 @@
-"""From draws of the support to coefficients, and to the errors of rows left out."""
+"""Turns the sampler's draws of the support into coefficients and leave-one-out errors.
+
+The model is that of :mod:`unrolled_vamp.tasks.sparse.supports`: y = B (c + d) + w, with sparse
+effects c and a dense background d. Given a support it is a ridge regression, whose leave-one-out
+error in row i is the residual over 1 − hᵢ, where hᵢ is the row's leverage.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from unrolled_vamp.tasks.sparse.supports import Choice, Fit, Model, Signal
+from unrolled_vamp.tasks.sparse.supports import SupportChoice, SupportFit, Model, Signal
 
+# Draws of the coefficients that are kept for predict(return_std=True). They give their standard
+# deviation to 1 / √(2 · 200), or 5%.
 _DRAWS = 200
+# A floor on 1 − h, which rounding can take to 0 for a row that a column fits alone.
+_LEAST_SLACK = 1e-14
+# The scatter between draws raises a row's leave-one-out error by at most this factor, since few
+# draws measure that scatter poorly. It was chosen by experiment.
+_MOST_INFLATION = 1 / 0.3
+# The ridge penalty and the ridge's share of the blend are fitted to the leave-one-out errors. Each
+# such parameter makes their mean square too small by 2 / rows (Akaike 1969).
+_TUNED_PARAMETERS = 2
 
 
 class Predictor(NamedTuple):
-    """Coefficients of the unit columns, and what is known of their predictions."""
+    """The coefficients of the unit columns, and the errors of their predictions."""
 
     mean: np.ndarray
     deviations: np.ndarray
     """Draws from the posterior, less its mean: (draws, n)."""
     noise_variance: float
-    left_out: np.ndarray
+    loo_errors: np.ndarray
     """Each row's error, had the fit not seen it."""
-    widening: float
-    """Those errors' squares over what the posterior expects of them."""
+    calibration: float
+    """The mean ratio of those errors' squares to what the posterior expects of them."""
 
 
 class Leverage:
-    """U in the table's own rows, and the share of each row that no coefficient can fit."""
+    """The rows' leverages, from the left singular vectors U in the table's own rows."""
 
     def __init__(self, left: np.ndarray, intercept: np.ndarray) -> None:
         self.left, self.squares = left, left**2
-        self.free = (1 - intercept - self.squares.sum(1)).clip(0)
+        self.unreachable = (1 - intercept - self.squares.sum(1)).clip(0)
 
-    def under(self, weights: np.ndarray) -> np.ndarray:
-        """One minus each row's leverage, (fits, rows), where the modes leave these shares of y."""
-        return self.free + weights @ self.squares.T
+    def slack(self, unfitted: np.ndarray) -> np.ndarray:
+        """1 − h, (fits, rows), for ridge fits that leave these shares of each mode unfitted."""
+        return self.unreachable + unfitted @ self.squares.T
 
 
 def predictor(
-    model: Model, signal: Signal, choices: list[Choice], y: np.ndarray, leverage: Leverage
+    model: Model, signal: Signal, choices: list[SupportChoice], y: np.ndarray, leverage: Leverage
 ) -> Predictor:
-    """The posterior mean, blended with ridge regression where rows left out ask for that."""
-    fits = [Fit(model, signal, choice) for choice in choices]
+    """The posterior mean, blended with ridge regression as far as that lowers leave-one-out errors.
+
+    ``y`` is in the table's own rows, weighted and centred.
+    """
+    fits = [SupportFit(model, signal, choice) for choice in choices]
     solved = [fit.solve() for fit in fits]
     weights = np.array([fit.weights for fit in fits])
-    sparse = np.zeros((len(fits), len(model.columns)))
-    residuals, free = np.empty_like(weights), leverage.under(weights)
-    bases = []
+    effects = np.zeros(len(model.columns))
+    residuals, slack = np.empty_like(weights), leverage.slack(weights)
     for index, (fit, (mean, root)) in enumerate(zip(fits, solved, strict=True)):
         members = model.columns[fit.choice.support]
-        sparse[index, fit.choice.support] = mean
+        effects[fit.choice.support] += mean
         residuals[index] = fit.weights * (signal.modes - mean @ members)
-        bases.append(root.T @ members * fit.weights)
-    for batch in np.array_split(np.arange(len(fits)), 1 + sum(map(len, bases)) * len(y) // 2**21):
-        if len(batch):  # Many supports' leverages at once take one pass over U.
-            owners = np.repeat(batch, [len(bases[index]) for index in batch])
-            rows = np.vstack([bases[index] for index in batch]) @ leverage.left.T
-            free[batch] -= (owners == batch[:, None]) @ np.square(rows)
+        slack[index] -= np.square((root.T @ members * fit.weights) @ leverage.left.T).sum(0)
     backgrounds = model.backgrounds[[choice.level for choice in choices]]
-    mean = sparse.mean(0) + model.columns @ (backgrounds @ residuals / len(fits))
+    mean = (effects + model.columns @ (backgrounds @ residuals)) / len(fits)
 
-    outside = y - leverage.left @ signal.modes
-    errors, expected = _left_out(fits, outside + residuals @ leverage.left.T, free.clip(1e-14))
-    ridge, ridge_errors = _ridge(model, signal, outside, leverage)
+    unreachable = y - leverage.left @ signal.modes
+    errors, expected = _leave_one_out(
+        fits, unreachable + residuals @ leverage.left.T, slack.clip(_LEAST_SLACK)
+    )
+    ridge, ridge_errors = _ridge(model, signal, unreachable, leverage)
     gap = errors - ridge_errors
-    share = _share(errors, gap)
-    # The share and the ridge were fitted to these errors, which flatters them (Akaike 1969).
-    errors = (errors - share * gap) * (1 + 4 / len(y)) ** 0.5
+    # Errors count in units of their expected size, or one row of high leverage would decide.
+    share = _ridge_share(errors / np.sqrt(expected), gap / np.sqrt(expected))
+    errors = (errors - share * gap) * np.sqrt(1 + 2 * _TUNED_PARAMETERS / len(y))
     return Predictor(
         mean + share * (ridge - mean),
-        _draw(fits, solved) - mean,
+        _draw_coefficients(fits, solved) - mean,
         float(np.mean([fit.noise_variance for fit in fits])),
         errors,
         float(np.mean(errors**2 / expected)),
     )
 
 
-def _left_out(fits: list[Fit], residuals: np.ndarray, free: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Each row's error without that row, and its expected square.
+def _leave_one_out(
+    fits: list[SupportFit], residuals: np.ndarray, slack: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's error without that row, and its expected square. Inputs are (draws, rows).
 
-    Given a support that is exact. The row also helped to choose the supports, which is undone in
-    two ways: a draw counts by how little it needs the row, and the draws' scatter adds to the row's
-    leverage. Both fall short with few draws, so the larger error stands.
+    Given a support, residual / slack is exact. But the row also helped to choose the supports.
+    There are two corrections for that: importance sampling, which weighs each draw by the inverse
+    of its predictive density at the row, and adding the scatter between the draws to the row's
+    leverage. Both fall short with few draws, so the larger of the two errors is returned.
     """
-    errors, rows = residuals / free, fits[0].model.rows
+    errors, rows = residuals / slack, fits[0].model.rows
     misfits = np.array([[fit.misfit] for fit in fits])
-    kept = (1 - residuals * errors / misfits).clip(1e-12)
-    logs = (np.log(misfits / free) - (rows - 1) * np.log(kept)) / 2
-    counts = np.exp(logs - logs.max(0))
-    spread = misfits * kept / max(rows - 3, 1) / free
-    weighed = np.average(errors, 0, counts)
-    inflated = errors.mean(0) / (1 - errors.var(0) / spread.mean(0)).clip(0.3)
-    expected = np.average(spread + (errors - weighed) ** 2, 0, counts)
-    return np.where(abs(weighed) > abs(inflated), weighed, inflated), expected
+    remaining = (1 - residuals * errors / misfits).clip(1e-12)  # of the misfit, without the row
+    log_weights = (np.log(misfits / slack) - (rows - 1) * np.log(remaining)) / 2
+    weights = np.exp(log_weights - log_weights.max(0))
+    variances = misfits * remaining / max(rows - 3, 1) / slack
+    reweighted = np.average(errors, 0, weights)
+    inflated = errors.mean(0) / (1 - errors.var(0) / variances.mean(0)).clip(1 / _MOST_INFLATION)
+    expected = np.average(variances + (errors - reweighted) ** 2, 0, weights)
+    return np.where(abs(reweighted) > abs(inflated), reweighted, inflated), expected
 
 
-def _share(errors: np.ndarray, gap: np.ndarray) -> float:
-    """The posterior mean of the a in [0, 1] that leaves errors − a · gap. The best a overfits."""
+def _ridge_share(errors: np.ndarray, gap: np.ndarray) -> float:
+    """The posterior mean of a in [0, 1], if errors − a · gap is Gaussian noise of unknown size.
+
+    The a that minimizes those errors would overfit them. The grid is fine near both ends, where
+    the posterior is narrow if one of the two fits is far better.
+    """
     near_end = np.geomspace(1e-12, 0.5, 200)
     shares = np.r_[0, near_end, 1 - near_end[::-1], 1]
     squares = errors @ errors - 2 * shares * (errors @ gap) + shares**2 * (gap @ gap)
@@ -103,20 +124,28 @@ def _share(errors: np.ndarray, gap: np.ndarray) -> float:
 
 
 def _ridge(
-    model: Model, signal: Signal, outside: np.ndarray, leverage: Leverage
+    model: Model, signal: Signal, unreachable: np.ndarray, leverage: Leverage
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The ridge regression that does best on rows left out, and its errors on those."""
+    """The ridge regression with the least leave-one-out error, and each row's such error.
+
+    The prior variances that are tried run from fitting a tenth of the strongest mode to fitting
+    all but a thousandth of the weakest.
+    """
     squares = np.einsum("nr,nr->r", model.columns, model.columns)
-    levels = np.geomspace(0.1 / squares.max(), 1e3 / squares.min(), 40)
-    weights = 1 / (1 + np.outer(levels, squares))
-    errors = outside + (weights * signal.modes) @ leverage.left.T
-    errors /= leverage.under(weights).clip(1e-14)
+    variances = np.geomspace(0.1 / squares.max(), 1e3 / squares.min(), 40)
+    unfitted = 1 / (1 + np.outer(variances, squares))
+    errors = unreachable + (unfitted * signal.modes) @ leverage.left.T
+    errors /= leverage.slack(unfitted).clip(_LEAST_SLACK)
     best = np.square(errors).sum(1).argmin()
-    return model.columns @ (levels[best] * weights[best] * signal.modes), errors[best]
+    return model.columns @ (variances[best] * unfitted[best] * signal.modes), errors[best]
 
 
-def _draw(fits: list[Fit], solved: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
-    """Draws of c + d. The background's is a draw from its prior, moved to fit y."""
+def _draw_coefficients(fits: list[SupportFit], solved: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+    """Draws of c + d from the posterior, (draws, n).
+
+    The background d is drawn from its prior, and then corrected by a ridge fit to what it leaves
+    of y plus fresh noise. That is an exact draw from its posterior.
+    """
     rng, model, signal = np.random.default_rng(0), fits[0].model, fits[0].signal
     order = np.arange(_DRAWS) % len(fits)
     sigma = np.sqrt([[fits[index].noise_variance] for index in order])

@@ -1,39 +1,52 @@
 """Linear regression for scikit-learn, with nothing to tune."""
 
 import itertools
+import math
 import warnings
 from typing import Any, Self
 
 import numpy as np
 import torch
-from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
+from scipy.stats import cauchy, norm
+from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import Tags
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 
 from unrolled_vamp.core.checks import check_names
 from unrolled_vamp.evaluation.result import confidence_interval, describe_undetermined
 from unrolled_vamp.evaluation.verdict import RELIABLE_NMSE
 from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.priors.mixtures import Gaussian
+from unrolled_vamp.tasks.regression.cleaning import Observations, fences, has_stray_cell, observations
 from unrolled_vamp.tasks.regression.credible import credible_sets
 from unrolled_vamp.tasks.regression.prediction import Leverage, Predictor, predictor
-from unrolled_vamp.tasks.regression.table import Rows, as_design, dense, weighted_rows
+from unrolled_vamp.tasks.regression.table import TableEstimator, Whitening, as_design
 from unrolled_vamp.tasks.sparse.attempts import PRIORS, plan, solve
 from unrolled_vamp.tasks.sparse.design import Design
 from unrolled_vamp.tasks.sparse.sampling import Posterior, sample
 from unrolled_vamp.tasks.sparse.supports import Model, Signal
 
+# The sampler's moves for each target. They give an inclusion to about 0.1.
 _MOVES = 2400
-_CHANCE = 8.0  # Noise alone rarely explains more than this many rows' worth of the variance.
+# A row with a stray cell is kept only if its prediction is sharper than this many deviations of y.
+# It was chosen by experiment.
+_SPOILED_WIDTH = 3.0
+# The leave-one-out R² of pure noise rarely exceeds this number over the count of rows. It was
+# chosen by experiment.
+_CHANCE = 8.0
+# A model with this leave-one-out R² is said to predict well, however few the rows are.
+_GOOD_SCORE = 0.5
+# Weights that overstate the rows' worth by less than this factor change standard errors by under
+# 10%, which does not repay a second run of the sampler.
+_TOLERATED_DESIGN_EFFECT = 1.2
 
 
-class VAMPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
+class VAMPRegressor(MultiOutputMixin, RegressorMixin, TableEstimator):
     """y = X β + b + noise, where β is a few effects on a background of small ones.
 
     Features need no scaling, and there is no penalty to choose. VAMP finds the effects, and a
     sampler then shares each among the columns that could carry it. With several targets, every
-    attribute but ``undetermined_`` has a first axis, or is a list, with an entry for each.
+    attribute but the last two has a first axis, or is a list, with an entry for each.
 
     Attributes:
         coef_, coef_variance_: each coefficient's posterior mean and variance, (features,).
@@ -43,8 +56,9 @@ class VAMPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         loo_error_, loo_score_: the mean squared error and R² of rows left out one at a time.
         reliable_: whether it predicts new rows better than their mean does, beyond chance.
         predicted_nmse_, determined_: the expected ‖β̂ − β‖² / ‖β‖², and whether that is small.
-        reason_: both findings in words.
+        reason_: ``reliable_`` and ``determined_`` in words.
         undetermined_: which features are constant or duplicates.
+        outliers_: the numbers of the rows that were left out for a stray cell in X or y.
 
     >>> X = np.random.default_rng(0).normal(size=(50, 100))
     >>> model = VAMPRegressor().fit(X, 2 * X[:, 7] + 5)
@@ -56,57 +70,86 @@ class VAMPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.fit_intercept = fit_intercept
         self.prior = prior
 
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
-        return tags
-
     @torch.no_grad()
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to X, (samples, features), and y, (samples,) or (samples, targets).
 
-        A row's noise variance is inversely as its ``sample_weight``. Only their ratios count.
+        The fit weighs each row's squared error by its ``sample_weight``. An integer weight gives
+        the same fit as so many copies of the row.
         """
         check_names("prior", [self.prior], PRIORS)
-        X, y = validate_data(
-            self,
-            X,
-            y,
-            accept_sparse="csr",
-            dtype=np.float64,
-            multi_output=True,
-            y_numeric=True,
-            ensure_min_samples=2,
-        )
-        X, y, weights = weighted_rows(dense(X), np.asarray(y, np.float64), sample_weight)
-        rows = Rows(weights, bool(self.fit_intercept))
-        features, self._centre = rows.reduce(X)
-        targets, means = rows.reduce(y.reshape(len(y), -1))
-        design = as_design(features)
-        fits = _fit(design, rows, targets, self.prior)
-        for name in fits[0]:
-            values = [fit[name] for fit in fits]
-            stacked = values if name == "credible_sets_" else np.array(values)
-            setattr(self, name, stacked if y.ndim > 1 else values[0])
-        self.intercept_ = means.reshape(y.shape[1:]) - self.coef_ @ self._centre
-        self.undetermined_ = design.undetermined.numpy()
-        reasons = [_describe(fit, design.undetermined) for fit in fits]
-        self.reason_ = reasons if y.ndim > 1 else reasons[0]
+        X, y = self._training_data(X, y, multi_output=True, y_numeric=True, ensure_min_samples=2)
+        rows = observations(X, y.astype(np.float64).reshape(len(y), -1), sample_weight)
+        fits = self._fit_rows(rows, np.ones(len(rows.y), bool), y.ndim > 1)
+        # A row with a stray cell could decide the fit alone, so the other rows judge it. A stray y
+        # that they predict is a large and rare effect, whose few rows bear each other out.
+        errors = np.transpose([fit["_loo_errors"] for fit in fits])
+        median, reach = fences(rows.y)
+        is_missed = (abs(errors) > np.maximum(abs(rows.y - median), reach) / 2).any(1)
+        is_outlier = np.where(has_stray_cell(rows.y), is_missed, has_stray_cell(rows.X))
+        if is_outlier.any():
+            self._fit_rows(rows, ~is_outlier, y.ndim > 1)
+            is_outlier[is_outlier] = ~self._agrees_with(rows, is_outlier)
+            fits = self._fit_rows(rows, ~is_outlier, y.ndim > 1)
+        self.outliers_ = np.unique(rows.origins[is_outlier])
+        if is_outlier.any():
+            warnings.warn(
+                f"Rows {self.outliers_.tolist()} were left out as outliers: each has a cell far "
+                "from the rest of its column, which the other rows do not bear out. Check them.",
+                stacklevel=3,
+            )
         if poor := [index for index, fit in enumerate(fits) if not fit["reliable_"]]:
             which = f"Targets {poor}: " if len(fits) > 1 else ""
-            warnings.warn(which + reasons[poor[0]], ConvergenceWarning, stacklevel=3)
+            warnings.warn(which + fits[poor[0]]["reason_"], ConvergenceWarning, stacklevel=3)
         return self
 
+    def _fit_rows(
+        self, rows: Observations, used: np.ndarray, is_multiple: bool
+    ) -> list[dict[str, Any]]:
+        """Set the attributes from a fit to these rows, and return each target's own."""
+        weights = rows.weights[used] / rows.weights[used].mean()
+        whitening = Whitening(weights, bool(self.fit_intercept))
+        features, self._centre = whitening.apply(rows.X[used])
+        targets, means = whitening.apply(rows.y[used])
+        design = as_design(features)
+        scatter = weights @ rows.scatter[used] / len(weights)
+        fits = _fit_targets(design, whitening, targets, scatter, self.prior)
+        for name in fits[0]:
+            values = [fit[name] for fit in fits]
+            stacked = values if name in ("credible_sets_", "reason_") else np.array(values)
+            setattr(self, name, stacked if is_multiple else values[0])
+        self.intercept_ = (means if is_multiple else means[0]) - self.coef_ @ self._centre
+        self.undetermined_ = design.undetermined.numpy()
+        return fits
+
+    def _agrees_with(self, rows: Observations, held_out: np.ndarray) -> np.ndarray:
+        """For each held-out row, whether the fit explains its y better than a spoiled cell does.
+
+        If a cell is spoiled, the features say nothing of y. That y is then taken to have a wide
+        Cauchy distribution around the others', whose tails allow for a spoiled y as well.
+        """
+        y, others = rows.y[held_out], rows.y[~held_out]
+        mean, deviation = (each.reshape(y.shape) for each in self._moments(rows.X[held_out]))
+        spread = _SPOILED_WIDTH * others.std(0)
+        # A row of little weight is expected to be noisy, and a perfect fit still has rounding.
+        noise = (
+            np.maximum(deviation, 1e-6 * spread) / rows.weights[held_out, None].clip(max=1) ** 0.5
+        )
+        with np.errstate(all="ignore"):  # A constant target gives NaN, and then decides nothing.
+            odds = norm.logpdf(y, mean, noise) - cauchy.logpdf(y, others.mean(0), spread)
+        return np.nansum(odds, 1) > 0
+
     def predict(self, X: Any, return_std: bool = False) -> Any:
-        """X β + b, and if asked the deviation of a new y from it, noise included."""
-        check_is_fitted(self)
-        X = validate_data(self, X, accept_sparse="csr", dtype=np.float64, reset=False)
+        """X β + b, and if asked the standard deviation of a new y around it, noise included."""
+        X = self._new_rows(X)
+        return self._moments(X) if return_std else X @ self.coef_.T + self.intercept_
+
+    def _moments(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and the standard deviation of y at these rows."""
         mean = X @ self.coef_.T + self.intercept_
-        if not return_std:
-            return mean
-        each = self._spread.reshape(-1, *self._spread.shape[-2:])
-        spreads = [np.square(X @ draws.T - draws @ self._centre).mean(1) for draws in each]
-        return mean, np.sqrt(np.transpose(spreads).reshape(mean.shape) + self._floor)
+        per_target = self._coef_draws.reshape(-1, *self._coef_draws.shape[-2:])
+        spreads = [np.square(X @ draws.T - draws @ self._centre).mean(1) for draws in per_target]
+        return mean, np.sqrt(np.transpose(spreads).reshape(mean.shape) + self._least_variance)
 
     def coef_interval(self, level: float = 0.95) -> np.ndarray:
         """A confidence interval for each coefficient, shaped (*coef_.shape, 2)."""
@@ -115,70 +158,106 @@ class VAMPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         return torch.stack(confidence_interval(centre, deviation, level), -1).numpy()
 
 
-def _fit(design: Design, rows: Rows, targets: np.ndarray, prior: str) -> list[dict[str, Any]]:
-    """Each target's fitted attributes, by name."""
+def _fit_targets(
+    design: Design, whitening: Whitening, targets: np.ndarray, scatter: np.ndarray, prior: str
+) -> list[dict[str, Any]]:
+    """Each target's fitted attributes, by name. VAMP finds the support that the sampler starts at.
+
+    Each target is fitted in units of its largest value. A constant target has the unit 0, and is
+    replaced by ones, whose results that unit then cancels.
+    """
     operator, units = design.operator, abs(targets).max(0)
     scaled = np.divide(targets, units, out=np.ones_like(targets), where=units > 0)
     problem = VAMP(operator, Gaussian(), 0.0, 1, balance=False).make_problem(torch.tensor(scaled.T))
     problem = problem._replace(noise_is_known=False)
     steps = plan(design, prior, None)
-    if design.is_coherent or operator.rank == operator.columns:  # The sampler gets further there.
+    if design.is_coherent or operator.rank == operator.columns:
+        # On correlated columns and tall tables, the sampler gains more than further attempts do.
         steps = dict(itertools.islice(steps.items(), 1))
     best = solve(design, steps, problem, torch.from_numpy(units > 0), None)
 
     model, fits = Model.of(design), []
-    leverage = Leverage(rows.restore(operator.left.value.numpy()), rows.leverage)
-    for index, y in enumerate(rows.restore(scaled).T):
+    leverage = Leverage(
+        whitening.to_rows(operator.left.value.numpy()), whitening.intercept_leverage
+    )
+    for index, (y, unit) in enumerate(zip(whitening.to_rows(scaled).T, units, strict=True)):
         signal = Signal.of(best.modes[index], best.unreachable[index])
         posterior = sample(model, signal, best.active[index], _MOVES)
-        fitted, unit = predictor(model, signal, posterior.choices, y, leverage), units[index]
-        sets = credible_sets(posterior, model.columns) if unit else []
-        fits.append(_columns(design, posterior, sets, fitted, unit) | _skill(fitted, rows, y, unit))
+        fitted = predictor(model, signal, posterior.choices, y, leverage)
+        # A heavy row is trusted to have little noise, which is false if its weight counts copies.
+        # Its weighted error is then large, and the table is worth fewer rows than it has.
+        design_effect = np.average(whitening.weights, weights=fitted.loo_errors**2 + 1e-300)
+        if design_effect > _TOLERATED_DESIGN_EFFECT:
+            smaller = model._replace(rows=math.ceil(model.rows / design_effect))
+            posterior = sample(smaller, signal, best.active[index], _MOVES)
+            fitted = predictor(smaller, signal, posterior.choices, y, leverage)
+            fitted = fitted._replace(noise_variance=fitted.noise_variance / design_effect)
+        fit = _coefficient_attributes(design, model, posterior, fitted, unit)
+        fit |= _prediction_attributes(
+            fitted, whitening, y, unit, scatter[index], len(y) / max(design_effect, 1)
+        )
+        fits.append(fit | {"reason_": _describe(fit, design.undetermined)})
     return fits
 
 
-def _columns(
-    design: Design, posterior: Posterior, sets: list[np.ndarray], fitted: Predictor, unit: float
+def _coefficient_attributes(
+    design: Design, model: Model, posterior: Posterior, fitted: Predictor, unit: float
 ) -> dict[str, Any]:
-    """What is said of the features, in their units. A constant y has the ``unit`` 0."""
+    """The attributes that describe the features, in the user's units."""
     inclusion, *cavity = (torch.from_numpy(each)[None] for each in posterior[:3])
-    deviations, is_seen = unit * torch.from_numpy(fitted.deviations), ~design.is_zero.numpy()
+    deviations, varies = unit * torch.from_numpy(fitted.deviations), ~design.is_zero.numpy()
     moments = design.expand(
         unit * torch.tensor(fitted.mean)[None], deviations.square().mean(0, True)
     )
     interval = design.expand_interval(unit * cavity[0], unit**2 * cavity[1])
     mean, variance, centre, spread = (each[0].numpy() for each in (*moments, *interval))
-    error = variance[is_seen].sum()
+    sets = credible_sets(posterior, model.columns) if unit else []
+    error = variance[varies].sum()
     nmse = error / (error + mean @ mean) if error else error
     return {
         "coef_": mean,
         "coef_variance_": variance,
         "unbiased_coef_": centre,
         "standard_error_": np.sqrt(spread),
-        "inclusion_": design.expand_inclusion(inclusion)[0].numpy() * is_seen * (unit > 0),
-        "credible_sets_": [np.flatnonzero(np.isin(design.group, each) & is_seen) for each in sets],
+        "inclusion_": design.expand_inclusion(inclusion)[0].numpy() * varies * (unit > 0),
+        "credible_sets_": [np.flatnonzero(np.isin(design.group, each) & varies) for each in sets],
         "predicted_nmse_": nmse,
         "determined_": nmse <= RELIABLE_NMSE,
-        "_spread": design.expand(deviations, deviations)[0].numpy() * fitted.widening**0.5,
+        "_coef_draws": design.expand(deviations, deviations)[0].numpy() * fitted.calibration**0.5,
     }
 
 
-def _skill(fitted: Predictor, rows: Rows, y: np.ndarray, unit: float) -> dict[str, Any]:
-    """What is said of predictions."""
-    error, noise = np.mean(fitted.left_out**2), fitted.noise_variance * unit**2
-    score = 1 - error / np.mean(np.square(y / (1 - rows.leverage))) * (unit > 0)
+def _prediction_attributes(
+    fitted: Predictor,
+    whitening: Whitening,
+    y: np.ndarray,
+    unit: float,
+    scatter: float,
+    effective_rows: float,
+) -> dict[str, Any]:
+    """The attributes that describe predictions, in the user's units.
+
+    The fit saw the means of replicated rows. ``scatter``, the variance within them, adds to the
+    error on a single row.
+    """
+    leverage = whitening.intercept_leverage
+    error, error_of_mean = np.mean(fitted.loo_errors**2), np.mean(np.square(y / (1 - leverage)))
+    score = 1 - error / error_of_mean * (unit > 0)
+    noise = fitted.noise_variance * unit**2
     return {
-        "noise_variance_": noise,
-        "loo_error_": error * unit**2,
-        "loo_score_": score,
-        "reliable_": score > min(0.5, _CHANCE / len(y)),
-        "_floor": noise * fitted.widening * (1 + rows.leverage.mean()),
+        "noise_variance_": noise + scatter,
+        "loo_error_": error * unit**2 + scatter,
+        "_loo_errors": unit * fitted.loo_errors / np.sqrt(whitening.weights),
+        "loo_score_": score / (1 + scatter / unit / unit / error_of_mean) if unit else score,
+        "reliable_": score > min(_GOOD_SCORE, _CHANCE / effective_rows),
+        "_least_variance": noise * fitted.calibration * (1 + leverage.mean()) + scatter,
     }
 
 
 def _describe(fit: dict[str, Any], undetermined: torch.Tensor) -> str:
+    """The text of ``reason_``."""
     score, nmse, count = fit["loo_score_"], fit["predicted_nmse_"], len(fit["credible_sets_"])
-    skill = "well" if score >= 0.5 else "a part of y"
+    skill = "well" if score >= _GOOD_SCORE else "a part of y"
     sentences = [
         f"The model predicts {skill if fit['reliable_'] else 'no better than chance'}:",
         f"R² is {score:.2f} on rows left out.",

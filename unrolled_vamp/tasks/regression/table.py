@@ -1,18 +1,41 @@
-"""A table of features as a design: weighted, centred, and without repeated rows."""
+"""Turns a table of features into the centred, weighted matrix that VAMP solves with."""
 
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 import torch
-from torch import Tensor
+from sklearn.base import BaseEstimator
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from unrolled_vamp.core.checks import check_matrix_size
+from unrolled_vamp.core.entries import check_unmasked
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.operators.matrices.dense import factorize
 from unrolled_vamp.tasks.sparse.design import Design
 
-_ROUNDING = 16 * np.finfo(np.float64).eps
+
+class TableEstimator(BaseEstimator):
+    """How the regressor and the classifier read their input: dense or sparse, and never masked."""
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def _training_data(self, X: Any, y: Any, **checks: Any) -> list[np.ndarray]:
+        """X and y as dense arrays, which the factorization needs."""
+        check_unmasked(X, "X")
+        check_unmasked(y, "y")
+        X, y = validate_data(self, X, y, accept_sparse="csr", dtype=np.float64, **checks)
+        check_matrix_size(*X.shape)
+        return [each.toarray() if scipy.sparse.issparse(each) else each for each in (X, y)]
+
+    def _new_rows(self, X: Any) -> Any:
+        """The rows to predict, which stay sparse if they are."""
+        check_is_fitted(self)
+        check_unmasked(X, "X")
+        return validate_data(self, X, accept_sparse="csr", dtype=np.float64, reset=False)
 
 
 def dense(X: Any) -> np.ndarray:
@@ -23,92 +46,43 @@ def dense(X: Any) -> np.ndarray:
 
 def centred(samples: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The deviations from the weighted mean, exactly 0 in a constant column, and that mean."""
-    mean = weights @ samples / weights.sum()
-    low, high = samples.min(0), samples.max(0)
-    deviations = samples - mean
-    deviations[:, high - low <= _ROUNDING * np.maximum(-low, high)] = 0
-    return deviations, mean
+    mean = samples[0] + weights @ (samples - samples[0]) / weights.sum()
+    return samples - mean, mean
 
 
-def weighted_rows(X: np.ndarray, y: np.ndarray, given: Any) -> tuple[np.ndarray, ...]:
-    """The rows that count, and their weights, which average 1.
+class Whitening:
+    """The change of coordinates that gives all rows equal noise and removes the intercept.
 
-    A wide table can fit any y, so a repeated row would prove that there is no noise. There it
-    adds to its first copy's weight.
-    """
-    weights = np.ones(len(X)) if given is None else np.array(given, dtype=np.float64)
-    if weights.shape not in ((), (len(X),)):
-        raise InputError(f"sample_weight has shape {weights.shape}, but X has {len(X)} rows.")
-    if not (np.isfinite(weights).all() and (weights >= 0).all()):
-        raise InputError("sample_weight must be finite and not negative.")
-    weights = weights * np.ones(len(X))
-    if np.count_nonzero(weights) < 2:
-        raise InputError("sample_weight is zero for all rows, or all but one. A fit needs two.")
-    weights /= weights.max()
-    merged, firsts = np.zeros(len(X)), dict[bytes, int]()
-    stride = 1 + X.shape[1] // 256  # A row is read whole only if these entries match another's.
-    for row in np.flatnonzero(weights).tolist():
-        first = firsts.setdefault(X[row, ::stride].tobytes() + y[row].tobytes(), row)
-        if first != row and (X[first] != X[row]).any():
-            first = firsts.setdefault(X[row].tobytes() + y[row].tobytes(), row)
-        merged[first] += weights[row]
-        if len(firsts) >= X.shape[1]:
-            break
-    if 1 < len(firsts) < X.shape[1]:
-        weights = merged
-    kept = slice(None) if weights.all() else weights > 0
-    return X[kept], y[kept], weights[kept] / weights[kept].mean()
-
-
-class Rows:
-    """Scales each row by the root of its weight, and takes out the intercept's direction.
-
-    That leaves one row fewer. Plain centring would leave a direction without noise, and bias the
-    noise estimate.
+    Each row is scaled by the root of its weight. A Householder reflection then turns the
+    intercept's direction into the first row, which is dropped. Plain centring would keep that
+    direction, with no noise in it, and so bias the estimate of the noise.
     """
 
     def __init__(self, weights: np.ndarray, intercept: bool) -> None:
         self.weights, self.intercept = weights, intercept
-        self._unit = np.sqrt(weights / weights.sum())
-        self.leverage = self._unit**2 * intercept
+        self._direction = np.sqrt(weights / weights.sum())
+        self.intercept_leverage = self._direction**2 * intercept
 
-    def reduce(self, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """(rows, columns) in the new coordinates, and the means that were taken off."""
-        roots, unit = np.sqrt(self.weights)[:, None], self._unit
+    def apply(self, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """(rows, columns) in the new coordinates, and the means that were subtracted."""
+        roots, direction = np.sqrt(self.weights)[:, None], self._direction
         if not self.intercept:
             return samples * roots, np.zeros(samples.shape[1])
         deviations, mean = centred(samples, self.weights)
-        deviations[1:] -= deviations[0] * (unit[0] / (1 + unit[0]))  # A reflection
-        deviations *= roots
-        return deviations[1:], mean
+        deviations[1:] -= deviations[0] * (direction[0] / (1 + direction[0]))
+        return deviations[1:] * roots[1:], mean
 
-    def restore(self, reduced: np.ndarray) -> np.ndarray:
-        """The weighted deviations that :meth:`reduce` turns into these."""
+    def to_rows(self, whitened: np.ndarray) -> np.ndarray:
+        """Undo the reflection, which gives the weighted deviations in the table's own rows."""
         if not self.intercept:
-            return reduced
-        unit = self._unit
-        first = -unit[1:] @ reduced
-        return np.vstack([first, reduced + np.outer(unit[1:], first / (1 + unit[0]))])
+            return whitened
+        direction = self._direction
+        first = -direction[1:] @ whitened
+        return np.vstack([first, whitened + np.outer(direction[1:], first / (1 + direction[0]))])
 
 
 def as_design(features: np.ndarray) -> Design:
+    """The centred features, scaled to unit columns and factorized."""
     if not features.any():
         raise InputError("Every feature of X is constant, so there is nothing to fit.")
-    return Design(torch.from_numpy(features), factorize=_factorize)
-
-
-def _factorize(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The thin SVD to seven digits or more, by the Gram matrix of a large table if that will do."""
-    rows, columns = matrix.shape
-    if rows > columns:
-        left, singular_values, right = _factorize(matrix.T)
-        return right.T, singular_values, left.T
-    entries = matrix.numpy()
-    if rows > 100:
-        squares, vectors = np.linalg.eigh(entries @ entries.T)
-        kept = np.flatnonzero(squares > 1e-15 * squares[-1])[::-1]
-        if squares[kept[-1]] > 1e-9 * squares[-1]:
-            basis, lengths = vectors[:, kept], np.sqrt(squares[kept])
-            factors = basis, lengths, (entries.T @ (basis / lengths)).T
-            return tuple(map(torch.from_numpy, factors))  # type: ignore[return-value]
-    return factorize(matrix)
+    return Design(torch.from_numpy(features))
