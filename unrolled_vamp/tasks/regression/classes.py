@@ -5,13 +5,17 @@ z is (priors, L, rows), with a score for each class, or L = 1 and the log-odds f
 
 import math
 
+import torch
 from torch import Tensor
 
 from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.messages import Correction, Estimate, Message
+from unrolled_vamp.layers.base import State
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.likelihoods.logistic import Logistic
 from unrolled_vamp.priors.fitted import FittedSparse
+
+_LOGISTIC = Logistic()
 
 
 def softening(variance: Tensor, scores: int) -> Tensor:
@@ -19,48 +23,90 @@ def softening(variance: Tensor, scores: int) -> Tensor:
     return (1 + math.pi / 8 * min(scores, 2) * variance).rsqrt()
 
 
-def chances(z: Tensor) -> Tensor:
-    return z.sigmoid() if z.shape[-2] == 1 else z.softmax(-2)
+def probabilities(scores: Tensor) -> Tensor:
+    """Each class's probability, or the second's of two."""
+    return scores.sigmoid() if scores.shape[-2] == 1 else scores.softmax(-2)
 
 
 class Labels(Likelihood):
-    """One-hot y with P(class c) ∝ exp(z_c + b_c). Self-tuning fits the intercepts b."""
+    """One-hot y with P(class c) ∝ exp(s z_c + b_c). Self-tuning fits the intercepts b.
+
+    Args:
+        scales: for each row, the s by which its features were divided.
+        weights: for each row, the power to which its likelihood is raised.
+    """
 
     fits_noise = False
 
-    def __init__(self) -> None:
+    def __init__(self, scales: Tensor, weights: Tensor) -> None:
         super().__init__()
-        self.pair = Logistic()
+        self.scales, self.weights = scales, weights
 
     def correct(
         self, y: Tensor, message: Message, noise_variance: Tensor, intercepts: Tensor | float = 0.0
     ) -> Correction:
-        p, v = message.value + intercepts, message.variance
+        belief = Message(self.scales * message.value + intercepts, self.scales**2 * message.variance)
         if y.shape[-2] == 1:
-            return self.pair.correct(2 * y - 1, Message(p, v), noise_variance)
-        # The right class beats each other one (Titsias 2016). Each win leaves a Gaussian factor.
-        margins = (y * p).sum(-2, True) - p
-        step, kept, removed = self.pair.correct(
-            y.new_ones(()), Message(margins, 2 * v), noise_variance
-        )
-        precision, slope = ((1 - y) * each / (2 * kept) for each in (removed, step))
-        share = 1 / (1 + precision)
-        total = (precision * share).sum(-2, True)
-        own = (slope * share).sum(-2, True) / (1 + total)
-        pull = y + precision * share
-        complement = pull - pull.square() / (1 + total)
-        return Correction(pull * own - slope * share, 1 - complement, complement)
+            step, kept, removed = _LOGISTIC.correct(2 * y - 1, belief, noise_variance)
+        else:
+            step, kept, removed = _correct_softmax(y, belief, noise_variance)
+        # The weight is a power of the Gaussian factor that stands in for the row's likelihood.
+        total = kept + self.weights * removed
+        gain = self.weights / total
+        return Correction(gain * step / self.scales, kept / total, gain * removed)
 
     def refit(
         self, y: Tensor, belief: Message, noise_variance: Tensor, fitted: tuple[Tensor, ...]
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """A step towards intercepts under which each class is as common as it is in y."""
+        """A damped Newton step towards intercepts under which each class is as common as in y."""
         factor = softening(belief.variance, y.shape[-2])
-        (intercepts,) = fitted or (y.mean(-1, True).logit() / factor,)
-        expected = chances(factor * (belief.value + intercepts))
-        curvature = (expected * (1 - expected)).sum(-1, True) + 1
-        step = ((y - expected).sum(-1, True) / curvature).clamp(-1, 1)
+        (intercepts,) = fitted or ((self.weights * y).mean(-1, True).logit() / factor,)
+        expected = probabilities(self.scores(belief, intercepts))
+        curvature = (self.weights * expected * (1 - expected)).sum(-1, True) + 1
+        step = ((self.weights * (y - expected)).sum(-1, True) / curvature).clamp(-1, 1)
         return noise_variance, (intercepts + 0.5 * step / factor,)
+
+    def scores(self, belief: Message, intercepts: Tensor) -> Tensor:
+        """The scores whose softmax is each row's prediction under this belief about z."""
+        factor = softening(self.scales**2 * belief.variance, belief.value.shape[-2])
+        return factor * (self.scales * belief.value + intercepts)
+
+    def left_out(self, state: State) -> Tensor:
+        """Each row's scores as if it were left out: the belief about z is extrinsic to the row."""
+        assert state.output and state.tuned
+        return self.scores(state.output, *state.tuned.likelihood)
+
+    def loss(self, scores: Tensor, y: Tensor) -> Tensor:
+        """The log-loss of scores shaped (*batch, L, rows), summed over the rows.
+
+        The weights are scaled to add up to the effective number of rows, (Σ w)² / Σ w².
+        """
+        if len(y) == 1:
+            losses = torch.nn.functional.softplus((1 - 2 * y) * scores)
+        else:
+            losses = -y * scores.log_softmax(-2)
+        return losses.sum(-2) @ self.weights / self.weights.square().mean()
+
+
+def _correct_softmax(y: Tensor, belief: Message, noise_variance: Tensor) -> Correction:
+    """:meth:`Likelihood.correct` for three classes or more.
+
+    The softmax is replaced by a product of logistic factors, in which the right class beats each
+    other one (Titsias 2016). Each of those is matched by a Gaussian factor on the margin between
+    the two scores. Their product with the belief is then solved exactly, with precisions in units
+    of the belief's.
+    """
+    margins = (y * belief.value).sum(-2, True) - belief.value
+    step, kept, removed = _LOGISTIC.correct(
+        y.new_ones(()), Message(margins, 2 * belief.variance), noise_variance
+    )
+    precision, slope = ((1 - y) * each / (2 * kept) for each in (removed, step))
+    share = 1 / (1 + precision)
+    gained = (precision * share).sum(-2, True)  # The right class's score gains this precision.
+    own_step = (slope * share).sum(-2, True) / (1 + gained)
+    coupling = y + precision * share  # How far each score follows that of the right class.
+    complement = coupling - coupling.square() / (1 + gained)
+    return Correction(coupling * own_step - slope * share, 1 - complement, complement)
 
 
 class Candidates(Denoiser):

@@ -149,11 +149,11 @@ def _checked_weights(sample_weight: Any, rows: int) -> np.ndarray:
     return weights
 
 
-def fences(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each column's median, and the distance from it beyond which a cell is a stray, or infinity.
+def bulk(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's median, and how far from it the cells that are not strays reach.
 
-    A wide gap parts the strays from the rest of the column, and the tail of a skewed column seldom
-    has one. Cells that equal the median are not counted, so a rare indicator has no strays.
+    A wide gap parts the strays from the rest of the column. Without such a gap, the reach is
+    infinite. Cells that equal the median are not counted, so a rare indicator has no strays.
     """
     median = np.median(table, 0)
     distances = abs(table - median)
@@ -161,11 +161,11 @@ def fences(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     varying = (distances > _DOUBLE_ROUNDING * abs(median)).sum(0)
     may_stray = np.arange(len(ranked) - 1)[:, None] < np.round(_STRAY_CELLS * varying)
     is_gap = may_stray & (ranked[:-1] > _GAP * ranked[1:])
-    return median, _GAP * np.where(is_gap, ranked[1:], np.inf).min(0, initial=np.inf)
+    return median, np.where(is_gap, ranked[1:], np.inf).min(0, initial=np.inf)
 
 
 def has_stray_cell(table: np.ndarray) -> np.ndarray:
-    """Which rows have a cell beyond its column's fence. If many do, only the furthest count."""
-    median, reach = fences(table)
+    """Which rows have a stray cell. If many do, only the furthest count."""
+    median, reach = bulk(table)
     excess = (abs(table - median) / reach).max(1)
-    return excess > max(1, np.quantile(excess, 1 - _STRAY_ROWS) * (1 - 1e-9))
+    return excess > max(_GAP, np.quantile(excess, 1 - _STRAY_ROWS) * (1 - 1e-9))

@@ -17,7 +17,7 @@ from unrolled_vamp.evaluation.result import confidence_interval, describe_undete
 from unrolled_vamp.evaluation.verdict import RELIABLE_NMSE
 from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.priors.mixtures import Gaussian
-from unrolled_vamp.tasks.regression.cleaning import Observations, fences, has_stray_cell, observations
+from unrolled_vamp.tasks.regression.cleaning import Observations, bulk, has_stray_cell, observations
 from unrolled_vamp.tasks.regression.credible import credible_sets
 from unrolled_vamp.tasks.regression.prediction import Leverage, Predictor, predictor
 from unrolled_vamp.tasks.regression.table import TableEstimator, Whitening, as_design
@@ -84,8 +84,8 @@ class VAMPRegressor(MultiOutputMixin, RegressorMixin, TableEstimator):
         # A row with a stray cell could decide the fit alone, so the other rows judge it. A stray y
         # that they predict is a large and rare effect, whose few rows bear each other out.
         errors = np.transpose([fit["_loo_errors"] for fit in fits])
-        median, reach = fences(rows.y)
-        is_missed = (abs(errors) > np.maximum(abs(rows.y - median), reach) / 2).any(1)
+        median, reach = bulk(rows.y)
+        is_missed = (abs(errors) > np.maximum(abs(rows.y - median) / 2, reach)).any(1)
         is_outlier = np.where(has_stray_cell(rows.y), is_missed, has_stray_cell(rows.X))
         if is_outlier.any():
             self._fit_rows(rows, ~is_outlier, y.ndim > 1)

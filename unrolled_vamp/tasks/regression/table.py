@@ -14,6 +14,10 @@ from unrolled_vamp.core.entries import check_unmasked
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.tasks.sparse.design import Design
 
+# A row is scaled down if its squared length is more than this many times the median row's. That and
+# the number of steps were chosen on simulated tables with log-normal, Pareto and Cauchy columns.
+_LONGEST_ROW, _SCALING_STEPS = 2.5, 20
+
 
 class TableEstimator(BaseEstimator):
     """How the regressor and the classifier read their input: dense or sparse, and never masked."""
@@ -23,13 +27,12 @@ class TableEstimator(BaseEstimator):
         tags.input_tags.sparse = True
         return tags
 
-    def _training_data(self, X: Any, y: Any, **checks: Any) -> list[np.ndarray]:
+    def _training_data(self, X: Any, y: Any, **checks: Any) -> tuple[np.ndarray, np.ndarray]:
         """X and y as dense arrays, which the factorization needs."""
         check_unmasked(X, "X")
         check_unmasked(y, "y")
         X, y = validate_data(self, X, y, accept_sparse="csr", dtype=np.float64, **checks)
-        check_matrix_size(*X.shape)
-        return [each.toarray() if scipy.sparse.issparse(each) else each for each in (X, y)]
+        return dense(X), y.toarray() if scipy.sparse.issparse(y) else y
 
     def _new_rows(self, X: Any) -> Any:
         """The rows to predict, which stay sparse if they are."""
@@ -39,7 +42,7 @@ class TableEstimator(BaseEstimator):
 
 
 def dense(X: Any) -> np.ndarray:
-    """X with all its zeros, as its factorization needs."""
+    """X with all its zeros, unless that would be too large."""
     check_matrix_size(*X.shape)
     return X.toarray() if scipy.sparse.issparse(X) else X
 
@@ -48,6 +51,24 @@ def centred(samples: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.nd
     """The deviations from the weighted mean, exactly 0 in a constant column, and that mean."""
     mean = samples[0] + weights @ (samples - samples[0]) / weights.sum()
     return samples - mean, mean
+
+
+def row_scales(X: np.ndarray) -> np.ndarray:
+    """The divisor of each row that leaves no row much longer than the others. Most are 1.
+
+    VAMP gives all rows one variance, which holds only if they are about equally long. In a skewed
+    table a few rows hold nearly all of each column's energy. Lengths are measured in units of the
+    columns' deviations, which shrink with those rows, so the two are found in turn, as in Huber's
+    M-estimate of scatter. The unit is at least the column's typical nonzero cell, or the few rows
+    of a rare indicator would be shrunk without end.
+    """
+    squares = np.square(X - np.median(X, 0))
+    typical = np.ma.median(np.ma.masked_equal(squares, 0), 0).filled(1)
+    scales = np.ones(len(X))
+    for _ in range(_SCALING_STEPS):
+        lengths = squares @ (1 / np.maximum(scales**-2 @ squares / len(X), typical))
+        scales = np.sqrt(lengths / (_LONGEST_ROW * max(np.median(lengths), 1))).clip(1)
+    return scales
 
 
 class Whitening:
