@@ -1,6 +1,7 @@
 """How well the estimators predict real tables, and whether what they say of themselves is true.
 
-python benchmarks/regression.py [prediction refits selection independent classes scaling]
+python benchmarks/regression.py [prediction refits selection independent classes spoiled checks
+                                 scaling]
 
 The tables are in UNROLLED_VAMP_DATA/regression. Most of the time is the peers': `--peers ridge`
 runs one of them, and `--peers` none.
@@ -18,7 +19,9 @@ import numpy as np
 from sklearn import datasets, linear_model, metrics
 from sklearn.base import clone
 from sklearn.model_selection import KFold, StratifiedKFold
+from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
 
 import unrolled_vamp as uvamp
 
@@ -208,6 +211,46 @@ def classes(options):
         print(f"{name}, log-loss: {'; '.join(figures)}", flush=True)
 
 
+def spoiled_table(kind, rng):
+    """400 rows to fit and 3000 to test, of five columns: X, and the true scores."""
+    X, effects = rng.standard_normal((3400, 5)), np.array([2.0, -1, 0, 0, 0])
+    X = np.exp(3 * X) if kind == "log-normal columns" else X
+    scores = X @ effects
+    if kind == "one cell of 9999":
+        X[0, 0] = 9999
+    elif kind == "a column of rounding errors":
+        starts = 0.1 * np.arange(400)
+        X[:400, 4] = (starts + 0.3) - starts
+    return X, scores
+
+
+def spoiled(options):
+    """The median loss on new rows over ten tables of each kind, beside scikit-learn's."""
+    rng = np.random.default_rng(options.seed)
+    logistic = linear_model.LogisticRegressionCV(cv=3, scoring="neg_log_loss")
+    ridge, logistic = (make_pipeline(StandardScaler(), m) for m in (PEERS["ridge"], logistic))
+    for kind in "clean", "one cell of 9999", "log-normal columns", "a column of rounding errors":
+        losses = []
+        for X, scores in (spoiled_table(kind, rng) for _ in range(10)):
+            y, labels = scores + rng.standard_normal(3400), scores > rng.logistic(size=3400)
+            for model in uvamp.VAMPRegressor(), ridge:
+                mean = model.fit(X[:400], y[:400]).predict(X[400:])
+                losses.append(metrics.mean_squared_error(y[400:], mean))
+            for model in uvamp.VAMPClassifier(), logistic:
+                chances = model.fit(X[:400], labels[:400]).predict_proba(X[400:])
+                losses.append(metrics.log_loss(labels[400:], chances))
+        line = "squared error {:.3g}, ridge {:.3g}; log-loss {:.3f}, logistic {:.3f}"
+        print(f"{kind}:", line.format(*np.median(np.reshape(losses, (-1, 4)), 0)), flush=True)
+
+
+def checks(options):
+    """scikit-learn's estimator checks with the shipped settings. The tests run shortened fits."""
+    for model in uvamp.VAMPRegressor(), uvamp.VAMPClassifier():
+        results = check_estimator(model, on_fail=None)
+        others = [f"{r['check_name']} {r['status']}" for r in results if r["status"] != "passed"]
+        print(f"{model}: {len(results) - len(others)} checks pass", *others, sep="; ", flush=True)
+
+
 def cost(model, X, y):
     """A fit's seconds, and the megabytes by which it raises this process's peak."""
     clone(model).fit(X[:50, :5], y[:50])
@@ -232,7 +275,8 @@ def scaling(options):
 
 
 if __name__ == "__main__":
-    parts = {p.__name__: p for p in (prediction, refits, selection, independent, classes, scaling)}
+    every = prediction, refits, selection, independent, classes, spoiled, checks, scaling
+    parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--peers", nargs="*", default=[*PEERS, "logistic"])

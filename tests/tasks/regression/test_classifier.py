@@ -78,6 +78,6 @@ def test_the_likelihood_of_two_scores_matches_sampling():
     z = p + v.sqrt() * torch.randn(2, 400_000, generator=torch.Generator().manual_seed(0))
     weights = z.softmax(0)[0] / z.softmax(0)[0].sum()
     y = torch.tensor([[1.0], [0.0]]).double()
-    step, share, _ = Labels().correct(y, uvamp.Message(p, v), 0 * v)
+    step, share, _ = Labels(torch.ones(1), torch.ones(1)).correct(y, uvamp.Message(p, v), 0 * v)
     assert torch.allclose((p + step)[:, 0], z @ weights, atol=0.02)
     assert torch.allclose((share * v)[:, 0], (z - p - step).square() @ weights, rtol=0.02)

@@ -22,15 +22,20 @@ _GRAM_CONDITION_NUMBER = 30.0
 
 
 @torch.no_grad()
-def factorize(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The thin SVD (U, s, Vᴴ) in double precision, largest first, cut to the numerical rank."""
+def factorize(
+    matrix: Tensor, gram_limit: float = _GRAM_CONDITION_NUMBER
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The thin SVD (U, s, Vᴴ) in double precision, largest first, cut to the numerical rank.
+
+    Up to the condition number ``gram_limit``, it is taken from the Gram matrix, which is faster.
+    """
     matrix = to_double(matrix)
     rows, columns = matrix.shape
     if rows > columns:
-        left, singular_values, right = factorize(matrix.mH)
+        left, singular_values, right = factorize(matrix.mH, gram_limit)
         return right.mH, singular_values, left.mH
     eigenvalues, vectors = torch.linalg.eigh(matrix @ matrix.mH)
-    if eigenvalues[0] * _GRAM_CONDITION_NUMBER**2 > eigenvalues[-1]:
+    if eigenvalues[0] * gram_limit**2 > eigenvalues[-1]:
         left, singular_values = vectors.flip(1), eigenvalues.flip(0).sqrt()
         return left, singular_values, (left / singular_values).mH @ matrix
     # LAPACK is fastest on the tall form.

@@ -45,7 +45,9 @@ class Labels(Likelihood):
     def correct(
         self, y: Tensor, message: Message, noise_variance: Tensor, intercepts: Tensor | float = 0.0
     ) -> Correction:
-        belief = Message(self.scales * message.value + intercepts, self.scales**2 * message.variance)
+        belief = Message(
+            self.scales * message.value + intercepts, self.scales**2 * message.variance
+        )
         if y.shape[-2] == 1:
             step, kept, removed = _LOGISTIC.correct(2 * y - 1, belief, noise_variance)
         else:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unrolled_vamp.tasks.sparse.supports import SupportChoice, SupportFit, Model, Signal
+from unrolled_vamp.tasks.sparse.supports import Model, Signal, SupportChoice, SupportFit
 
 # Draws of the coefficients that are kept for predict(return_std=True). They give their standard
 # deviation to 1 / √(2 · 200), or 5%.
@@ -140,7 +140,9 @@ def _ridge(
     return model.columns @ (variances[best] * unfitted[best] * signal.modes), errors[best]
 
 
-def _draw_coefficients(fits: list[SupportFit], solved: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+def _draw_coefficients(
+    fits: list[SupportFit], solved: list[tuple[np.ndarray, np.ndarray]]
+) -> np.ndarray:
     """Draws of c + d from the posterior, (draws, n).
 
     The background d is drawn from its prior, and then corrected by a ridge fit to what it leaves
