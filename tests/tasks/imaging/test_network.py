@@ -98,11 +98,10 @@ def test_shipped_network_beats_wavelets_which_beat_the_adjoint(name):
 @pytest.mark.parametrize("name", ["scrambled", "blocks", "variable density", "blur", "pixels"])
 def test_shipped_network_finds_the_noise_and_its_own_error(name):
     operator, x = OPERATORS[name], picture()
-    y = torch.stack([measure(operator, x, 0.05), operator(x)])
-    told, checked = shipped()(y, operator, [0.05**2, 0]), uvamp.assess(shipped(), y, operator)
-    if not OperatorFeatures(
-        operator
-    ).mixes:  # Under the others this noise is below the picture's error.
+    y = torch.stack([measure(operator, x, 0.05), measure(operator, x, 3e-4)])
+    told, checked = shipped()(y, operator, [0.05**2, 3e-4**2]), uvamp.assess(shipped(), y, operator)
+    # Under an operator that mixes, this noise is below the picture's own error.
+    if not OperatorFeatures(operator).mixes:
         assert 0.5 < checked.noise_variance[0] / 0.05**2 < 2
     for each, estimate, variance in zip(told, checked.estimate, checked.variance, strict=True):
         assert psnr(estimate, x) > psnr(each, x) - 0.5

@@ -185,16 +185,17 @@ class ImageNetwork(VAMP):
     def _read(self, start: Message | None, solution: Solution, last: Sequence[State]) -> Solution:
         """The readout. A U-Net errs differently in each orientation, so it averages ``last``."""
         problem, state, operator = solution.problem, solution.state, solution.problem.operator
-        estimate = state.estimate
+        estimate, earlier = state.estimate, solution.earlier
         if len(last) > 1:
             estimate = torch.stack([each.estimate for each in last]).mean(0)
             if self.likelihood is None:
                 estimate = _refitted(estimate, state, problem, self.learned_schedule)
         if self.likelihood is None and not operator.is_stand_in:
             # y = 0 sets no scale, so whatever a CNN made of it would be in arbitrary units.
-            is_blank = operator.sum_measurements(abs2(problem.y)) == 0
-            estimate = estimate.masked_fill(operator.per_signal(is_blank), 0)
-        solution = solution._replace(state=state._replace(estimate=estimate))
+            is_blank = operator.per_signal(operator.sum_measurements(abs2(problem.y)) == 0)
+            estimate = estimate.masked_fill(is_blank, 0)
+            earlier = tuple(each.masked_fill(is_blank, 0) for each in earlier)
+        solution = solution._replace(state=state._replace(estimate=estimate), earlier=earlier)
         is_real = self._real_pictures(problem)
         if is_real is None or not is_real.any():
             return solution
@@ -207,7 +208,7 @@ class ImageNetwork(VAMP):
             return super().error_estimate(run)
         assert isinstance(last, Denoiser)
         variance = self.error_map(run, last.posterior(state.noisy).variance)
-        return ErrorEstimate(variance, assumes_mixing=False, is_calibrated=True)
+        return ErrorEstimate(variance, is_calibrated=True)
 
 
 def opponent_colours(values: Tensor, axis: int, inverse: bool = False) -> Tensor:
