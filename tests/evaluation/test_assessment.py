@@ -51,15 +51,6 @@ def test_one_bit_estimates_are_not_vouched_for():
     assert not checked.reliable.any() and "size of x" in checked.reason[0]
 
 
-def test_a_mask_that_mixes_is_trusted_and_one_that_does_not_is_unknown():
-    prior, kept = uvamp.BernoulliGaussian(0.1), uvamp.patterns.random_mask(200, 0.6)
-    x, operator = prior.sample((3, 200), 0, torch.complex64), uvamp.MaskedFourier(kept)
-    assert uvamp.assess(uvamp.VAMP(operator, prior, 1e-4), operator(x)).reliable.all()
-    nearly_all = uvamp.Mask(torch.arange(200) > 0)
-    checked = uvamp.assess(uvamp.VAMP(nearly_all, prior, 1e-4), nearly_all(x))
-    assert not checked.reliable.any() and checked.predicted_nmse.isnan().all()
-
-
 def test_a_linear_model_predicts_each_signals_error_under_more_noise():
     rng = np.random.default_rng(0)
     x, A = rng.normal(size=(900, 48)).cumsum(1), rng.normal(size=(32, 48)) / 32**0.5

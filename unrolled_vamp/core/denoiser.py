@@ -2,12 +2,18 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from unrolled_vamp.core.messages import Estimate, Message, Posterior, resolution
+from unrolled_vamp.core.tensors import abs2, seeded
 
 # Self-tuning keeps a fitted variance below this multiple of the signal's power.
 MAX_VARIANCE_RATIO = 1e8
+# The probes of a derivative: their number, and their length in deviations of the noise.
+_PROBES, _STEP = 6, 0.2
+# This share of the variance is spread evenly, since an entry with a derivative of 0 can still err.
+_EVEN = 0.1
 
 
 class Limits(NamedTuple):
@@ -59,9 +65,29 @@ class Denoiser(nn.Module):
         return self(message).value
 
     def posterior(self, message: Message) -> Posterior:
-        """g(r, t) with each entry's expected squared error. By default that is α t for all."""
-        value, divergence = self(message)
-        return Posterior(value, (divergence.abs() * message.variance).expand(value.shape))
+        """g(r, t) with each entry's expected squared error, by default t ∂gᵢ/∂rᵢ.
+
+        That is the posterior variance if g is a posterior mean (Tweedie's formula). Probes of
+        random signs find how the derivative differs between entries, and its mean stays α.
+        """
+        (r, t, groups), (value, divergence) = message, self(message)
+        shape, generator = (_PROBES, *r.shape[-groups.axes :]), seeded(0, "derivative")
+        probes = 2 * torch.randint(2, shape, generator=generator).to(t) - 1
+        step = _STEP * t.sqrt()
+        changes = [self.denoise(message._replace(value=r + step * p)) - value for p in probes]
+        each = torch.stack(
+            [p * change.real / step for p, change in zip(probes, changes, strict=True)]
+        )
+        slopes = smooth = each.mean(0)
+        for axis in range(-groups.axes, 0):
+            smooth = (smooth + smooth.roll(1, axis) + smooth.roll(-1, axis)) / 3
+        # Unless g is separable, the probes disagree. Neighbours are averaged as far as they do.
+        chance = groups.mean(abs2(each - slopes).mean(0)) / (_PROBES - 1)
+        weight = chance / groups.mean(abs2(slopes - smooth)).clamp_min(1e-30)
+        slopes = slopes.lerp(smooth, weight.clamp_max(1))
+        mean = groups.mean(slopes.relu())
+        shares = torch.where(mean > 0, slopes.relu() / mean, 1.0)
+        return Posterior(value, divergence.abs() * t * (_EVEN + (1 - _EVEN) * shares))
 
     @property
     def takes_entry_variances(self) -> bool:

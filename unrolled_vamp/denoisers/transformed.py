@@ -53,6 +53,12 @@ class TransformedPrior(Denoiser):
         mean, variance = self.prior.moments()
         return self._signal(mean), variance
 
+    def sample(self, count: int, generator: torch.Generator | int | None = None) -> Tensor:
+        """Draw signals, shaped (count, N), from a CPU generator or a seed."""
+        dtype = torch.complex64 if self.is_complex else torch.float32
+        coefficients = self.prior.sample((count, *self.offset.shape), generator, dtype)
+        return self._signal(coefficients.to(self.offset.value.device))
+
     def _signal(self, coefficients: Tensor) -> Tensor:
         """The x that has these coefficients c."""
         shifted = coefficients + self.offset.like(coefficients)

@@ -10,7 +10,7 @@ from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Estimate, Message
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import TensorLike, abs2, matmul, to_double
+from unrolled_vamp.core.tensors import TensorLike, abs2, matmul, seeded, to_double
 from unrolled_vamp.core.values import FixedArray
 from unrolled_vamp.priors.base import normalized
 
@@ -87,6 +87,25 @@ class VectorMixture(Denoiser):
         mean = matmul(weights, means)
         within = self.variances.value.sum(1) + (self.length - self.rank) * self.floors.value
         return mean, weights @ (within + abs2(means - mean).sum(1)) / self.length
+
+    @torch.no_grad()
+    def sample(self, count: int, generator: torch.Generator | int | None = None) -> Tensor:
+        """Draw signals, shaped (count, N), from a CPU generator or a seed."""
+        generator, weights = seeded(generator, "signal"), self.weights.value
+        dtype = torch.complex64 if self.is_complex else torch.float32
+        chosen = torch.multinomial(
+            weights.cpu(), check_count("count", count), True, generator=generator
+        )
+        x = torch.randn(count, self.length, generator=generator, dtype=dtype).to(weights.device)
+        for k in chosen.unique().tolist():
+            bases, white, floor = (
+                self.bases.like(x)[k],
+                x[chosen == k],
+                self.floors.like(x)[k].sqrt(),
+            )
+            along = matmul(white, bases.mH) * (self.variances.like(x)[k].sqrt() - floor)
+            x[chosen == k] = self.means.like(x)[k] + floor * white + matmul(along, bases)
+        return x
 
     def diagonals(self) -> Tensor:
         """The diagonal of each Cₖ, shaped (K, N)."""

@@ -1,34 +1,43 @@
 """Run a network, trained or not, and say which of its estimates to trust."""
 
 import math
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from unrolled_vamp.core.tensors import TensorLike, abs2
-from unrolled_vamp.evaluation.mixing import hides_errors
+from unrolled_vamp.core.tensors import TensorLike, abs2, decibels, full_precision
+from unrolled_vamp.evaluation import simulation
+from unrolled_vamp.evaluation.calibration import Calibration, calibrate
 from unrolled_vamp.evaluation.out_of_distribution import unfamiliar
 from unrolled_vamp.evaluation.result import Assessment
-from unrolled_vamp.evaluation.verdict import RELIABLE_NMSE, Case, Verdict, judge
+from unrolled_vamp.evaluation.verdict import (
+    FAILURE_NMSE,
+    RELIABLE_NMSE,
+    Case,
+    Verdict,
+    allowed_picture_error,
+    judge,
+)
 from unrolled_vamp.layers.solver import Solution
 from unrolled_vamp.likelihoods.scale import scale_test
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.networks.error_estimate import raised_to
 from unrolled_vamp.networks.health import health
-
-_FAILURE_DB = -10.0
+from unrolled_vamp.priors.base import Prior
 
 
 @torch.no_grad()
 def assess(
     network: Network, y: TensorLike, operator: Any = None, noise_variance: TensorLike | None = None
 ) -> Assessment:
-    """``network(y, operator, noise_variance)``, with a predicted error and a verdict per signal.
+    """``network(y, operator, noise_variance)``, with error bars and a verdict for each signal.
 
-    The predicted error is what the last denoiser expects, or more if its input, the residual or
-    a swing between layers shows more. Where y cannot show the error, it is NaN. A trained network
-    also distrusts measurements unlike those it was trained on.
+    Each entry's variance starts as the last denoiser's. It is then corrected by a simulation:
+    signals from the prior are measured with this operator, noise and likelihood, and recovered by
+    this network, and their true errors are compared with what it claims. A trained network also
+    distrusts measurements unlike those it was trained on.
 
     >>> from unrolled_vamp import VAMP, BernoulliGaussian, IIDGaussian
     >>> net = VAMP(IIDGaussian(250, 500), BernoulliGaussian(0.1), 0.0)
@@ -40,51 +49,83 @@ def assess(
 
 
 @torch.no_grad()
-def assess_run(network: Network, run: Solution) -> Assessment:
-    """:func:`assess`, for a run that has been made."""
-    problem, estimate, likelihood = run.problem, run.state.estimate, network.likelihood
-    operator, y, noise = problem.operator, problem.y, run.state.noise_in(problem)
-    claim = network.error_estimate(run)
-    variance = torch.zeros_like(estimate.real) if claim is None else claim.variance
-    if claim is None or not claim.is_calibrated:
-        variance = raised_to(variance, _shown_error(network, run), run)
-    energy = operator.signal_mean(abs2(estimate))
+def assess_run(
+    network: Network, run: Solution, calibration: Calibration | None = None
+) -> Assessment:
+    """:func:`assess`, for a run that has been made, and optionally a simulation of a like one."""
+    with full_precision(run.problem.y):
+        return _assessment(network, run, calibration)
+
+
+def _assessment(network: Network, run: Solution, calibration: Calibration | None) -> Assessment:
+    problem, estimate = run.problem, run.state.estimate
+    operator, noise = problem.operator, run.state.noise_in(problem)
+    claimed, blind_spots = _claimed_variance(network, run)
+    checked, energy = health(run, network.likelihood), operator.signal_mean(abs2(estimate))
+    if calibration is None:
+        calibration = simulate_errors(network, run) if claimed.any() else Calibration()
+    variance = calibration.corrected(claimed, len(operator.input_shape))
     # What a checkpoint records holds for its own matrix alone.
     recipe = (network.recipe if operator is network.operator else None) or {}
     *_, validated_db = recipe.get("result", {}).get("nmse_db") or [None]
-    if validated_db is not None and validated_db > _FAILURE_DB:  # It cannot know better here.
+    if validated_db is not None and validated_db > decibels(torch.tensor(FAILURE_NMSE)):
+        # A network that failed on its validation signals cannot be trusted to know better here.
         variance = raised_to(variance, energy * 10 ** (validated_db / 10), run)
-    rows = y.reshape(-1, math.prod(operator.output_shape))
+    rows = problem.y.reshape(-1, math.prod(operator.output_shape))
     is_finite = rows.isfinite().all(1).reshape(energy.shape[:-1])
     is_strange = torch.zeros_like(is_finite)
     for flags in unfamiliar(rows, recipe.get("measurements") or {}).values():
         is_strange |= flags.reshape(is_strange.shape)
-    blind_spots: list[Case] = [(claim is None, Verdict.UNCHECKED)]
-    if likelihood is None:
-        is_silent = operator.sum_measurements(abs2(y)) == 0
-        variance = variance * operator.per_signal(~is_silent | (energy > 0))
-    elif run.state.output is not None:
-        told, tuned = problem._replace(noise_variance=noise), run.state.tuned
-        size = scale_test(likelihood, told, run.state.output, *(tuned.likelihood if tuned else ()))
-        is_unscaled = size.spread > RELIABLE_NMSE
-        least = (energy * (size.spread + size.offset)).masked_fill(is_unscaled, 0)
-        variance = raised_to(variance, least, run)
-        blind_spots.append((is_unscaled.squeeze(-1), Verdict.UNSCALED))
-    if claim is not None and claim.assumes_mixing:
-        is_hidden = hides_errors(problem, network.solves) | (not claim.is_known)
-        blind_spots.append((is_hidden, Verdict.UNKNOWN))
-    checked = health(run, likelihood)
+    allowed = RELIABLE_NMSE * energy.squeeze(-1)
+    if _is_picture(network, run):
+        allowed = allowed_picture_error(estimate, len(operator.input_shape))
+    claims_success = operator.signal_mean(claimed).squeeze(-1) <= allowed
     predicted, verdict = judge(
         operator.signal_mean(variance).squeeze(-1),
         energy.squeeze(-1),
         is_finite,
         checked,
-        # Trained layers differ, so on a signal that is too hard they swing whatever the damping.
-        causes=[(~checked.diverged & bool(network.recipe), Verdict.INACCURATE)],
+        causes=[
+            *blind_spots,
+            (claims_success & ~checked.failed, Verdict.UNMEASURED),
+            # Trained layers differ, so on too hard a signal they swing whatever the damping is.
+            (~checked.diverged & bool(network.recipe), Verdict.INACCURATE),
+        ],
         objections=[(is_strange, Verdict.UNFAMILIAR)],
         blind_spots=blind_spots,
+        allowed=allowed.fmin(calibration.cutoff * energy.squeeze(-1)),
     )
     return Assessment(estimate, variance, predicted, verdict, noise.squeeze(-1))
+
+
+def _is_picture(network: Network, run: Solution) -> bool:
+    """Whether the signals have several axes, and a denoiser that relates neighbouring entries."""
+    denoiser = network.denoiser
+    has_axes = len(run.problem.operator.input_shape) > 1
+    return has_axes and not (denoiser.separable or isinstance(denoiser, Prior))
+
+
+def _claimed_variance(network: Network, run: Solution) -> tuple[Tensor, list[Case]]:
+    """Each entry's variance by the run's own account, and what makes that account unknown."""
+    problem, state, likelihood = run.problem, run.state, network.likelihood
+    operator, own = problem.operator, network.error_estimate(run)
+    variance = torch.zeros_like(state.estimate.real) if own is None else own.variance
+    if own is None or not own.is_calibrated:
+        variance = raised_to(variance, _shown_error(network, run), run)
+    energy = operator.signal_mean(abs2(state.estimate))
+    blind_spots: list[Case] = [(own is None, Verdict.UNCHECKED)]
+    if likelihood is None:
+        is_silent = operator.sum_measurements(abs2(problem.y)) == 0
+        variance = variance * operator.per_signal(~is_silent | (energy > 0))
+    elif state.output is not None:
+        told = problem._replace(noise_variance=state.noise_in(problem))
+        fitted = state.tuned.likelihood if state.tuned else ()
+        size = scale_test(likelihood, told, state.output, *fitted)
+        is_unscaled = size.spread > RELIABLE_NMSE
+        least = (energy * (size.spread + size.offset)).masked_fill(is_unscaled, 0)
+        variance = raised_to(variance, least, run)
+        blind_spots.append((is_unscaled.squeeze(-1), Verdict.UNSCALED))
+    return variance, blind_spots
 
 
 def _shown_error(network: Network, run: Solution) -> Tensor:
@@ -101,3 +142,47 @@ def _shown_error(network: Network, run: Solution) -> Tensor:
         before, last = (operator.signal_mean(abs2(x - each)) for each in earlier)
         error = error.maximum(last / 2 * (before < 2 * last))
     return error
+
+
+@torch.no_grad()
+def simulate_errors(network: Network, run: Solution) -> Calibration:
+    """Recover simulated signals under this run's operator and noise, and test their variances."""
+    problem, state, likelihood = run.problem, run.state, network.likelihood
+    operator, denoiser = problem.operator, network.denoiser
+    count, energy = simulation.draw_count(operator), operator.signal_mean(abs2(state.estimate))
+    is_sound = (energy > 0).squeeze(-1) & ~health(run, likelihood).diverged
+    # The claim is exact for an exact posterior, and true by state evolution under a random matrix.
+    is_true = state.is_exact or (operator.isotropic and likelihood is None)
+    if is_true or not is_sound.any():
+        return Calibration()
+    estimate, noise = state.estimate[is_sound], state.noise_in(problem)
+    if not network.solves:  # AMP is told no noise variance, so its residual stands in.
+        misfit = abs2(problem.y - operator.product(state.estimate))
+        noise = operator.sum_measurements(misfit) / operator.rows
+    x = None
+    if state.tuned is None or state.tuned.prior is None:
+        x = simulation.prior_draws(denoiser, count, estimate)
+    is_from_prior = x is not None
+    if x is None and _is_picture(network, run):
+        x = simulation.transposed_draws(estimate, operator)
+    elif x is None:
+        x = simulation.shuffled_draws(estimate, count, denoiser.separable)
+    batch = (-1, *operator.batch_shape)
+    noise = simulation.spread_over(noise[is_sound], len(x)).reshape(*batch, 1)
+    z = operator.product(x.reshape(*batch, *operator.input_shape))
+    y = simulation.measure(z, operator.per_measurement(noise), likelihood)
+
+    def simulate() -> Calibration:
+        told = noise if problem.noise_is_known and network.solves else None
+        with warnings.catch_warnings(action="ignore"):  # They would be about the draws.
+            drawn = network.make_problem(y, operator, told)
+            result = network.run(drawn._replace(noise_is_known=problem.noise_is_known))
+            variance, _ = _claimed_variance(network, result)
+        found = network.aligned(result.state.estimate.reshape(x.shape), x)
+        # An estimate is simpler than its signal, so draws made from it may only raise a variance.
+        is_smooth = not denoiser.separable
+        return calibrate(x, found, variance.reshape(x.shape), is_smooth, may_lower=is_from_prior)
+
+    # These measurements identify the operator, the draws and the noise.
+    key = hash(y.cpu().numpy().tobytes()), problem.noise_is_known
+    return simulation.remembered(network, key, simulate)

@@ -37,16 +37,16 @@ class Assessment:
     @property
     def reason(self) -> Any:
         """Each verdict in words: a string for one signal, and nested lists for a batch."""
-        return self._texts([verdict.reason for verdict in Verdict])
+        return self._texts("reason")
 
     @property
     def advice(self) -> Any:
         """What to do about each verdict, shaped as :attr:`reason`. It is empty if reliable."""
-        return self._texts([verdict.advice for verdict in Verdict])
+        return self._texts("advice")
 
-    def _texts(self, texts: list[str]) -> Any:
-        chosen = np.array(texts, dtype=object)[self.verdict.cpu().numpy()]
-        return np.asarray(chosen, dtype=object).tolist()
+    def _texts(self, field: str) -> Any:
+        text = np.vectorize(lambda code: getattr(Verdict(code), field), otypes=[object])
+        return text(self.verdict.cpu().numpy()).tolist()
 
     def __repr__(self) -> str:
         return summarize(self.verdict)

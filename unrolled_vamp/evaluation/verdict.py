@@ -6,9 +6,15 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
+from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.networks.health import Health
 
-RELIABLE_NMSE = 0.03
+# An estimate has failed above this NMSE, −10 dB. It is reliable if its predicted NMSE is below
+# about a third of that, which leaves 5 dB for the error of the prediction.
+FAILURE_NMSE, RELIABLE_NMSE = 0.1, 0.03
+# A picture's error is compared with its variance, so that its brightness does not count. Half of
+# the level of failure leaves the 3 dB by which the learned error map can be off.
+RELIABLE_CONTRAST_NMSE = FAILURE_NMSE / 2
 # Noise counts as strong above this share of the measurements' power.
 NOISY_SHARE = 0.05
 
@@ -88,9 +94,21 @@ class Verdict(IntEnum):
         "the error is unknown, since signs with little or no noise do not show the size of x",
         "Compare directions, or add noise of a known variance before the signs are taken.",
     )
+    UNMEASURED = (
+        19,
+        "the measurements miss a part of the signal, as a simulation of them shows",
+        "Measure the entries, frequencies or directions that are left out, widen the sensor's "
+        "range, or make each measurement mix all entries with random signs.",
+    )
 
 
 Case = tuple[Tensor | bool, Verdict]
+
+
+def allowed_picture_error(pictures: Tensor, axes: int) -> Tensor:
+    """The largest mean squared error that is reliable, for pictures along the last ``axes``."""
+    pixels = pictures.flatten(-axes)
+    return RELIABLE_CONTRAST_NMSE * abs2(pixels - pixels.mean(-1, keepdim=True)).mean(-1)
 
 
 def judge(
@@ -102,6 +120,7 @@ def judge(
     objections: Sequence[Case] = (),
     causes: Sequence[Case] = (),
     blind_spots: Sequence[Case] = (),
+    allowed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Each signal's predicted NMSE and verdict, from its expected ‖x̂ − x‖² and its ‖x̂‖².
 
@@ -110,8 +129,9 @@ def judge(
         objections: what makes it unreliable whatever its error is.
         causes: what may explain a large error, the likeliest first.
         blind_spots: what makes a small error unknown. Its predicted NMSE is then NaN.
+        allowed: the largest error that is reliable; by default ``RELIABLE_NMSE`` of the energy.
     """
-    is_large = ~(error <= RELIABLE_NMSE * energy)
+    is_large = ~(error <= (RELIABLE_NMSE * energy if allowed is None else allowed))
     cases = [
         (~is_finite, Verdict.NOT_FINITE),
         *objections,

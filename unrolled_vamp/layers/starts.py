@@ -25,9 +25,6 @@ class Start(nn.Module):
     tensor([2.])
     """
 
-    mixes: bool = True
-    """Whether the operator mixes as a random one does, so that the layers' variances are true."""
-
     def forward(self, problem: Problem) -> State:
         """The first state, for y = A x + Gaussian noise.
 

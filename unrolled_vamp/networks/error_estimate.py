@@ -1,4 +1,4 @@
-"""What a run says of its own error, checked against what it shows."""
+"""The error that a run claims for itself, before any simulation corrects it."""
 
 from typing import NamedTuple
 
@@ -15,10 +15,6 @@ class ErrorEstimate(NamedTuple):
     """Each entry's expected squared error, shaped as the estimate."""
 
     variance: Tensor
-    assumes_mixing: bool = True
-    """Whether it holds only under an operator that spreads each entry over many measurements."""
-    is_known: bool = True
-    """False where the network can tell that this operator is not one."""
     is_calibrated: bool = False
     """Whether it was fitted to true errors, with the residual and the last layers in view."""
 
@@ -29,17 +25,13 @@ def denoiser_error(denoiser: Denoiser, run: Solution) -> ErrorEstimate:
     r, t, groups = noisy = state.noisy
     if state.tuned is not None and state.tuned.prior is not None:
         variance = state.tuned.prior.posterior(noisy).variance
-    elif state.divergence is not None and not denoiser.is_posterior_mean:
-        variance = (state.divergence.abs() * t).expand(r.shape)
     else:
         side = () if problem.side is None else (problem.side,)
         variance = denoiser.posterior(noisy, *side).variance
     mean = Groups(groups.axes).mean
-    surprise = mean(abs2(r - state.denoised) / t) / (1 - mean(variance / t)).clamp_min(0.05)
-    # A held t₁ is no measure of r₁'s error, so there the surprise may lower the claim too.
-    return ErrorEstimate(
-        variance * (surprise if state.divergence is None else surprise.clamp_min(1))
-    )
+    excess = mean(abs2(r - state.denoised) / t) / (1 - mean(variance / t)).clamp_min(0.05)
+    # A schedule's t₁ does not measure r₁'s error, so there the residual may lower the variance too.
+    return ErrorEstimate(variance * (excess if state.divergence is None else excess.clamp_min(1)))
 
 
 def raised_to(variance: Tensor, least: Tensor, run: Solution) -> Tensor:

@@ -26,7 +26,7 @@ from unrolled_vamp.layers.starts import SignalModel, Start, given_start, moment_
 from unrolled_vamp.layers.vamp import VAMPLayer
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.networks.base import Network, Solver
-from unrolled_vamp.networks.error_estimate import ErrorEstimate, denoiser_error
+from unrolled_vamp.networks.error_estimate import ErrorEstimate
 from unrolled_vamp.networks.parts import Names, Parts
 from unrolled_vamp.networks.problems import likelihood_problem
 from unrolled_vamp.operators.base import Operator, Problem
@@ -280,12 +280,9 @@ class VAMP(Network):
         return super().outside_theory(operator)
 
     def error_estimate(self, run: Solution) -> ErrorEstimate | None:
-        start = self._start_for(run.problem.operator)
-        if start is None:
-            return super().error_estimate(run)
-        if run.state.is_exact:
-            return ErrorEstimate(start.variance(run.state, run.problem), assumes_mixing=False)
-        return denoiser_error(self.denoiser, run)._replace(is_known=start.mixes)
+        if run.state.is_exact and (start := self._start_for(run.problem.operator)):
+            return ErrorEstimate(start.variance(run.state, run.problem))
+        return super().error_estimate(run)
 
 
 @register

@@ -13,6 +13,7 @@ from unrolled_vamp.operators.matrices.dense import Dense, PlainMatrix
 from unrolled_vamp.operators.matrices.matrix import Matrix
 from unrolled_vamp.operators.matrices.sparse import Sparse
 from unrolled_vamp.operators.matrix_free import MatrixFree
+from unrolled_vamp.operators.random.ensembles import Ensemble
 
 # A sparse matrix or LinearOperator with up to this many entries is made dense, since an SVD then
 # takes seconds and gives exact solves. A larger one is solved by conjugate gradients.
@@ -47,7 +48,9 @@ def as_operator(matrix: Any, solves: bool = True) -> Operator:
     tensor = as_tensor(matrix, "The matrix A")
     if tensor.ndim > 2 or may_be_differentiated(tensor):
         return Matrix(tensor)
-    return Dense(tensor) if solves else PlainMatrix(tensor)
+    operator = Dense(tensor) if solves else PlainMatrix(tensor)
+    operator.isotropic = isinstance(matrix, Ensemble)
+    return operator
 
 
 def _is_small_matrix(matrix: Any) -> bool:

@@ -18,6 +18,7 @@ class Wrapper(Operator):
         super().__init__(operator.input_shape, operator.output_shape)
         self.operator, self.batch_shape = operator, operator.batch_shape
         self.rows, self.columns = operator.rows, operator.columns
+        self.isotropic = operator.isotropic
         self.is_complex, self.real_signals = operator.is_complex, operator.real_signals
 
     @property

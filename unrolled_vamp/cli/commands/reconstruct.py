@@ -148,9 +148,11 @@ def _read_measurements(given: Mapping[str, Any], shape: tuple[int, ...]) -> Any:
 
 def _from_model(given: Mapping[str, Any]) -> tuple[Any, Callable, Any, list[int]]:
     """y, the function that recovers a chunk of it, the operator, and the undetermined unknowns."""
+    import torch
+
     from unrolled_vamp.cli.problem import load_network, operator_of
     from unrolled_vamp.deploy.compilation import compiled_if_repaid
-    from unrolled_vamp.evaluation.assessment import assess
+    from unrolled_vamp.evaluation.assessment import assess_run
 
     model, noise, device = given["model"], given["noise_variance"], given["device"]
     network = load_network(model, device, finds_noise=noise is None)
@@ -161,8 +163,14 @@ def _from_model(given: Mapping[str, Any]) -> tuple[Any, Callable, Any, list[int]
     if network.solves and noise is None and network.noise_variance is None:
         raise InputError(f"The model {model} needs --noise-variance.")
     y = _read_measurements(given, operator.output_shape)
-    run = compiled_if_repaid(assess, y.size / operator.rows * operator.columns * network.depth)
-    return y, lambda chunk: run(network, chunk, operator, noise), operator, []
+    work = y.size / operator.rows * operator.columns * network.depth
+    run = compiled_if_repaid(network.run, work)
+
+    @torch.no_grad()
+    def recover(chunk: Any) -> Any:
+        return assess_run(network, run(network.make_problem(chunk, operator, noise)))
+
+    return y, recover, operator, []
 
 
 def _from_matrix(given: Mapping[str, Any]) -> tuple[Any, Callable, Any, list[int]]:

@@ -71,6 +71,8 @@ class LazyMatrix(Operator, ABC):
     those of Aᴴ. Subclasses define :meth:`draw_image`.
     """
 
+    isotropic = True
+
     def __init__(
         self,
         shape: tuple[int, int],

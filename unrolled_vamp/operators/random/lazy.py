@@ -40,6 +40,8 @@ class LazyHaar(SpectralOperator):
     True
     """
 
+    isotropic = True
+
     def __init__(
         self,
         singular_values: TensorLike,

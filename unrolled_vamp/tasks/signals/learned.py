@@ -1,6 +1,7 @@
 """A prior that was learned from signals, and serves any matrix and noise level."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.matrices.dense import Dense
 from unrolled_vamp.operators.matrices.real_dense import RealDense
 from unrolled_vamp.operators.transforms.fourier import MaskedFourier
+from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.tasks.signals.levels import gain_of_white_signals
 from unrolled_vamp.tasks.signals.neural import NeuralDenoiser
 from unrolled_vamp.tasks.signals.starts import ExactStart, GaussianStart, limit_start
@@ -102,6 +104,11 @@ class LearnedPrior(SignalModel):
 
     def moments(self) -> tuple[Tensor, Tensor] | None:
         return self.model.moments()
+
+    def sample(self, count: int, generator: torch.Generator | int | None = None) -> Tensor:
+        """Draw signals like the examples, shaped (count, N), from a CPU generator or a seed."""
+        model: Any = self.model
+        return model.sample((count, self.length) if isinstance(model, Prior) else count, generator)
 
     def kinks(self, variance: Tensor) -> Tensor:
         return self.model.kinks(variance)

@@ -1,5 +1,6 @@
 """A neural posterior for one-dimensional signals: each entry's mean and variance, at any noise."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,14 +14,17 @@ from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Estimate, Message, Posterior
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import abs2, full_precision
+from unrolled_vamp.core.tensors import abs2, full_precision, seeded
 from unrolled_vamp.core.values import FixedArray
 from unrolled_vamp.denoisers.vector_mixture import VectorMixture
+from unrolled_vamp.likelihoods.base import normal_like
 
 # Neighbouring entries are paired into channels, which halves the work.
 _STRIDE = 2
 # The number of hidden channels whose means the spectral CNN passes on to the CNN in time.
 _SUMMARY = 8
+# Sampling goes from 6 down to 1e-4 times the signals' variance, in this many geometric steps.
+_SAMPLING_LEVELS = math.log10(6), -4.0, 24
 # Shorter signals leave a CNN too little to convolve, so none is tried on them.
 MIN_LENGTH = 16
 
@@ -128,6 +132,30 @@ class NeuralDenoiser(Denoiser):
     def posterior(self, message: Message) -> Posterior:
         with full_precision(message.value):
             return self._posterior(message)[0]
+
+    @torch.no_grad()
+    def sample(self, count: int, generator: torch.Generator | int | None = None) -> Tensor:
+        """Draw signals (count, N) as a diffusion model does, from a CPU generator or a seed.
+
+        At each of some falling noise levels t, x is drawn around g(r, t), and r moves towards x:
+        r ← x + a (r − x) + √(t′ (1 − a)) Z, where t′ is the next level and a = t′/t.
+        """
+        generator = seeded(generator, "signal")
+        x = self.gaussian.sample(count, generator)
+        levels = self.power.like(x) * torch.logspace(*_SAMPLING_LEVELS).to(x.real)[:, None]
+        r = x + levels[0].sqrt() * normal_like(x, generator)
+        for t, lower in itertools.pairwise(levels):
+            mean, variance = self.posterior(Message(r, t.expand(count, 1)))
+            # The Wiener filter's error on a Gaussian draw has the covariance that x is to get.
+            other = self.gaussian.sample(count, generator)
+            wiener, share = self.gaussian(Message(other + t.sqrt() * normal_like(x, generator), t))
+            x = mean + (other - wiener) * (variance / (share * t)).sqrt()
+            r = (
+                x
+                + lower / t * (r - x)
+                + (lower * (1 - lower / t)).sqrt() * normal_like(x, generator)
+            )
+        return x
 
     def _posterior(self, message: Message) -> tuple[Posterior, Tensor]:
         """The posterior, and the Wiener filter's divergence."""

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unrolled_vamp.evaluation.assessment import assess
-from unrolled_vamp.evaluation.verdict import RELIABLE_NMSE, Verdict
+from unrolled_vamp.evaluation.assessment import assess_run, simulate_errors
+from unrolled_vamp.evaluation.verdict import Verdict, allowed_picture_error
 from unrolled_vamp.io.arrays.variables import MAP_ABOVE_BYTES
 from unrolled_vamp.io.conventions import Axes
 from unrolled_vamp.networks.base import Network
@@ -19,6 +19,8 @@ from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.tasks.imaging.network import opponent_colours
 
 TILE = 512  # The side of a tile. The network's memory grows with its square.
+
+_JUDGED_WHOLE = {Verdict.RELIABLE, Verdict.INACCURATE, Verdict.UNMEASURED}
 
 
 class Piece(NamedTuple):
@@ -61,6 +63,7 @@ class Pictures(NamedTuple):
     """One for each picture of the stack."""
 
 
+@torch.no_grad()
 def recover(
     network: Network, scan: Scan, noise_variance: float | None = None, device: Any = "cpu"
 ) -> Pictures:
@@ -69,9 +72,14 @@ def recover(
     estimate = _zeros(shape, np.complex64 if scan.is_complex else np.float32)
     variance, verdicts, noises = _zeros(shape, np.float32), np.zeros(scan.stack, np.int64), []
     is_colour = len(scan.shape) == 3  # Colours are recovered as in `ImageNetwork.colour`.
-    for place, y, operator, finish in scan.pieces:
+    for count, (place, y, operator, finish) in enumerate(scan.pieces, 1):
         y = opponent_colours(y, 0) if is_colour else y
-        result = assess(network, y.to(device), operator.to(device), noise_variance)
+        run = network.run(network.make_problem(y.to(device), operator.to(device), noise_variance))
+        # A simulation costs as much as a piece, and the pieces are measured alike. So only pieces
+        # 1, 2, 4, 8, ... get one, and the others use the latest.
+        if count.bit_count() == 1:
+            calibration = simulate_errors(network, run)
+        result = assess_run(network, run, calibration)
         x, v = result.estimate.cpu(), result.variance.cpu()
         if is_colour:  # The channels' errors are independent, so their variances mix by squares.
             x = opponent_colours(x, 0, inverse=True)
@@ -80,11 +88,11 @@ def recover(
         noises.append(float(result.noise_variance.mean()))
         # A dark tile or a faint colour difference has a large relative error without spoiling the
         # picture. So accuracy is judged for each whole picture, below.
-        for verdict in set(result.verdict.flatten().tolist()) - {0, Verdict.INACCURATE}:
+        for verdict in set(result.verdict.flatten().tolist()) - _JUDGED_WHOLE:
             verdicts[place[: len(scan.stack)]] = verdict
     for index in np.ndindex(scan.stack):
-        energy = np.linalg.norm(estimate[index]) ** 2
-        if not verdicts[index] and not variance[index].sum() <= RELIABLE_NMSE * energy:
+        allowed = allowed_picture_error(torch.as_tensor(estimate[index]), len(scan.shape))
+        if not verdicts[index] and not variance[index].mean() <= allowed:
             verdicts[index] = Verdict.INACCURATE
     return Pictures(estimate, variance, float(np.median(noises)), torch.from_numpy(verdicts))
 

@@ -11,7 +11,9 @@ from unrolled_vamp.core.checks import check_finite, check_number
 from unrolled_vamp.core.chunks import chunks
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.tensors import abs2, matmul, seeded, to_double, to_precision
-from unrolled_vamp.evaluation.assessment import assess
+from unrolled_vamp.evaluation.assessment import assess_run
+from unrolled_vamp.evaluation.calibration import Calibration
+from unrolled_vamp.evaluation.result import Assessment
 from unrolled_vamp.io.atomic import expand_home
 from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.operators.convert import as_operator
@@ -85,13 +87,13 @@ class CrossValidation(PosteriorLoss):
         observed = reported = 0.0
         for fold, y in enumerate(self.y.tensor_split(min(4, rows // held))):
             out = torch.isin(torch.arange(rows), order[fold * held : (fold + 1) * held])
-            result = assess(VAMP(self.matrix[~out], network, noise).to("cpu"), y[:, ~out])
+            result = _with_variances(VAMP(self.matrix[~out], network, noise).to("cpu"), y[:, ~out])
             predicted = matmul(result.estimate, to_precision(self.matrix[out], y).T)
             misfit = float(abs2(y[:, out] - predicted).mean())
             excess = max(misfit - noise, 0.05 * misfit)  # Chance can make the difference negative.
             observed += len(y) * columns * excess / float(abs2(self.matrix[out]).sum(1).mean())
             reported += float(result.variance.sum())
-        result = assess(VAMP(self.matrix, network, noise).to("cpu"), self.y)
+        result = _with_variances(VAMP(self.matrix, network, noise).to("cpu"), self.y)
         error = observed * min(1.0, float(result.variance.sum()) / reported)
         nmse = error / (error + float(abs2(result.estimate).sum()))
         return torch.tensor([nmse]).nan_to_num(math.inf, math.inf)
@@ -129,7 +131,9 @@ def learn_from_measurements(
     def recovered(prior: LearnedPrior, noise: float, turn: int) -> RecoveredSignals:
         """The E-step. If there are many signals, each round recovers another part of them."""
         net, stride = VAMP(dense, prior, noise), math.ceil(len(y) * length / _RECOVERED_ENTRIES)
-        results = [assess(net, some) for some in chunks(y[turn % stride :: stride], 8 * length)]
+        results = [
+            _with_variances(net, some) for some in chunks(y[turn % stride :: stride], 8 * length)
+        ]
         return RecoveredSignals(
             estimates=torch.cat([result.estimate for result in results]),
             variances=torch.cat([result.variance for result in results]),
@@ -191,3 +195,9 @@ def _equations(
         noise = check_number("noise_variance", noise, low=0) * operator.rows / operator.equations
     dtype = torch.promote_types(matrix.dtype, y.dtype)
     return matrix.to(dtype), y.to(dtype), noise
+
+
+@torch.no_grad()
+def _with_variances(net: VAMP, y: Tensor) -> Assessment:
+    """The estimates with the network's own variances. No simulation corrects them."""
+    return assess_run(net, net.run(net.make_problem(y)), Calibration())

@@ -1,0 +1,119 @@
+"""How a method's true errors on simulated signals compare with the variances that it claims."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from unrolled_vamp.core.tensors import abs2
+from unrolled_vamp.evaluation.verdict import FAILURE_NMSE
+
+# A ratio of true to claimed error within this factor of 1 is put down to sampling error. For 64
+# draws with some ten non-zeros each, that is about four standard errors.
+_CHANCE_FACTOR = 1.5
+# No draw counts with a larger ratio than this quantile of all ratios, because one rare failure
+# would widen every error bar. Such failures set the `cutoff` instead. The value was chosen on
+# heartbeats with a gap, between bands that are too narrow and predictions that are too high.
+_LARGEST_QUANTILE = 7 / 8
+# Fewer draws than this give only one factor for all entries and signals.
+_LEAST_DRAWS = 8
+# Two halves of the draws must agree on how the entries differ, by this many standard errors.
+_AGREEMENT = 4.0
+_SMALL_SHARE = 0.1  # Errors below this share of the mean variance are not told apart.
+
+
+class Calibration(NamedTuple):
+    """What a simulation shows of a method's error bars. By default it changes nothing."""
+
+    factor: Tensor = torch.ones(())
+    """ρ, the ratio of each entry's true squared error to its claimed variance."""
+    exponent: float = 1.0
+    """γ: from draw to draw, the true error grows as this power of the claimed one."""
+    claims: tuple[float, float, float] = (1.0, 1.0, 1.0)
+    """The least, the typical and the largest ⟨ρ v⟩ of a draw."""
+    cutoff: float = torch.inf
+    """The least predicted NMSE of a draw that failed. A reliable signal must predict less."""
+
+    def corrected(self, variance: Tensor, axes: int) -> Tensor:
+        """ρ v, for signals along the last ``axes``. What ρ adds scales as (⟨ρ v⟩/typical)^(γ−1).
+
+        An error in the null space of A has γ = 0, since the claim knows nothing of it. In a gap γ
+        exceeds 1, since a claim that is a little raised there is the sign of a missed event.
+        """
+        factor, (least, typical, largest) = self.factor.to(variance), self.claims
+        claim = (factor * variance).mean(tuple(range(-axes, 0)), keepdim=True)
+        # Beyond the draws' claims, the power law holds only where it gives the larger variance.
+        least = least if self.exponent > 1 else torch.finfo(claim.dtype).tiny
+        scale = (claim.clamp(least, largest) / typical) ** (self.exponent - 1)
+        return variance * torch.where(factor > 1, 1 + (factor - 1) * scale, factor)
+
+
+def calibrate(
+    x: Tensor, estimate: Tensor, variance: Tensor, is_smooth: bool, may_lower: bool = True
+) -> Calibration:
+    """Compare estimates of the draws x (count, *shape) with the ``variance`` that they claim.
+
+        ρᵢ = Σ c |x̂ᵢ − xᵢ|² / Σ c vᵢ,  summed over the draws, each with c = 1/⟨v⟩
+
+    ``is_smooth`` says that neighbouring entries have like errors, so that they can be pooled.
+    Unless it ``may_lower`` a variance, ρ is at least 1.
+
+    >>> x = torch.randn(64, 100, generator=torch.Generator().manual_seed(0))
+    >>> round(float(calibrate(x, 0 * x, torch.full_like(x, 0.01), False).factor), -1)
+    100.0
+    """
+    shape = x.shape[1:]
+    fields = abs2(estimate - x), variance, abs2(x), abs2(estimate)
+    squares = torch.stack([field.flatten(1).double() for field in fields])
+    means = squares.mean(2)
+    is_usable = means.isfinite().all(0) & (means[:2] > 0).all(0)
+    if not is_usable.any():
+        return Calibration()
+    errors, variance = squares[:2, is_usable]
+    error, claim, energy, estimated_energy = means[:, is_usable]
+    largest = (error / claim).quantile(_LARGEST_QUANTILE)
+    true, claimed = errors / claim.maximum(error / largest)[:, None], variance / claim[:, None]
+    factor = _pattern(true, claimed, is_smooth)
+    if not 1 / _CHANCE_FACTOR < (level := true.sum() / (factor * claimed).sum()) < _CHANCE_FACTOR:
+        factor = factor * level
+    factor = factor if may_lower else factor.clamp_min(1)
+    logs = (factor * variance).mean(1).log()
+    least, typical, most = (float(each.exp()) for each in (logs.min(), logs.mean(), logs.max()))
+    found = Calibration(factor, _slope(logs, error.log()), (least, typical, most))
+    predicted = found.corrected(variance, 1).mean(1) / estimated_energy
+    cutoff = predicted.where(error > FAILURE_NMSE * energy, torch.inf).min()
+    return found._replace(factor=factor.reshape(shape if factor.ndim else ()), cutoff=float(cutoff))
+
+
+def _pattern(true: Tensor, claimed: Tensor, is_smooth: bool) -> Tensor:
+    """Each entry's ratio of ``true`` to ``claimed`` error, or 1 if they differ only by chance."""
+
+    def log_ratios(first: int, step: int) -> Tensor:
+        sums = torch.stack([true[first::step].mean(0), claimed[first::step].mean(0)])
+        if is_smooth:
+            sums = torch.nn.functional.avg_pool1d(sums, 3, 1, 1, count_include_pad=False)
+        return ((sums[0] + _SMALL_SHARE) / (sums[1] + _SMALL_SHARE)).log()
+
+    if len(true) < _LEAST_DRAWS:
+        return true.new_ones(())
+    even, odd = (half - half.mean() for half in (log_ratios(0, 2), log_ratios(1, 2)))
+    noise = (even - odd).square().mean() / 2  # This is the sampling variance of one half.
+    independent_entries = len(even) / (3 if is_smooth else 1)
+    if (even * odd).mean() * independent_entries**0.5 <= _AGREEMENT * noise:
+        return true.new_ones(())
+    whole = log_ratios(0, 1)
+    deviation = whole - whole.median()
+    # The non-negative garrote removes deviations of the size of chance, and keeps large ones whole.
+    kept = (1 - noise / 2 / deviation.square().clamp_min(1e-30)).relu()
+    return (whole.median() + kept * deviation).exp()
+
+
+def _slope(claimed: Tensor, true: Tensor) -> float:
+    """The slope of ``true`` against ``claimed``, or 1 if it is within two standard errors of 1."""
+    claimed, true = claimed - claimed.mean(), true - true.mean()
+    spread = claimed.square().sum()
+    if len(true) < _LEAST_DRAWS or not spread > 0:
+        return 1.0
+    slope = (claimed * true).sum() / spread
+    standard_error = ((true - slope * claimed).var() / spread).sqrt()
+    return float(slope.relu()) if abs(slope - 1) > 2 * standard_error else 1.0
