@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from unrolled_vamp.tasks.sparse.sampling import Posterior
+from unrolled_vamp.tasks.sparse.sampling import SupportSamples
 
 # The probability that a set holds an effect, and the least correlation between two of its columns.
 # Both are SuSiE's defaults (Wang, Sarkar, Carbonetto and Stephens 2020).
@@ -12,7 +12,7 @@ _LEVEL, _PURITY = 0.95, 0.5
 _CANDIDATES, _LEAST_INCLUSION = 256, 0.01
 
 
-def credible_sets(posterior: Posterior, columns: np.ndarray) -> list[np.ndarray]:
+def credible_sets(posterior: SupportSamples, columns: np.ndarray) -> list[np.ndarray]:
     """Disjoint sets of the unit ``columns``, (n, R), that 95% of the drawn supports intersect.
 
     A set starts at its likeliest column. A correlated column joins it if it is a substitute, which

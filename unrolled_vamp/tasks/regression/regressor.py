@@ -23,7 +23,7 @@ from unrolled_vamp.tasks.regression.prediction import Leverage, Predictor, predi
 from unrolled_vamp.tasks.regression.table import TableEstimator, Whitening, as_design
 from unrolled_vamp.tasks.sparse.attempts import PRIORS, plan, solve
 from unrolled_vamp.tasks.sparse.design import Design
-from unrolled_vamp.tasks.sparse.sampling import Posterior, sample
+from unrolled_vamp.tasks.sparse.sampling import SupportSamples, sample
 from unrolled_vamp.tasks.sparse.supports import Model, Signal
 
 # The sampler's moves for each target. They give an inclusion to about 0.1.
@@ -201,7 +201,7 @@ def _fit_targets(
 
 
 def _coefficient_attributes(
-    design: Design, model: Model, posterior: Posterior, fitted: Predictor, unit: float
+    design: Design, model: Model, posterior: SupportSamples, fitted: Predictor, unit: float
 ) -> dict[str, Any]:
     """The attributes that describe the features, in the user's units."""
     inclusion, *cavity = (torch.from_numpy(each)[None] for each in posterior[:3])

@@ -187,6 +187,3 @@ def sample(model: Model, signal: Signal, active: Tensor, moves: int) -> SupportS
             supports += chain.sweep(near)
     variance = means[2].real + scatter / len(choices)
     return SupportSamples(means[0].real.clip(0, 1), means[1], variance, choices, supports)
-
-
-Posterior = SupportSamples

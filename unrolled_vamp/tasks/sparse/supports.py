@@ -287,7 +287,3 @@ class Neighbours:
         background = fit.model.backgrounds[fit.choice.level]
         variance = fit.noise_variance * np.maximum(1 / precision - background, 1.0)
         return correlation / precision, variance
-
-
-Choice = SupportChoice
-Fit = SupportFit
