@@ -1,6 +1,6 @@
 """How accurate, how honest and how fast ``reconstruct`` is.
 
-python benchmarks/robustness.py [problems networks real calibration speed hopeless scaling]
+python benchmarks/robustness.py [problems networks real sweep calibration speed hopeless scaling]
 """
 
 import argparse
@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import sweep as kinds
 from hard_problems import PROBLEMS, Problem, decibels, gaussian, nmse
 from verdicts import NETWORKS, REAL
 
@@ -56,6 +57,19 @@ def networks(count, seed):
 
 def real(count, seed):
     report(REAL, count, seed)
+
+
+def sweep(count, seed, operators=kinds.OPERATORS | kinds.HELD_OUT, methods=kinds.METHODS):
+    """A cell has the failures called reliable, and the good results called reliable, of all."""
+    print("| operator | " + " | ".join(methods) + " |\n" + "| --- " * (len(methods) + 1) + "|")
+    for kind, matrix in operators.items():
+        cells = []
+        for name in methods:
+            x, result = kinds.run(matrix, name, count, seed)
+            error, reliable = nmse(result.estimate, x), result.reliable.numpy()
+            good = error < 0.01
+            cells.append(f"{sum(reliable & ~(error <= 0.1))}, {sum(good & reliable)}/{sum(good)}")
+        print(f"| {kind}{'*' * (kind in kinds.HELD_OUT)} | {' | '.join(cells)} |", flush=True)
 
 
 def calibration(count, seed):
@@ -138,7 +152,7 @@ def scaling(count, seed):
 
 
 if __name__ == "__main__":
-    every = problems, networks, real, calibration, speed, hopeless, scaling
+    every = problems, networks, real, sweep, calibration, speed, hopeless, scaling
     parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))

@@ -179,9 +179,8 @@ def simulate_errors(network: Network, run: Solution) -> Calibration:
             result = network.run(drawn._replace(noise_is_known=problem.noise_is_known))
             variance, _ = _claimed_variance(network, result)
         found = network.aligned(result.state.estimate.reshape(x.shape), x)
-        # An estimate is simpler than its signal, so draws made from it may only raise a variance.
         is_smooth = not denoiser.separable
-        return calibrate(x, found, variance.reshape(x.shape), is_smooth, may_lower=is_from_prior)
+        return calibrate(x, found, variance.reshape(x.shape), is_smooth, is_from_prior)
 
     # These measurements identify the operator, the draws and the noise.
     key = hash(y.cpu().numpy().tobytes()), problem.noise_is_known

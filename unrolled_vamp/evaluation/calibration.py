@@ -49,14 +49,15 @@ class Calibration(NamedTuple):
 
 
 def calibrate(
-    x: Tensor, estimate: Tensor, variance: Tensor, is_smooth: bool, may_lower: bool = True
+    x: Tensor, estimate: Tensor, variance: Tensor, is_smooth: bool, is_from_prior: bool = True
 ) -> Calibration:
     """Compare estimates of the draws x (count, *shape) with the ``variance`` that they claim.
 
         ρᵢ = Σ c |x̂ᵢ − xᵢ|² / Σ c vᵢ,  summed over the draws, each with c = 1/⟨v⟩
 
     ``is_smooth`` says that neighbouring entries have like errors, so that they can be pooled.
-    Unless it ``may_lower`` a variance, ρ is at least 1.
+    Draws that are not from the prior but made from estimates are less like the signals. They may
+    only raise a variance, and their cutoff is halved.
 
     >>> x = torch.randn(64, 100, generator=torch.Generator().manual_seed(0))
     >>> round(float(calibrate(x, 0 * x, torch.full_like(x, 0.01), False).factor), -1)
@@ -76,13 +77,16 @@ def calibrate(
     factor = _pattern(true, claimed, is_smooth)
     if not 1 / _CHANCE_FACTOR < (level := true.sum() / (factor * claimed).sum()) < _CHANCE_FACTOR:
         factor = factor * level
-    factor = factor if may_lower else factor.clamp_min(1)
+    factor = factor if is_from_prior else factor.clamp_min(1)
     logs = (factor * variance).mean(1).log()
     least, typical, most = (float(each.exp()) for each in (logs.min(), logs.mean(), logs.max()))
     found = Calibration(factor, _slope(logs, error.log()), (least, typical, most))
     predicted = found.corrected(variance, 1).mean(1) / estimated_energy
-    cutoff = predicted.where(error > FAILURE_NMSE * energy, torch.inf).min()
-    return found._replace(factor=factor.reshape(shape if factor.ndim else ()), cutoff=float(cutoff))
+    cutoff = float(predicted.where(error > FAILURE_NMSE * energy, torch.inf).min())
+    # If hardly any draw predicts less than a failed one, a small prediction has proved nothing.
+    is_proved = (predicted < cutoff).sum() >= min(_LEAST_DRAWS, len(predicted))
+    cutoff = cutoff / (1 if is_from_prior else 2) if is_proved else 0.0
+    return found._replace(factor=factor.reshape(shape if factor.ndim else ()), cutoff=cutoff)
 
 
 def _pattern(true: Tensor, claimed: Tensor, is_smooth: bool) -> Tensor:
