@@ -33,11 +33,10 @@ from unrolled_vamp.tasks.imaging.error_map import ErrorMap
 from unrolled_vamp.tasks.imaging.input_checks import check_measurements
 from unrolled_vamp.tasks.imaging.noise import PictureNoiseFinder, noise_network
 from unrolled_vamp.tasks.imaging.operator_features import OperatorFeatures, features_of
-from unrolled_vamp.tasks.imaging.operators.coils import MultiCoil
 from unrolled_vamp.tasks.imaging.operators.radon import Radon
 from unrolled_vamp.tasks.imaging.realness import as_real, merged, shows_real_pictures
 from unrolled_vamp.tasks.imaging.rotated import Rotated, SelfEnsemble
-from unrolled_vamp.tasks.imaging.scanner_readouts import pixel_means, with_grain
+from unrolled_vamp.tasks.imaging.scanner_readouts import pixel_means
 from unrolled_vamp.tasks.imaging.schedule import PictureSchedule, schedule_adviser
 from unrolled_vamp.tasks.imaging.start import ImageState, mixing_start, smooth_start
 from unrolled_vamp.tasks.imaging.unet import UNetDenoiser
@@ -248,6 +247,4 @@ def _refitted(mean: Tensor, state: State, problem: Problem, is_learned: bool) ->
     if is_learned and last is not None and last.final_variance is not None:
         variance, problem = variance + last.final_variance, with_budget(problem, last.budget)
     x = mean + operator.step(Message(mean, variance, operator.groups), problem.prepared, noise)
-    if is_learned and isinstance(operator, MultiCoil):
-        return with_grain(x, operator, problem.y - operator.product(x), noise)
     return pixel_means(x, problem.y, noise) if is_learned and isinstance(operator, Radon) else x

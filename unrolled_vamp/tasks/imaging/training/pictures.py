@@ -12,9 +12,8 @@ from torch import Tensor
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.io.pictures import list_pictures
 from unrolled_vamp.networks.base import Network
-from unrolled_vamp.tasks.imaging.operators.coils import MultiCoil
 from unrolled_vamp.tasks.imaging.operators.radon import Radon
-from unrolled_vamp.tasks.imaging.scanner_readouts import pixel_means, with_grain
+from unrolled_vamp.tasks.imaging.scanner_readouts import pixel_means
 from unrolled_vamp.tasks.imaging.training.collages import Collages
 from unrolled_vamp.tasks.imaging.training.folders import SOURCE_SUFFIXES, read_tiles
 from unrolled_vamp.tasks.imaging.training.problems import RandomProblems
@@ -96,10 +95,7 @@ class PictureData(Data):
         y = operator(x)
         noise = torch.randn(y.shape, generator=generator, dtype=y.dtype).to(y.device)
         noise = variances.sqrt().reshape(-1, *(1,) * (y.ndim - 1)) * noise
-        # The network's readout ends with these steps for MRI and CT, so its target gets them too.
-        if isinstance(operator, MultiCoil):
-            whole = MultiCoil(operator.maps.like(y), torch.ones(operator.input_shape))
-            x = with_grain(x, whole, noise, variances[:, None])
-        elif isinstance(operator, Radon):
+        # The network's readout ends with this step for CT, so its target gets it too.
+        if isinstance(operator, Radon):
             x = pixel_means(x, y, variances[:, None])
         return Batch(x, y + noise, operator, variances)
