@@ -40,7 +40,7 @@ def test_evaluate_draws_the_band_and_runs_the_baselines(run):
 def test_outside_the_theory_shows_the_curve_and_the_reason(run):
     uvamp.save(uvamp.VAMP(torch.eye(200)[:100], SPARSE, NOISE, depth=3), "rows.safetensors")
     code, out, _ = run("evaluate rows.safetensors --count 20")
-    assert code == 0 and "median" in out and "random right singular vectors" in out
+    assert code == 0 and "median" in out and "does not mix" in out
     assert "band" not in out and Path("evaluation.png").is_file()
 
 

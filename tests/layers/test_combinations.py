@@ -148,6 +148,6 @@ def test_a_combination_works_or_is_refused(choice, tmp_path):
             predicted = uvamp.state_evolution(net, prior, is_complex=is_complex).nmse_db
     except uvamp.OutsideTheory as error:
         assert count == 2 or (choice["operator"], choice["denoiser"]) == ("uneven", "wavelet")
-        assert "State evolution needs" in str(error) or "real x" in str(error)
+        assert any(cause in str(error) for cause in ("singular values", "real x"))
     else:
         assert (predicted - errors.median(1).values).abs().max() < 1.5

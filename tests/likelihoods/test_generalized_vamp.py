@@ -129,5 +129,5 @@ def test_state_evolution_follows_simulation(is_complex, denoiser, assumed, true)
 def test_state_evolution_refuses_what_it_would_get_wrong():
     A = IIDGaussian(200, 100).sample()
     uneven = A * torch.logspace(0, -2, 200)[:, None]
-    with pytest.raises(uvamp.OutsideTheory, match="left singular vectors"):
+    with pytest.raises(uvamp.OutsideTheory, match="does not mix"):
         uvamp.state_evolution(GeneralizedVAMP(uneven, SPARSE, Sign()), SPARSE)

@@ -74,7 +74,7 @@ def test_what_has_no_known_limit_is_refused():
     A = IIDGaussian(100, 200).sample()
     with pytest.raises(uvamp.OutsideTheory, match="independent entries"):
         bayes_optimal(uvamp.JointlySparse(), A, 0.1)
-    with pytest.raises(uvamp.OutsideTheory, match="random right singular vectors"):
+    with pytest.raises(uvamp.OutsideTheory, match="does not mix"):
         bayes_optimal(SPARSE, torch.eye(200)[:100], 0.1)
     with pytest.raises(uvamp.InputError, match="must be a Prior"):
         bayes_optimal(uvamp.SoftThreshold(), A, 0.1)

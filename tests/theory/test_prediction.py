@@ -198,7 +198,7 @@ def test_signals_that_favour_the_matrixs_modes_are_refused():
     A = uvamp.IIDGaussian(100, 200).sample()
     prediction = uvamp.state_evolution(uvamp.VAMP(A, uvamp.Gaussian(), 0.0, depth=1), x)
     assert prediction.nmse.item() == pytest.approx(0.5, abs=0.02)
-    with pytest.raises(uvamp.OutsideTheory, match="favour"):
+    with pytest.raises(uvamp.OutsideTheory, match="line up with the signals"):
         uvamp.state_evolution(uvamp.VAMP(A > 0, uvamp.Gaussian(), 0.0, depth=1), x)
 
 

@@ -118,18 +118,12 @@ class Operator(nn.Module):
         """The singular values, or None if :meth:`solve` cannot take a σ² for each of them."""
         return None
 
-    def random_spectrum(self, rows_too: bool = False) -> Spectrum:
-        """The spectrum for state evolution, or ``OutsideTheory`` if that does not apply.
-
-        The right singular vectors must look uniformly random. With ``rows_too``, so must the left.
-        """
+    def singular_spectrum(self) -> Spectrum:
+        """The singular values for state evolution, or ``OutsideTheory`` if they are not known."""
         raise OutsideTheory(
             f"State evolution needs singular values, which a {type(self).__name__} operator does "
             "not give. Pass an ensemble or a Spectrum as the matrix."
         )
-
-    def check_unaligned(self, signals: Tensor) -> None:
-        """Raise ``OutsideTheory`` if these signals are aligned with some singular vectors."""
 
     def balanced(self) -> "Operator":
         """The same map, solved with a variance for each entry if its columns differ in length."""

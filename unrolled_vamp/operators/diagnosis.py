@@ -33,7 +33,7 @@ def iid_mismatch(operator: Operator, outliers_only: bool = False) -> str | None:
     if isinstance(operator, LazyEntries):
         return None
     if isinstance(operator, LazyHaar):
-        largest, fourth_moment = _moments(operator.random_spectrum())
+        largest, fourth_moment = _moments(operator.singular_spectrum())
     else:
         largest, fourth_moment = _probed_moments(operator, 1 if outliers_only else _PROBES)
     ratio, rank = operator.rows / operator.columns, min(operator.rows, operator.columns)

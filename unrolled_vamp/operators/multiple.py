@@ -5,10 +5,9 @@ from typing import Any
 from torch import Tensor
 
 from unrolled_vamp.core.checks import check_count
-from unrolled_vamp.core.errors import InputError, OutsideTheory
+from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Correction, Groups, Message
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.convert import as_operator
 from unrolled_vamp.operators.matrices.balanced import Balanced
@@ -34,6 +33,7 @@ class MultipleVectors(Wrapper):
             )
         super().__init__(inner)
         self.vectors, self.groups = check_count("vectors", vectors), Groups(2)
+        self.isotropic = False  # The rows share one matrix, which never mixes one with another.
         self.input_shape = (self.vectors, *inner.input_shape)
         self.output_shape = (self.vectors, *inner.output_shape)
         self.rows, self.columns = self.vectors * inner.rows, self.vectors * inner.columns
@@ -66,17 +66,6 @@ class MultipleVectors(Wrapper):
             return self
         scales = inner.scales.value.unsqueeze(-2)
         return Balanced(MultipleVectors(inner.operator, self.vectors), scales)
-
-    def check_unaligned(self, signals: Tensor) -> None:
-        rows = signals / signals.norm(dim=-1, keepdim=True).clamp_min(1e-30)
-        overlaps = abs2(rows @ rows.mH).triu(1).sum((-2, -1)).mean()
-        chance = (rows.abs().square() @ rows.abs().square().mT).triu(1).sum((-2, -1)).mean()
-        if overlaps > 10 * chance + 0.01 * self.vectors:
-            raise OutsideTheory(
-                "State evolution needs a signal's vectors to be uncorrelated, since they share one "
-                "matrix, and these are not."
-            )
-        self.operator.check_unaligned(signals.flatten(0, -2))
 
     def solve(self, message: Message, prepared: Any, noise_variance: Tensor) -> Correction:
         rows = Message(message.value.movedim(-2, 0), message.variance.squeeze(-2))

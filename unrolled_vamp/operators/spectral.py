@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.constants import constant
-from unrolled_vamp.core.errors import OutsideTheory
 from unrolled_vamp.core.messages import Correction, Message
 from unrolled_vamp.core.tensors import abs2, matmul, reusable_buffer
 from unrolled_vamp.core.values import FixedArray
@@ -131,22 +130,5 @@ class SpectralOperator(Operator, ABC):
     def modes(self, like: Tensor) -> Tensor:
         return self.singular_values.like(like)
 
-    def unmixed(self, left: bool) -> str | None:
-        """Why its right (or ``left``) singular vectors do not look uniformly random, or None."""
-        if self.isotropic and not left:
-            return None
-        return f"a {type(self).__name__} operator is not known to mix its entries"
-
-    def random_spectrum(self, rows_too: bool = False) -> Spectrum:
-        s = self.singular_values.value
-        if reason := self.unmixed(left=False):
-            raise OutsideTheory(
-                f"State evolution needs a matrix with random right singular vectors, but {reason}."
-            )
-        is_flat = len(s) == self.equations and s.max() <= 1.01 * s.min()
-        if rows_too and not is_flat and self.unmixed(left=True):
-            raise OutsideTheory(
-                "Under a likelihood, state evolution needs orthogonal rows of one length, or "
-                "random left singular vectors, and this matrix has neither."
-            )
-        return Spectrum.of(s, self.equations, self.columns)
+    def singular_spectrum(self) -> Spectrum:
+        return Spectrum.of(self.singular_values.value, self.equations, self.columns)

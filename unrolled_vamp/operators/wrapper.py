@@ -37,5 +37,5 @@ class Wrapper(Operator):
     def observe(self, prepared: Any, y: Tensor) -> Any:
         return self.operator.observe(prepared, y)
 
-    def random_spectrum(self, rows_too: bool = False) -> Spectrum:
-        return self.operator.random_spectrum(rows_too)
+    def singular_spectrum(self) -> Spectrum:
+        return self.operator.singular_spectrum()

@@ -20,7 +20,7 @@ from unrolled_vamp.training.losses import Loss, weigh_layers
 from unrolled_vamp.training.sections import Built
 from unrolled_vamp.training.stages import Stage
 
-# Checking a dense matrix takes products with it, so that is done once and not at each step.
+# AMP's spectrum takes products with the matrix, so it is found once and not at each step.
 _law = functools.lru_cache(maxsize=1)(matrix_law)
 
 
@@ -60,7 +60,8 @@ class StateEvolution(Loss):
         noise, matrix = resolve_problem(network, noise, matrix)
         is_complex = has_complex_signals(matrix)
         is_plain = network.likelihood is None and not isinstance(matrix, Balanced)
-        law = _law(matrix, network.solves) if is_plain else matrix
+        # A training step needs only the spectrum. A validation gets the matrix, and so checks it.
+        law = _law(matrix, network.solves) if is_plain and torch.is_grad_enabled() else matrix
         return state_evolution(network, prior, noise, law, is_complex=is_complex).nmse
 
 

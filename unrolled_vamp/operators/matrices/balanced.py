@@ -79,9 +79,6 @@ class Balanced(Wrapper):
     def modes(self, like: Tensor) -> Tensor | None:
         return self.operator.modes(like)
 
-    def check_unaligned(self, signals: Tensor) -> None:
-        self.operator.check_unaligned(self.scales.like(signals) * signals)
-
     def _scaled(self, message: Message) -> Message:
         """The message about d · x, which is the signal that B measures."""
         scales = self.scales.like(message.variance)

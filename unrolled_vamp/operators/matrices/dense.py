@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.checks import check_finite, check_fixed_matrix, check_vector
-from unrolled_vamp.core.errors import InputError, OutsideTheory
+from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.tensors import TensorLike, abs2, matmul, needs_gradient, to_double
 from unrolled_vamp.core.values import FixedArray
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.matrices.balanced import Balanced
 from unrolled_vamp.operators.matrices.matrix import Matrix
-from unrolled_vamp.operators.matrices.randomness import favours_modes, haar_mismatch, uneven_columns
+from unrolled_vamp.operators.matrices.randomness import uneven_columns
 from unrolled_vamp.operators.spectral import SpectralOperator
 
 # An eigendecomposition of A Aᴴ is faster than an SVD of A, but squares the condition number. Up to
@@ -101,19 +101,6 @@ class Dense(SpectralOperator):
             with torch.inference_mode(False):
                 self._balanced = [Balanced.of(self)]
         return self._balanced[0]
-
-    def unmixed(self, left: bool) -> str | None:
-        vectors = self.left.value.mH if left else self.right.value
-        return haar_mismatch(self.singular_values.value, vectors)
-
-    def check_unaligned(self, signals: Tensor) -> None:
-        x = to_double(signals).to(self.device)
-        if favours_modes(self.analyze(x), x):
-            raise OutsideTheory(
-                "State evolution needs a matrix that is random with respect to the signals, but "
-                "these signals favour some of its singular vectors, as an offset does under a 0/1 "
-                "matrix."
-            )
 
     def analyze(self, x: Tensor) -> Tensor:
         return matmul(x, self.right.like(x).T)

@@ -44,14 +44,3 @@ def haar_mismatch(singular_values: Tensor, right: Tensor) -> str | None:
     if are_alike or abs2(neighbours) > spread * (0.01 + 50 / columns**2):
         return "some of its columns are zero, repeated or strongly correlated"
     return None
-
-
-def favours_modes(coefficients: Tensor, signals: Tensor) -> bool:
-    """Whether signals (count, N), whose ``coefficients`` are Vᴴx, are aligned with some of V."""
-    columns = signals.shape[-1]
-    # Under a Haar V, the shares of the energy vary most if all signals are equal. Each share, times
-    # N, then has a χ² distribution with one degree of freedom.
-    shares = abs2(coefficients).sum(0) / abs2(signals).sum() * columns
-    seen = len(shares) / columns
-    gap, chance = abs(shares.sum() / columns - seen), math.sqrt(2 * seen * (1 - seen) / columns)
-    return bool(shares.max() > 2 * math.log(len(shares)) + 20 or gap > 5 * chance + 0.01)

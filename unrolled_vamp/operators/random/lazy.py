@@ -68,9 +68,6 @@ class LazyHaar(SpectralOperator):
         self.left = HaarMatrix(rows, *options, 0)  # U and V have separate random streams.
         self.right = HaarMatrix(columns, *options, 1)
 
-    def unmixed(self, left: bool) -> None:
-        return None
-
     def analyze(self, x: Tensor) -> Tensor:
         return self.right.adjoint_product(x)[..., : self.rank]
 

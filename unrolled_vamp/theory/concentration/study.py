@@ -167,6 +167,7 @@ def finite_size_band(
     """
     check_probability(probability, trials)
     problem = net, prior, noise_variance, matrix
+    state_evolution(*problem)  # It refuses a matrix for which the random ones cannot stand in.
     losses = simulate(*problem, size=size, trials=trials, loss=loss, seed=seed)
     # The k-th of n runs leaves k/(n + 1) of all runs below it on average.
     outside = max(1, round((1 - probability) / 2 * (trials + 1)))

@@ -15,12 +15,15 @@ from unrolled_vamp.core.chunks import chunks
 from unrolled_vamp.core.errors import InputError, OutsideTheory
 from unrolled_vamp.core.messages import resolution
 from unrolled_vamp.core.tensors import abs2
+from unrolled_vamp.networks.vamp import VAMP
+from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.convert import as_operator
 from unrolled_vamp.operators.matrices.balanced import Balanced
 from unrolled_vamp.operators.random.ensembles import Ensemble, Spectrum
 from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.theory.evolution.matrices import has_complex_signals, matrix_law, mean_square
 from unrolled_vamp.theory.evolution.quadrature import noisy_nodes
+from unrolled_vamp.theory.evolution.recursion import state_evolution
 
 Array = NDArray[np.float64]
 _FINER = 16  # The grid on which fixed points are found has this many points for each computed one.
@@ -82,6 +85,9 @@ def checked_problem(prior: Prior, matrix: Any, noise_variance: float) -> tuple[S
     if not (power > 0 and prior.moments()[1] > 0):
         raise InputError("The matrix is zero or the prior is one value, so y tells nothing.")
     noise = check_number("noise_variance", noise_variance, low=0)
+    if isinstance(matrix, Operator) and not matrix.isotropic:
+        # These limits hold where state evolution does, and it checks the matrix by simulation.
+        state_evolution(VAMP(matrix, prior, noise, balance=False), prior)
     return spectrum, max(noise, resolution(torch.float64) * power)
 
 

@@ -1,4 +1,4 @@
-"""The spectrum of a matrix, which is all that the theory uses, and checks that the theory holds."""
+"""The spectrum of a matrix, which is all of it that the theory uses."""
 
 from typing import Any
 
@@ -14,19 +14,18 @@ _VAMP_NODES = 2048  # Longer spectra are binned. At a condition number of 1e4, a
 _AMP_NODES = 256  # AMP's layers are polynomials in s², which these nodes integrate exactly.
 
 
-def matrix_law(matrix: Any, solves: bool, rows_too: bool = False) -> Spectrum:
+def matrix_law(matrix: Any, solves: bool) -> Spectrum:
     """The matrix's spectrum, on a number of nodes that does not grow with N.
 
     Args:
-        solves: True for VAMP, which needs random right singular vectors. False for AMP, which
-            needs independent entries.
-        rows_too: whether the left singular vectors must be random too, as under a likelihood.
+        solves: True for VAMP, which takes any spectrum. False for AMP, which needs that of a matrix
+            with independent entries.
 
     Raises:
-        OutsideTheory: if the matrix visibly lacks what is needed.
+        OutsideTheory: if the singular values are unknown, or do not suit AMP.
     """
     if solves:
-        return condensed(_spectrum(matrix, rows_too), _VAMP_NODES)
+        return condensed(_spectrum(matrix), _VAMP_NODES)
     ratio, column_energy = _amp_shape(matrix)
     values, weights, _ = marchenko_pastur(ratio, _AMP_NODES)
     return Spectrum(values * column_energy**0.5, weights, ratio)
@@ -42,10 +41,10 @@ def mean_square(spectrum: Spectrum) -> float:
     return float(spectrum.weights @ spectrum.singular_values.square())
 
 
-def _spectrum(matrix: Any, rows_too: bool = False) -> Spectrum:
+def _spectrum(matrix: Any) -> Spectrum:
     if isinstance(matrix, Spectrum | Ensemble):
         return matrix if isinstance(matrix, Spectrum) else matrix.spectrum()
-    return as_operator(matrix).random_spectrum(rows_too)
+    return as_operator(matrix).singular_spectrum()
 
 
 def _amp_shape(matrix: Any) -> tuple[float, float]:

@@ -40,6 +40,7 @@ from unrolled_vamp.theory.evolution.signals import (
     prior_samples,
     stratified_signals,
 )
+from unrolled_vamp.theory.evolution.verification import check_by_simulation, signals_to_simulate
 
 _MAX_KEPT_ERRORS = 2**29  # A prediction stores every layer's errors, and so many take 4 GiB.
 # A wrong divergence is tested on at most this many signals, each with at least this many particles.
@@ -57,10 +58,14 @@ def state_evolution(
     likelihood: Likelihood | None = None,
     seed: int = 0,
 ) -> Prediction:
-    """Predict each layer's error for large N, with no signal and no matrix product.
+    """Predict each layer's error for large N, from the singular values of the matrix.
 
     The denoiser's input behaves as r = x + N(0, τ), so a layer's MSE is E|g(r, t) − x|², and the
     linear step maps that to the next τ. The result is differentiable in the network's weights.
+
+    A given matrix may not act as a random one, so the prediction is checked by a short simulation
+    on it. An ensemble, a matrix drawn from one and a :class:`Spectrum` need none. A network that
+    has passed is not checked again on the same problem, so a training loop pays for it once.
 
     Args:
         net: an AMP or VAMP network, classical or trained.
@@ -99,16 +104,16 @@ def state_evolution(
         return Prediction([simulate_exact(net, x, noise, matrix, generator())], method="simulation")
     truth = _true_problem(net, matrix, noise_power(noise), likelihood, start)
     if isinstance(prior, Prior) and prior.separable and is_separable(net) and truth.scales is None:
-        return _predict_by_quadrature(net, prior, truth, is_complex, generator)
-
-    # Otherwise the denoiser needs whole signals, and every expectation is a mean over them.
-    x, source = _true_signals(prior, matrix, like, generator()), generator()
-    # A learned prior's own start and rule allow for the modes that its signals favour.
-    if isinstance(matrix, Operator) and not getattr(net.denoiser, "has_start", False):
-        matrix.check_unaligned(x.flatten(0, 1))
-    runs = [evolve(net, Signals(chunk, source), truth, True) for chunk in _chunks(x, net.depth)]
-    _check_divergence(net, truth, runs, lambda: Signals(_a_few(x), generator()))
-    return Prediction(runs)
+        prediction = _predict_by_quadrature(net, prior, truth, is_complex, generator)
+    else:  # The denoiser needs whole signals, and every expectation is a mean over them.
+        x, source = _true_signals(prior, matrix, like, generator()), generator()
+        runs = [evolve(net, Signals(chunk, source), truth, True) for chunk in _chunks(x, net.depth)]
+        _check_divergence(net, truth, runs, lambda: Signals(_a_few(x), generator()))
+        prediction, prior = Prediction(runs), prior if isinstance(prior, Prior) else x[0]
+    if isinstance(matrix, Operator) and not matrix.isotropic:
+        signals = signals_to_simulate(prior, matrix, like)
+        check_by_simulation(net, matrix, signals, noise_power(noise), truth, prediction.signal_mse)
+    return prediction
 
 
 def _predict_by_quadrature(
@@ -173,7 +178,7 @@ def _true_problem(
         raise OutsideTheory(
             "Under a likelihood, state evolution does not cover real x with complex y."
         )
-    spectrum = matrix_law(matrix, net.solves, rows_too=likelihood is not None)
+    spectrum = matrix_law(matrix, net.solves)
     if not net.solves:  # AMP scales A to unit columns, and y with it.
         energy = mean_square(spectrum)
         spectrum = spectrum._replace(singular_values=spectrum.singular_values / energy**0.5)

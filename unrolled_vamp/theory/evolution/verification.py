@@ -1,0 +1,166 @@
+"""The check, by simulation, that state evolution holds under one given matrix.
+
+State evolution sees only the singular values. So the network runs on the matrix itself and, where
+it strays from the prediction, also on random matrices with the same singular values. Those runs
+show how far chance and a finite N can take it, even at a phase transition.
+"""
+
+import math
+import weakref
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from unrolled_vamp.core.errors import OutsideTheory
+from unrolled_vamp.core.messages import Message
+from unrolled_vamp.core.tensors import abs2, decibels, seeded, to_double
+from unrolled_vamp.networks.base import Network
+from unrolled_vamp.operators.base import Operator
+from unrolled_vamp.operators.matrices.balanced import Balanced
+from unrolled_vamp.operators.random.ensembles import Spectrum
+from unrolled_vamp.operators.random.lazy import spectrum_quantiles
+from unrolled_vamp.operators.spectral import SpectralOperator
+from unrolled_vamp.operators.transforms.fast import dct, inverse_dct
+from unrolled_vamp.priors.base import Prior
+from unrolled_vamp.theory.evolution.driver import TrueProblem
+from unrolled_vamp.theory.evolution.noise import sample_noise
+
+# A run has this many signals. Long signals vary less, so it has only as many of them as hold this
+# many entries, but at least two.
+_SIGNALS, _ENTRIES = 64, 2**16
+_REFERENCES = 8  # The most random matrices that are tried.
+# The band is the range of the prediction and the random matrices' errors, widened by this many dB
+# and this many standard errors. `benchmarks/refusals.py` counts the random matrices that leave it.
+_TOLERANCE_DB, _STANDARD_ERRORS = 1.0, 3.0
+# Errors are clipped to this range of NMSE. Below it rounding decides, and above it a run diverges.
+_NMSE_RANGE = 1e-8, 10.0
+_ROUNDS = 3  # A fast random rotation has this many rounds of random phases and a cosine transform.
+# The problems on which each network has passed, so that its training pays for the check only once.
+_PASSED: weakref.WeakKeyDictionary[Network, set[int]] = weakref.WeakKeyDictionary()
+
+
+class RandomRotation(SpectralOperator):
+    """A = U diag(s) Vᴴ with this ``spectrum``, for signals (count, *shape) that are like x.
+
+    U and V stand in for Haar matrices, but a product with either takes O(N log N) time.
+    """
+
+    isotropic = True
+
+    def __init__(self, spectrum: Spectrum, x: Tensor, seed: int) -> None:
+        columns, generator = x[0].numel(), seeded(seed, "random rotation")
+        rows = round(spectrum.ratio * columns)
+        super().__init__(spectrum_quantiles(spectrum, columns), tuple(x.shape[1:]), (rows,))
+        self.is_complex = x.is_complex()
+        self.left_phases, self.right_phases = (
+            torch.randn(_ROUNDS, size, generator=generator, dtype=x.dtype).sgn().to(x.device)
+            for size in (rows, columns)
+        )
+
+    def _to_modes(self, values: Tensor, phases: Tensor) -> Tensor:
+        for each in phases:
+            values = dct(values * each, 1)
+        return values[..., : self.rank]
+
+    def _from_modes(self, coefficients: Tensor, phases: Tensor) -> Tensor:
+        values = pad(coefficients, (0, phases.shape[1] - self.rank))
+        for each in phases.flip(0):
+            values = inverse_dct(values, 1) * each.conj()
+        return values
+
+    def analyze(self, x: Tensor) -> Tensor:
+        return self._to_modes(x.flatten(-len(self.input_shape)), self.right_phases)
+
+    def synthesize(self, coefficients: Tensor) -> Tensor:
+        return self._from_modes(coefficients, self.right_phases).unflatten(-1, self.input_shape)
+
+    def rotate(self, y: Tensor) -> Tensor:
+        return self._to_modes(y, self.left_phases)
+
+    def unrotate(self, coefficients: Tensor) -> Tensor:
+        return self._from_modes(coefficients, self.left_phases)
+
+
+def signals_to_simulate(source: Prior | Tensor, matrix: Operator, like: Tensor) -> Tensor:
+    """A run's signals in the dtype of ``like``: draws from a prior, or some of (count, *shape)."""
+    count = max(2, min(_SIGNALS, _ENTRIES // matrix.columns))
+    if isinstance(source, Prior):
+        return source.sample((count, *matrix.input_shape), seeded(0, "check"), like.dtype).to(like)
+    return _evenly_spaced(source, count)
+
+
+def _evenly_spaced(batch: Tensor, count: int) -> Tensor:
+    return batch[torch.arange(count) * len(batch) // count]
+
+
+@torch.no_grad()
+def check_by_simulation(
+    net: Network, matrix: Operator, x: Tensor, noise: float, truth: TrueProblem, predicted: Tensor
+) -> None:
+    """Raise ``OutsideTheory`` if the network's error under ``matrix`` leaves the prediction's band.
+
+    Each layer's figure is the mean over the signals x of their errors in dB, which a rare failure
+    moves little. ``predicted`` is ``Prediction.signal_mse``, and ``noise`` is the true σ².
+    """
+    # The products identify both the matrix and the signals.
+    products = matrix.product(x).cpu().resolve_conj().numpy().tobytes()
+    key = hash((products, noise, net.depth, truth.start, repr(truth.likelihood)))
+    if key in _PASSED.setdefault(net, set()):
+        return
+    power = abs2(to_double(x)).mean()
+
+    def in_db(mse: Tensor) -> Tensor:
+        return decibels((mse / power).nan_to_num(math.inf).clamp(*_NMSE_RANGE))
+
+    run = in_db(torch.stack([*_errors(net, matrix, x, noise, truth, seed=0)]))
+    figure, curves = run.mean(1), in_db(_evenly_spaced(predicted.T, len(x))).mean(0, keepdim=True)
+    references: list[Tensor] = []
+    while (gaps := _distance(figure, curves) - _TOLERANCE_DB).max() > 0:
+        if (seed := len(references) + 1) > _REFERENCES:
+            break
+        rotated: Operator = RandomRotation(truth.spectrum, x, seed).to(x.device)
+        rotated = rotated if truth.scales is None else Balanced(rotated, truth.scales)
+        errors = _errors(net, rotated, x, truth.noise_variance, truth, seed)
+        references.append(in_db(torch.stack([*errors])))
+        curves = torch.cat([curves, references[-1].mean(1)[None]])
+    if gaps.max() > 0:
+        # The variance of a figure from matrix to matrix is at least its sampling variance, which
+        # the pairs of runs on the same signal give more exactly.
+        sampling = (run - torch.stack(references)).var(2).mean(0) / (2 * len(x))
+        gaps = gaps - _STANDARD_ERRORS * sampling.maximum(curves[1:].var(0)).sqrt()
+    if gaps.max() > 0:
+        layer = int(gaps.argmax())
+        low, high = curves[1:, layer].aminmax()
+        raise OutsideTheory(
+            f"State evolution does not hold under this matrix. At layer {layer + 1} it predicts "
+            f"{curves[0, layer]:.1f} dB, but a simulation gives {figure[layer]:.1f} dB, where "
+            f"random matrices with the same singular values give {low:.1f} to {high:.1f} dB. So "
+            "the matrix does not mix these signals as a random one does. It may be sparse or "
+            "banded, have uneven or correlated columns or rows, or line up with the signals. "
+            "Measure the error with evaluate."
+        )
+    _PASSED[net].add(key)
+
+
+def _distance(figure: Tensor, curves: Tensor) -> Tensor:
+    """How far each layer's figure lies outside the range of the ``curves`` (count, depth)."""
+    return (figure - figure.clamp(*curves.aminmax(dim=0))).abs()
+
+
+def _errors(
+    net: Network, matrix: Operator, x: Tensor, noise: float, truth: TrueProblem, seed: int
+) -> Iterator[Tensor]:
+    """Each layer's MSE on each of the signals x, when they are measured by ``matrix``."""
+    z, generator, start = matrix.product(x), seeded(seed, "simulated noise"), None
+    if truth.likelihood is None:
+        y = z + sample_noise(noise, z, generator)
+    else:
+        y = truth.likelihood.sample(z, generator, noise)
+    if truth.start is not None:
+        assumed, variance = truth.start
+        start = Message(x + sample_noise(variance, x, generator), x.real.new_tensor(assumed))
+    told = noise if net.noise_variance is None else None
+    for state in net.states(net._problem(matrix.check_measurements(y), matrix, told), start):
+        yield abs2(to_double(net.aligned(state.estimate, x) - x)).flatten(1).mean(1)
