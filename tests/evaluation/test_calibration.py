@@ -86,6 +86,14 @@ def test_a_matrix_with_two_entries_a_column_vouches_for_no_failure(self_tuning):
     assert failed.sum() >= 10 and not result.reliable[failed].any()
 
 
+@pytest.mark.parametrize("sensor", [uvamp.Clipping(0.05), uvamp.Quantizer(4, 8.0)])
+def test_reconstruct_vouches_for_no_failure_of_a_sensor_that_shows_only_signs(sensor):
+    A, x = normal(160, 80) / 3, SPARSE.sample((5, 80), 2)
+    result = uvamp.reconstruct(A, sensor.sample(x @ A.T, 0), likelihood=sensor)
+    failed = error_db(result.estimate, x) > -10
+    assert failed.any() and not result.reliable[failed].any()
+
+
 def test_a_learned_prior_widens_its_band_in_a_gap_and_doubts_transform_rows():
     prior = uvamp.load("ecg").denoiser
     x, is_lost = prior.sample(40, 5), (torch.arange(256) - 60).abs() < 12

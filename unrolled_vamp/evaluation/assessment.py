@@ -166,7 +166,7 @@ def simulate_errors(network: Network, run: Solution) -> Calibration:
     if x is None and _is_picture(network, run):
         x = simulation.transposed_draws(estimate, operator)
     elif x is None:
-        x = simulation.shuffled_draws(estimate, count, denoiser.separable)
+        x = simulation.shuffled_draws(estimate, count, denoiser.separable, likelihood)
     batch = (-1, *operator.batch_shape)
     noise = simulation.spread_over(noise[is_sound], len(x)).reshape(*batch, 1)
     z = operator.product(x.reshape(*batch, *operator.input_shape))

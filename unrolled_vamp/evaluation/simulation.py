@@ -51,20 +51,25 @@ def prior_draws(prior: Denoiser, count: int, estimate: Tensor) -> Tensor | None:
     return x * 10 ** (ratio.log10() / 2).nan_to_num(0, 0, 0).round()
 
 
-def shuffled_draws(estimate: Tensor, count: int, is_separable: bool) -> Tensor:
+def shuffled_draws(
+    estimate: Tensor, count: int, is_separable: bool, likelihood: Likelihood | None
+) -> Tensor:
     """Draws made from estimates (signals, *shape), for a prior that is fitted or cannot draw.
 
     Each is an estimate, moved by a symmetry of the prior: any permutation if its entries are
     independent, and otherwise a circular shift. That takes what the operator has measured well to
     where it may measure badly, as in the equivariant bootstrap of Tachella and Pereyra (2024).
+    A likelihood may hide the size of x, so under one the draws are also scaled by ½ to 2.
     """
     generator, size = seeded(0, "simulation"), estimate[0].numel()
     if is_separable:
         order = torch.rand(count, size, generator=generator).argsort(1)
     else:
         order = (torch.arange(size) + torch.randint(size, (count, 1), generator=generator)) % size
-    x = spread_over(estimate, count)
-    return x.flatten(1).gather(1, order.to(x.device)).reshape(x.shape)
+    x = spread_over(estimate, count).flatten(1).gather(1, order.to(estimate.device))
+    if likelihood is not None:
+        x = x * 2 ** (2 * torch.rand(count, 1, generator=generator) - 1).to(x.real)
+    return x.reshape(count, *estimate.shape[1:])
 
 
 def transposed_draws(estimate: Tensor, operator: Operator) -> Tensor:

@@ -20,6 +20,7 @@ from unrolled_vamp.core.tensors import (
     to_precision,
 )
 from unrolled_vamp.deploy.compilation import compiled_if_repaid
+from unrolled_vamp.evaluation.calibration import Calibration
 from unrolled_vamp.evaluation.result import Recovery, describe_undetermined
 from unrolled_vamp.evaluation.verdict import NOISY_SHARE, RELIABLE_NMSE, Verdict, judge
 from unrolled_vamp.layers.output import size_doubt
@@ -28,10 +29,12 @@ from unrolled_vamp.networks.health import Health
 from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.convert import as_matrix
+from unrolled_vamp.operators.random.ensembles import Ensemble
 from unrolled_vamp.priors.mixtures import Gaussian
 from unrolled_vamp.tasks.sparse.attempts import PRIORS, plan, solve
 from unrolled_vamp.tasks.sparse.audit import Outcome
 from unrolled_vamp.tasks.sparse.bases import basis_matrix, in_basis
+from unrolled_vamp.tasks.sparse.bootstrap import simulate_errors
 from unrolled_vamp.tasks.sparse.design import Design, as_equations
 from unrolled_vamp.tasks.sparse.given_prior import find_undetermined, network_fields, tuned_network
 from unrolled_vamp.tasks.sparse.inclusions import (
@@ -130,6 +133,7 @@ class Reconstructor:
             return
         check_names("prior", [prior], PRIORS)
         matrix = as_matrix(A).to(device)
+        self._is_random = isinstance(A, Ensemble) or getattr(A, "isotropic", False)
         self.shapes = A if isinstance(A, Operator) else Operator((matrix.shape[1],), (len(matrix),))
         # For real x, each part of a complex y is an equation, and bears half of the noise.
         self._parts = self.shapes.equations // self.shapes.rows
@@ -206,11 +210,13 @@ class Reconstructor:
         )
         is_solvable = (scale > 0).squeeze(1)
         best = solve(design, self._steps, problem, is_solvable, likelihood)
-        estimate, variance = design.expand(best.estimate, best.variance)
+        calibration = self._calibration(problem, best)
+        corrected = calibration.corrected(best.variance * design.weights, 1) / design.weights
+        estimate, variance = design.expand(best.estimate, corrected)
         if self.basis is not None:
             estimate, variance = matmul(estimate, self.basis.T), variance @ abs2(self.basis).T
         variance, predicted, verdict = self._judge(
-            best, problem, scale.squeeze(1), estimate, variance
+            best, problem, scale.squeeze(1), estimate, variance, calibration.cutoff
         )
         numbers = {
             "estimate": (estimate * scale).unflatten(1, self.shapes.input_shape),
@@ -234,6 +240,17 @@ class Reconstructor:
             {name: field.to(home) for name, field in fields.items()},
             EntryStatistics(*(field.to(home) for field in statistics)),
         )
+
+    def _calibration(self, problem: Problem, best: Outcome) -> Calibration:
+        """What a simulation shows of the errors. Under a random matrix the variances are true."""
+        if self._is_random and self.likelihood is None:
+            return Calibration()
+
+        def solve_all(drawn: Problem) -> Outcome:
+            wanted = torch.ones(len(drawn.y), dtype=torch.bool, device=self.device)
+            return solve(self.design, self._steps, drawn, wanted, self._network.likelihood)
+
+        return simulate_errors(solve_all, self._network, problem, best, self.design.weights)
 
     def _scaled_problem(self, y: Tensor, noise_variance: float | None) -> tuple[Problem, Tensor]:
         """The problem for y / scale, so that no square overflows, and that scale, (count, 1).
@@ -259,14 +276,20 @@ class Reconstructor:
         return problem._replace(noise_is_known=noise_variance is not None), scale
 
     def _judge(
-        self, best: Outcome, problem: Problem, scale: Tensor, estimate: Tensor, variance: Tensor
+        self,
+        best: Outcome,
+        problem: Problem,
+        scale: Tensor,
+        estimate: Tensor,
+        variance: Tensor,
+        cutoff: float,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The variances with the error in x's size added, the predicted NMSE and the verdict."""
         design, likelihood, is_solvable = self.design, self._network.likelihood, scale > 0
         energy = abs2(estimate).sum(1)
         # Under nearly separable outcomes most of the error is in x's size, which VAMP misses.
         size_nmse, worst = size_doubt(likelihood, problem, best.estimate, best.variance)
-        is_unscaled = (worst > RELIABLE_NMSE) & (variance.sum(1) <= RELIABLE_NMSE * energy)
+        is_unscaled = (worst > RELIABLE_NMSE) & best.is_good
         size_nmse = size_nmse.nan_to_num(1.0).clamp_max(1) * ~is_unscaled
         variance = variance + size_nmse.unsqueeze(1) * abs2(estimate)
         error = variance.sum(1) * is_solvable
@@ -283,12 +306,15 @@ class Reconstructor:
             ~scale.isnan(),
             Health(*(best.health.T & is_solvable)),
             causes=[
+                (is_unscaled, Verdict.UNSCALED),
                 (is_undetermined, Verdict.UNDETERMINED),
                 (best.ambiguous, Verdict.AMBIGUOUS),
                 (best.weak, Verdict.WEAK_COLUMNS),
                 ((noise_share > NOISY_SHARE) | (3 * size_nmse * energy > error), Verdict.NOISY),
+                (best.is_good, Verdict.UNMEASURED),
                 (True, Verdict.TOO_DENSE),
             ],
+            allowed=min(RELIABLE_NMSE, cutoff) * energy,
             blind_spots=[
                 (design.is_zero.any(), Verdict.UNDETERMINED),
                 (is_unscaled, Verdict.UNSCALED),

@@ -1,0 +1,40 @@
+"""The simulation that corrects the variances of ``reconstruct``."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from unrolled_vamp.evaluation import simulation
+from unrolled_vamp.evaluation.calibration import Calibration, calibrate
+from unrolled_vamp.networks.vamp import VAMP
+from unrolled_vamp.operators.base import Problem
+from unrolled_vamp.tasks.sparse.audit import Outcome
+
+_DRAWS = 16  # A draw that fails goes through every attempt, so there are fewer than in `assess`.
+
+
+def simulate_errors(
+    solve: Callable[[Problem], Outcome],
+    network: VAMP,
+    problem: Problem,
+    best: Outcome,
+    weights: Tensor,
+) -> Calibration:
+    """Shuffle the estimates that seem good, measure them as y was, and ``solve`` for them again.
+
+    The ``network`` holds the matrix of unit columns and the likelihood. The calibration is for
+    variances in the user's units, which are those of the unit columns times ``weights``.
+    """
+    is_model = best.is_good & (best.energy > 0)
+    if not is_model.any():
+        return Calibration()
+    count = min(_DRAWS, simulation.draw_count(problem.operator))
+    x = simulation.shuffled_draws(best.estimate[is_model], count, True, network.likelihood)
+    noise = simulation.spread_over(best.noise_variance[is_model], count)
+    y = simulation.measure(problem.operator.product(x), noise, network.likelihood)
+    told = simulation.spread_over(problem.noise_variance[is_model], count)
+    drawn = network.make_problem(y, noise_variance=told)
+    found = solve(drawn._replace(noise_is_known=problem.noise_is_known))
+    estimate, lengths = network.aligned(found.estimate, x), weights.sqrt()
+    variance = found.variance * weights
+    return calibrate(x * lengths, estimate * lengths, variance, False, is_from_prior=False)
