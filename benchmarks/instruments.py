@@ -73,7 +73,8 @@ def ct(net, _):
     inside = np.hypot(*np.mgrid[-96:96, -96:96]) <= 95
     for step in (4, 8):
         y = scan["sinogram"][::step]
-        found = uvamp.assess(net, y, uvamp.Radon(reference.shape, scan["angles"][::step]))
+        scanner = uvamp.Radon(reference.shape, scan["angles"][::step], pixels="means")
+        found = uvamp.assess(net, y, scanner)
         predicted = 10 * np.log10(reference.max() ** 2 / found.variance.numpy()[inside].mean())
         measured = psnr(found.estimate, reference, inside)
         print(f"| {len(y)} | {measured:.2f} | {predicted:.2f} | {found.noise_variance:.1e} |")

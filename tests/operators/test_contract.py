@@ -42,6 +42,7 @@ OPERATORS = {
     "sparse, complex": lambda: uvamp.Sparse((COMPLEX * (WIDE > 0)).to_sparse(), **EXACT),
     "coils": lambda: uvamp.MultiCoil(MAPS, MASK, **EXACT),
     "Radon": lambda: uvamp.Radon((6, 7), [0, 25, 90, 140], centre=3.4, **EXACT),
+    "fan": lambda: uvamp.Radon((6, 7), [0, 70, 250], detectors=9, source_distance=15, **EXACT),
     "blur": lambda: uvamp.Blur(WIDE[:3, :4].exp(), (5, 6), **EXACT),
     "blur, with a step": lambda: uvamp.Blur(WIDE[:3, :4].exp(), (3, 4), step=2, **EXACT),
 }

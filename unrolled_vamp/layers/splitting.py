@@ -13,7 +13,7 @@ from unrolled_vamp.core.values import Tunable
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.layers.onsager import Rule
 from unrolled_vamp.operators.base import Problem
-from unrolled_vamp.operators.iterative import confine, with_budget
+from unrolled_vamp.operators.iterative import feasible, with_budget
 
 
 class Coefficients(NamedTuple):
@@ -105,7 +105,7 @@ class Splitting(Rule):
         self, new: State, old: State, linear: Correction | None, problem: Problem
     ) -> State:
         operator, chosen = problem.operator, new.get(Coefficients)
-        r, x = new.noisy.value, confine(operator, new.denoised)
+        r, x = new.noisy.value, feasible(operator, new.denoised)
         if chosen.phase is not None:
             r, x = r * chosen.phase, x * chosen.phase
         message = new.noisy._replace(value=x + chosen.reflection * (x - r))

@@ -38,6 +38,8 @@ class Operator(nn.Module):
     """Whether it is state evolution's model of a large random matrix. Probing would alter it."""
     broadcasts: bool = False
     """Whether :meth:`solve` accepts a single r for a whole batch of y."""
+    nonnegative = False
+    """Whether its signals are never negative. The splitting rule then keeps its estimates so."""
     batch_shape: tuple[int, ...] = ()
     """The leading axes, if it is a different map for each sample."""
 

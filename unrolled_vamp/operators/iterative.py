@@ -67,6 +67,11 @@ def confine(operator: Operator, x: Tensor) -> Tensor:
     return x if support is None else torch.where(support, x, 0)
 
 
+def feasible(operator: Operator, x: Tensor) -> Tensor:
+    """The nearest signal to x that the operator allows, by its ``support`` and its sign."""
+    return confine(operator, x.relu() if operator.nonnegative and not x.is_complex() else x)
+
+
 class IterativeOperator(Operator):
     """An operator whose LMMSE solve runs conjugate gradients on its two products.
 

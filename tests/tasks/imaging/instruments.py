@@ -40,6 +40,37 @@ def sinogram(x, degrees, centre=None, deviation=0.02):
     return np.array(views) + np.random.default_rng(1).normal(0, deviation, (len(degrees), n))
 
 
+# The column, row and radius of each disc, as shares of the width, and its attenuation.
+DISCS = [
+    (-0.04, 0.02, 0.33, 0.4),
+    (0.14, -0.03, 0.24, 0.2),
+    (-0.15, 0.1, 0.07, 0.4),
+    (0.02, -0.17, 0.05, -0.4),
+    (0.12, 0.12, 0.04, 0.3),
+]
+
+
+def disc_means(width, discs=DISCS):
+    """The discs' mean over each pixel."""
+    fine = (np.arange(5 * width) - 2) / 5 - width // 2
+    x = sum(v * (np.hypot(fine / width - a, fine[:, None] / width - b) < r) for a, b, r, v in discs)
+    return x.reshape(width, 5, width, 5).mean((1, 3))
+
+
+def disc_shadows(width, degrees, source_distance=1e9, discs=DISCS):
+    """The mean over each detector of the exact chords that its rays cut from the discs."""
+    along = np.exp(-1j * np.deg2rad(degrees))[
+        :, None
+    ]  # The detector's direction, as column + i row.
+    source = 1j * source_distance * along
+    rays = along * ((np.arange(5 * width) - 2) / 5 - width // 2) - source
+    views = 0
+    for a, b, r, v in discs:
+        miss = ((width * (a + 1j * b) - source) * abs(rays) / rays).imag
+        views += 2 * v * np.sqrt(((width * r) ** 2 - miss**2).clip(0))
+    return views.reshape(len(degrees), width, 5).mean(2)
+
+
 def psnr(estimate, x):
     assert estimate.shape == x.shape
     return -10 * np.log10(np.mean(abs(estimate - x) ** 2))

@@ -26,17 +26,15 @@ from unrolled_vamp.networks.base import Solver
 from unrolled_vamp.networks.error_estimate import ErrorEstimate
 from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.operators.base import Operator, Problem
-from unrolled_vamp.operators.iterative import WarmStart, warm_started, with_budget
+from unrolled_vamp.operators.iterative import WarmStart, feasible, warm_started, with_budget
 from unrolled_vamp.operators.transforms.fast import dct, inverse_dct
 from unrolled_vamp.operators.transforms.fourier import MaskedFourier
 from unrolled_vamp.tasks.imaging.error_map import ErrorMap
 from unrolled_vamp.tasks.imaging.input_checks import check_measurements
 from unrolled_vamp.tasks.imaging.noise import PictureNoiseFinder, noise_network
 from unrolled_vamp.tasks.imaging.operator_features import OperatorFeatures, features_of
-from unrolled_vamp.tasks.imaging.operators.radon import Radon
 from unrolled_vamp.tasks.imaging.realness import as_real, merged, shows_real_pictures
 from unrolled_vamp.tasks.imaging.rotated import Rotated, SelfEnsemble
-from unrolled_vamp.tasks.imaging.scanner_readouts import pixel_means
 from unrolled_vamp.tasks.imaging.schedule import PictureSchedule, schedule_adviser
 from unrolled_vamp.tasks.imaging.start import ImageState, mixing_start, smooth_start
 from unrolled_vamp.tasks.imaging.unet import UNetDenoiser
@@ -192,7 +190,7 @@ class ImageNetwork(VAMP):
         if self.likelihood is None and not operator.is_stand_in:
             # y = 0 sets no scale, so whatever a CNN made of it would be in arbitrary units.
             is_blank = operator.per_signal(operator.sum_measurements(abs2(problem.y)) == 0)
-            estimate = estimate.masked_fill(is_blank, 0)
+            estimate = feasible(operator, estimate).masked_fill(is_blank, 0)
             earlier = tuple(each.masked_fill(is_blank, 0) for each in earlier)
         solution = solution._replace(state=state._replace(estimate=estimate), earlier=earlier)
         is_real = self._real_pictures(problem)
@@ -246,5 +244,4 @@ def _refitted(mean: Tensor, state: State, problem: Problem, is_learned: bool) ->
     variance = operator.groups.mean(abs2(state.estimate - mean)).detach() + 1e-8 * problem.power
     if is_learned and last is not None and last.final_variance is not None:
         variance, problem = variance + last.final_variance, with_budget(problem, last.budget)
-    x = mean + operator.step(Message(mean, variance, operator.groups), problem.prepared, noise)
-    return pixel_means(x, problem.y, noise) if is_learned and isinstance(operator, Radon) else x
+    return mean + operator.step(Message(mean, variance, operator.groups), problem.prepared, noise)

@@ -1,4 +1,4 @@
-"""Parallel-beam tomography, by the Fourier slice theorem."""
+"""Tomography with parallel or fan beams, by the Fourier slice theorem."""
 
 import math
 
@@ -9,7 +9,13 @@ import scipy.special
 import torch
 from torch import Tensor, nn
 
-from unrolled_vamp.core.checks import check_detached, check_number, check_vector
+from unrolled_vamp.core.checks import (
+    check_count,
+    check_detached,
+    check_flag,
+    check_number,
+    check_vector,
+)
 from unrolled_vamp.core.entries import Map
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.registry import register
@@ -19,6 +25,7 @@ from unrolled_vamp.core.values import FixedArray
 from unrolled_vamp.operators.iterative import IterativeOperator
 from unrolled_vamp.operators.matrices.sparse import Entries, Pattern, sparse_product
 from unrolled_vamp.tasks.imaging.operators.blur import filter_picture
+from unrolled_vamp.tasks.imaging.operators.fan import parallel_rays
 
 # The spectrum is computed on a twofold oversampled grid, and interpolated with a Kaiser-Bessel
 # window this many samples wide. That is accurate to 1e-4.
@@ -31,16 +38,28 @@ _MOST_SAMPLES = 2**23
 
 @register
 class Radon(IterativeOperator):
-    """The sums of x along parallel rays, in scikit-image's geometry.
+    """The integrals of x along rays, in scikit-image's geometry.
 
-    x is (*batch, H, W) and y is (*batch, angles, W): the transpose of scikit-image's sinogram. At
-    an angle θ, in degrees, a pixel falls on detector
+    x is (*batch, H, W) and y is (*batch, angles, detectors): the transpose of scikit-image's
+    sinogram. At an angle θ, in degrees, a pixel lies across and along the beam at
 
-        (column − W // 2) cos θ − (row − H // 2) sin θ + centre,
+        s = (column − W // 2) cos θ − (row − H // 2) sin θ,
+        t = (column − W // 2) sin θ + (row − H // 2) cos θ.
 
-    where ``centre``, the detector under the axis of rotation, is W // 2 unless it is given. It may
-    be a fraction. x is bilinear between its pixels. Each view comes from a line through x's
-    spectrum, so a product costs little more than an FFT, and the adjoint is exact.
+    It falls on detector centre + s in a parallel beam, and centre + s d/(d − t) in a fan. Each
+    parallel view comes from a line through x's spectrum, so a product costs little more than an
+    FFT, and the adjoint is exact. A fan's rays are interpolated between close parallel views.
+
+    Args:
+        centre: the detector under the axis of rotation, which may be a fraction. By default it is
+            ``detectors // 2``.
+        detectors: how many there are, by default W. Each is one pixel wide at the axis.
+        source_distance: d, the distance in pixels from a fan's source to the axis. The detector is
+            flat.
+        pixels: "bilinear" if x holds samples of a bilinear object and y integrals along thin lines,
+            as in a simulation. "means" if x holds the mean over each pixel and y the mean over each
+            detector, as in a real scan.
+        nonnegative: whether x is an attenuation, which the picture network then keeps at 0 or more.
 
     >>> point = torch.zeros(9, 9)
     >>> point[4, 6] = 1
@@ -55,38 +74,46 @@ class Radon(IterativeOperator):
         centre: float | None = None,
         iterations: int = 200,
         tolerance: float | None = None,
+        *,
+        detectors: int | None = None,
+        source_distance: float | None = None,
+        pixels: str = "bilinear",
+        nonnegative: bool = False,
     ) -> None:
         shape, degrees = check_shape("shape", shape), _check_angles(angles)
         if len(shape) != 2:
             raise InputError(f"shape must be one slice's (H, W), not {shape}. Slices are a batch.")
-        height, width = shape
+        if pixels not in ("bilinear", "means"):
+            raise InputError(f'pixels must be "bilinear" or "means", not {pixels!r}.')
+        width = shape[1] if detectors is None else check_count("detectors", detectors)
         axis = width // 2 if centre is None else check_number("centre", centre, 0, width - 1)
-        # The FFT makes each view periodic. The period is so long that no part of the picture wraps
-        # around onto the detector.
-        reach = math.hypot(height // 2, width // 2) + max(axis, width - 1 - axis)
-        period = scipy.fft.next_fast_len(math.ceil(reach) + 8)
-        if len(degrees) * period > _MOST_SAMPLES:
-            raise InputError(
-                f"{len(degrees)} views of a {height} x {width} slice are over the limit of "
-                f"{_MOST_SAMPLES // period:,} views at that size. Bin the detector."
-            )
         super().__init__(shape, (len(degrees), width), iterations, tolerance)
         self.shape, self.angles, self.centre = shape, degrees.tolist(), centre
+        self.detectors, self.source_distance, self.pixels = detectors, source_distance, pixels
+        self.nonnegative = check_flag("nonnegative", nonnegative)
         self.grid = [scipy.fft.next_fast_len(max(2 * n, _TAPS), real=True) for n in shape]
+
+        # The FFT makes each view periodic. The period is so long that no part of the picture wraps
+        # around onto the detector.
+        radius = math.hypot(shape[0] // 2, shape[1] // 2)
+        period = scipy.fft.next_fast_len(math.ceil(radius + max(axis, width - 1 - axis)) + 8)
+        radians = np.deg2rad(degrees.numpy(force=True))
+        self.fan: _SparseMap | None = None
+        if source_distance is not None:
+            offsets, axis = np.arange(width) - axis, 0
+            radians, matrix = parallel_rays(radians, offsets, source_distance, radius, period)
+            self.fan = _SparseMap(matrix)
+        if len(radians) * period > _MOST_SAMPLES:
+            raise InputError(
+                f"{len(radians)} parallel views of a {shape[0]} x {shape[1]} slice are over the "
+                f"limit of {_MOST_SAMPLES // period:,} views at that size. Bin the detector."
+            )
 
         # Frequencies run up to 1 cycle a pixel, not ½, since the detector's samples are aliased.
         frequency = np.arange(period) / period
-        radians = np.deg2rad(degrees.numpy(force=True))[:, None]
-        down, across = -np.sin(radians) * frequency, np.cos(radians) * frequency
-        matrix = _interpolation(down.ravel(), across.ravel(), self.grid)
-        matrices = matrix, matrix.T.tocsr()
-        self.pattern, self.transposed_pattern = (
-            Pattern(torch.from_numpy(m.indptr), torch.from_numpy(m.indices)) for m in matrices
-        )
-        self.weights, self.transposed_weights = (
-            nn.Buffer(torch.from_numpy(m.data), persistent=False) for m in matrices
-        )
-        response = _pixel_spectrum(down, across) * np.exp(-2j * np.pi * frequency * axis)
+        down, across = np.outer(-np.sin(radians), frequency), np.outer(np.cos(radians), frequency)
+        self.lines = _SparseMap(_interpolation(down.ravel(), across.ravel(), self.grid))
+        response = _pixel_spectrum(down, across, pixels) * np.exp(-2j * np.pi * frequency * axis)
         response[:, 1:] *= 2  # This counts the negative frequencies, which are the conjugates.
         taper = np.outer(*map(_taper, shape, self.grid))
         # Rounded to single precision, so that float32 and float64 inputs see the same matrix.
@@ -111,16 +138,24 @@ class Radon(IterativeOperator):
             split_parts(x) * self.taper.like(x), (0, columns - width, 0, rows - height)
         )
         spectrum = torch.fft.fft2(padded.roll((-(height // 2), -(width // 2)), (-2, -1)))
-        lines = sparse_product(spectrum.flatten(-2), *self._entries(x))
-        lines = lines.unflatten(-1, (len(self.angles), -1)) * self.response.like(x)
-        return join_parts(torch.fft.ifft(lines).real[..., :width])
+        response = self.response.like(x)
+        lines = self.lines(spectrum.flatten(-2)).unflatten(-1, response.shape) * response
+        if self.fan is None:
+            return join_parts(torch.fft.ifft(lines).real[..., : self.output_shape[1]])
+        views = 2 * torch.fft.ifft(lines, 2 * response.shape[1]).real  # Two samples a pixel.
+        return join_parts(self.fan(views.flatten(-2)).unflatten(-1, self.output_shape))
 
     def adjoint_product(self, y: Tensor) -> Tensor:
         if y.numel() == 0:
             return y.new_zeros(*y.shape[:-2], *self.shape)
         (height, width), response = self.shape, self.response.like(y)
-        lines = torch.fft.fft(split_parts(y), response.shape[-1], norm="forward") * response.conj()
-        spectrum = sparse_product(lines.flatten(-2), *self._entries(y)[::-1])
+        count, period = response.shape
+        if self.fan is None:
+            lines = torch.fft.fft(split_parts(y), period, norm="forward")
+        else:
+            views = self.fan.transposed(split_parts(y).flatten(-2)).unflatten(-1, (count, -1))
+            lines = 2 * torch.fft.fft(views, norm="forward")[..., :period]
+        spectrum = self.lines.transposed((lines * response.conj()).flatten(-2))
         padded = torch.fft.ifft2(spectrum.unflatten(-1, self.grid), norm="forward").real
         x = padded.roll((height // 2, width // 2), (-2, -1))[..., :height, :width]
         return join_parts(x * self.taper.like(y))
@@ -139,11 +174,31 @@ class Radon(IterativeOperator):
         gains = (power + self.per_signal(ridge)).reciprocal()
         return lambda x: filter_picture(x, gains, self.grid)
 
+
+class _SparseMap(nn.Module):
+    """A real sparse matrix on the last axis. It derives from the geometry, and so is not saved."""
+
+    def __init__(self, matrix: scipy.sparse.csr_array) -> None:
+        super().__init__()
+        matrices = matrix, matrix.T.tocsr()
+        self.pattern, self.transposed_pattern = (
+            Pattern(torch.from_numpy(m.indptr), torch.from_numpy(m.indices)) for m in matrices
+        )
+        self.values, self.transposed_values = (
+            nn.Buffer(torch.from_numpy(m.data), persistent=False) for m in matrices
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return sparse_product(x, *self._entries(x))
+
+    def transposed(self, y: Tensor) -> Tensor:
+        return sparse_product(y, *self._entries(y)[::-1])
+
     def _entries(self, like: Tensor) -> list[Entries]:
-        """The interpolation matrix and its transpose, in the precision of ``like``."""
+        """The matrix and its transpose, in the precision of ``like``."""
         return [
-            (self.pattern, to_precision(self.weights, like)),
-            (self.transposed_pattern, to_precision(self.transposed_weights, like)),
+            (self.pattern, to_precision(self.values, like)),
+            (self.transposed_pattern, to_precision(self.transposed_values, like)),
         ]
 
 
@@ -160,9 +215,17 @@ def _check_angles(angles: TensorLike) -> Tensor:
     return degrees.double()
 
 
-def _pixel_spectrum(down: np.ndarray, across: np.ndarray) -> np.ndarray:
-    """The Fourier transform of a bilinear pixel, at these frequencies."""
-    return (np.sinc(down) * np.sinc(across)) ** 2
+def _pixel_spectrum(down: np.ndarray, across: np.ndarray, pixels: str) -> np.ndarray:
+    """The Fourier transform of one pixel as the detector sees it, at these frequencies.
+
+    A bilinear object's means over the pixels are its samples filtered by (1, 6, 1)/8 along each
+    axis. So "means" undoes that filter, and then averages over a detector's width.
+    """
+    bilinear = (np.sinc(down) * np.sinc(across)) ** 2
+    if pixels == "bilinear":
+        return bilinear
+    averaging = (3 + np.cos(2 * np.pi * down)) * (3 + np.cos(2 * np.pi * across)) / 16
+    return bilinear / averaging * np.sinc(np.hypot(down, across))
 
 
 def _interpolation(down: np.ndarray, across: np.ndarray, grid: list[int]) -> scipy.sparse.csr_array:

@@ -36,7 +36,7 @@ def ct_scan(
     mean = stack.mean(tuple(range(len(slices))), np.float64)  # The mean slice's sinogram.
     _check_line_integrals(mean)
     centre = find_centre(mean, degrees) if centre is None else centre
-    radon, count = Radon((width, width), degrees, centre), math.prod(slices)
+    radon, count = Radon((width, width), degrees, centre, pixels="means"), math.prod(slices)
     pieces = (Piece(index, single_precision(stack[index]), radon) for index in np.ndindex(slices))
     text = (
         f"{count_of(count, 'slice')} of {len(degrees):,} views by {width:,} detectors, with the "

@@ -12,8 +12,6 @@ from torch import Tensor
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.io.pictures import list_pictures
 from unrolled_vamp.networks.base import Network
-from unrolled_vamp.tasks.imaging.operators.radon import Radon
-from unrolled_vamp.tasks.imaging.scanner_readouts import pixel_means
 from unrolled_vamp.tasks.imaging.training.collages import Collages
 from unrolled_vamp.tasks.imaging.training.folders import SOURCE_SUFFIXES, read_tiles
 from unrolled_vamp.tasks.imaging.training.problems import RandomProblems
@@ -95,7 +93,4 @@ class PictureData(Data):
         y = operator(x)
         noise = torch.randn(y.shape, generator=generator, dtype=y.dtype).to(y.device)
         noise = variances.sqrt().reshape(-1, *(1,) * (y.ndim - 1)) * noise
-        # The network's readout ends with this step for CT, so its target gets it too.
-        if isinstance(operator, Radon):
-            x = pixel_means(x, y, variances[:, None])
         return Batch(x, y + noise, operator, variances)
