@@ -86,6 +86,7 @@ from .operators.transforms.bases import DCTBasis as DCTBasis
 from .operators.transforms.bases import InBasis as InBasis
 from .operators.transforms.bases import WaveletBasis as WaveletBasis
 from .operators.transforms.blockwise import Blockwise as Blockwise
+from .operators.transforms.diagonal import Diagonal as Diagonal
 from .operators.transforms.fourier import Convolution as Convolution
 from .operators.transforms.fourier import MaskedFourier as MaskedFourier
 from .operators.transforms.mask import Mask as Mask

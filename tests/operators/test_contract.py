@@ -8,6 +8,7 @@ import unrolled_vamp as uvamp
 from unrolled_vamp.core.registry import registered_types
 from unrolled_vamp.operators.iterative import IterativeOperator
 from unrolled_vamp.operators.matrices.matrix import Matrix
+from unrolled_vamp.operators.product import IterativeProduct
 
 GENERATOR = torch.Generator().manual_seed(5)
 
@@ -45,6 +46,17 @@ OPERATORS = {
     "fan": lambda: uvamp.Radon((6, 7), [0, 70, 250], detectors=9, source_distance=15, **EXACT),
     "blur": lambda: uvamp.Blur(WIDE[:3, :4].exp(), (5, 6), **EXACT),
     "blur, with a step": lambda: uvamp.Blur(WIDE[:3, :4].exp(), (3, 4), step=2, **EXACT),
+    "diagonal": lambda: uvamp.Diagonal(COMPLEX),
+    "gains @ dense": lambda: uvamp.Diagonal(WIDE[:, 0]) @ WIDE,
+    "gains @ matrix": lambda: uvamp.Diagonal(COMPLEX[:, 0]) @ Matrix(WIDE),
+    "gains @ diagonal": lambda: uvamp.Diagonal(WIDE[0].relu()) @ uvamp.Diagonal(COMPLEX),
+    "gains @ scrambled": lambda: uvamp.Diagonal(WIDE[0].relu()) @ uvamp.ScrambledDCT((3, 6), 0.5),
+    "gains @ Fourier": lambda: uvamp.Diagonal(MAPS[0]) @ uvamp.MaskedFourier(MASK),
+    "gains @ coils": lambda: uvamp.Diagonal(MAPS[0].real) @ uvamp.MultiCoil(MAPS, MASK, **EXACT),
+    "dense @ scrambled": lambda: uvamp.Dense(WIDE) @ uvamp.ScrambledDCT(18, 0.5),
+    "dense @ gains": lambda: uvamp.Dense(COMPLEX) @ uvamp.Diagonal(COMPLEX[0]),
+    "scrambled @ dense": lambda: uvamp.ScrambledDCT(5, 0.6) @ COMPLEX,
+    "mask @ blur": lambda: uvamp.Mask(MASK) @ uvamp.Blur(WIDE[:3, :4].exp(), (6, 7), **EXACT),
 }
 # These have no solve, or one for another model of x's error, and tests of their own.
 TESTED_ELSEWHERE = {"PlainMatrix", "Channel", "Balanced", "RealDense"}
@@ -87,6 +99,8 @@ def test_adjoint_and_energy(operator):
     energy = operator.energy(y.real).sum()
     if isinstance(operator, uvamp.Radon):
         torch.testing.assert_close(energy, trace(operator, A.mH @ A), rtol=1e-5, atol=0)
+    elif isinstance(operator, IterativeProduct):  # Its probes estimate the energy.
+        torch.testing.assert_close(energy, A.abs().square().sum(), rtol=0.15, atol=0)
     else:
         torch.testing.assert_close(energy, A.abs().square().sum())
 

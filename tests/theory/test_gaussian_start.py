@@ -20,7 +20,7 @@ def predicted_error(x, ensemble, assumed, true):
     signals = Signals(x.repeat(32, 1, 1), torch.Generator().manual_seed(0))
     matrix = StandIn(signals, condensed(ensemble.spectrum(), 64), axes=8, rotates=False)
     y = matrix.product(signals.x) + true**0.5 * next(matrix.axes).double()
-    problem = uvamp.VAMP(None, uvamp.Gaussian(), assumed)._problem(y, matrix, None)
+    problem = uvamp.VAMP(None, uvamp.Gaussian(), assumed).problem_for(y, matrix, None)
     noise = matrix.right.uncorrelated(signals.gaussian())
     start = limit_start(gaussian, problem, signals.x, noise, true)
     assert start.noisy.value.isfinite().all()

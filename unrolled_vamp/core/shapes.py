@@ -34,3 +34,9 @@ def check_mask(mask: TensorLike) -> Tensor:
     if not values.any():
         raise InputError("mask is all zero, so nothing is measured. Mark measured entries with 1.")
     return values
+
+
+def broadcasts_to(shape: Sequence[int], wanted: Sequence[int]) -> bool:
+    """Whether an array of this shape can be expanded to the ``wanted`` one."""
+    pairs = zip(reversed(shape), reversed(wanted), strict=False)
+    return len(shape) <= len(wanted) and all(own in (1, other) for own, other in pairs)

@@ -30,7 +30,12 @@ from unrolled_vamp.priors.base import Prior
 
 @torch.no_grad()
 def assess(
-    network: Network, y: TensorLike, operator: Any = None, noise_variance: TensorLike | None = None
+    network: Network,
+    y: TensorLike,
+    operator: Any = None,
+    noise_variance: TensorLike | None = None,
+    *,
+    weights: TensorLike | None = None,
 ) -> Assessment:
     """``network(y, operator, noise_variance)``, with error bars and a verdict for each signal.
 
@@ -45,7 +50,8 @@ def assess(
     >>> assess(net, net.operator(x)).reliable
     tensor([ True, False])
     """
-    return assess_run(network, network.run(network.make_problem(y, operator, noise_variance)))
+    problem = network.make_problem(y, operator, noise_variance, weights=weights)
+    return assess_run(network, network.run(problem))
 
 
 @torch.no_grad()
@@ -158,7 +164,7 @@ def simulate_errors(network: Network, run: Solution) -> Calibration:
     estimate, noise = state.estimate[is_sound], state.noise_in(problem)
     if not network.solves:  # AMP is told no noise variance, so its residual stands in.
         misfit = abs2(problem.y - operator.product(state.estimate))
-        noise = operator.sum_measurements(misfit) / operator.rows
+        noise = operator.sum_measurements(misfit) / operator.measurement_count(misfit)
     x = None
     if state.tuned is None or state.tuned.prior is None:
         x = simulation.prior_draws(denoiser, count, estimate)
@@ -175,7 +181,7 @@ def simulate_errors(network: Network, run: Solution) -> Calibration:
     def simulate() -> Calibration:
         told = noise if problem.noise_is_known and network.solves else None
         with warnings.catch_warnings(action="ignore"):  # They would be about the draws.
-            drawn = network.make_problem(y, operator, told)
+            drawn = network.problem_for(operator.check_measurements(y), operator, told)
             result = network.run(drawn._replace(noise_is_known=problem.noise_is_known))
             variance, _ = _claimed_variance(network, result)
         found = network.aligned(result.state.estimate.reshape(x.shape), x)

@@ -86,8 +86,10 @@ class AMPLayer(Layer):
             r = r + self.matrices(x, z, longer, problem.y)
         noisy = Message(r, t, groups)
         if self.noise is not None:
-            energy = operator.per_signal(operator.sum_measurements(abs2(z)))
-            variance = step * energy / operator.rows * self.noise.like(z)
+            energy = operator.per_signal(
+                operator.sum_measurements(abs2(z)) / operator.measurement_count(z)
+            )
+            variance = step * energy * self.noise.like(z)
             noisy = Bounds().clip_variance(Message(r, variance, groups), problem.power)
         new = self.denoise(noisy, state, problem)
         point, next_t = new.denoised, t
@@ -96,7 +98,8 @@ class AMPLayer(Layer):
         residual = problem.y - operator.product(point)
         if self.corrected:
             assert new.divergence is not None
-            b = new.divergence * (operator.columns / operator.rows)
+            ratio = operator.columns / operator.measurement_count(z)
+            b = new.divergence * (operator.per_signal(ratio) if torch.is_tensor(ratio) else ratio)
             batch = operator.per_measurement(b.flatten(-groups.axes))
             residual = torch.addcmul(residual, batch, z)
             next_t = step + b * t if self.noise is None else t

@@ -57,7 +57,7 @@ def restated_problem(restated: Message, problem: Problem) -> Problem:
 def belief_after(linear: Correction, r: Tensor, observed: Problem) -> Message:
     """(p₁, v₁) = extrinsic(A x₂), whose divergence in p₂ is (1 − α₂) N / M."""
     operator, p = observed.operator, observed.y
-    explained = operator.signal_mean(linear.complement) * (operator.columns / operator.equations)
+    explained = operator.signal_mean(linear.complement) * operator.columns_per_equation(p)
     share = operator.per_measurement(explained)
     eps = torch.finfo(share.dtype).eps
     rest = (1 - share).clamp_min(128 * eps)

@@ -61,6 +61,19 @@ class Likelihood(nn.Module):
         """
         raise NotImplementedError
 
+    def with_gains(self, y: Tensor, gains: Tensor) -> Tensor:
+        """What y would have been, had A x and its noise been multiplied by these ``gains``.
+
+        Weights need this. By default only gains of 1, and of 0 for a missing reading, are known.
+        """
+        is_valid = (gains == 0) | (gains == 1)
+        if is_eager_on_cpu(is_valid) and not is_valid.all():
+            raise InputError(
+                f"Under a {type(self).__name__} likelihood, each weight must be 1, or 0 for a "
+                "measurement that is missing."
+            )
+        return y.where(is_valid, torch.nan)
+
     def check(self, y: Tensor) -> Tensor:
         """y in the form that :meth:`correct` takes, or an error if f cannot give such values.
 

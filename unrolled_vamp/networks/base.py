@@ -21,6 +21,7 @@ from unrolled_vamp.core.tensors import (
     full_precision,
     is_eager_on_cpu,
 )
+from unrolled_vamp.core.values import Offset
 from unrolled_vamp.layers.base import Layer, State
 from unrolled_vamp.layers.solver import Readout, Solution, Step, each_layer, iterate
 from unrolled_vamp.likelihoods.base import Likelihood
@@ -28,6 +29,7 @@ from unrolled_vamp.networks.error_estimate import ErrorEstimate, denoiser_error
 from unrolled_vamp.networks.health import has_settled, health
 from unrolled_vamp.networks.problems import linear_problem
 from unrolled_vamp.networks.trace import Trace, record
+from unrolled_vamp.networks.weights import check_weights, whitened
 from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.convert import as_operator
 
@@ -145,17 +147,22 @@ class Network(nn.Module):
         operator: Any = None,
         noise_variance: TensorLike | None = None,
         *,
+        weights: TensorLike | None = None,
         start: Message | None = None,
     ) -> Tensor:
         """Estimate x, shaped (*batch, N), from y, shaped (*batch, M), in y's precision.
 
         ``operator`` and ``noise_variance`` (a number, or one per signal) replace the network's own
-        for this call. ``start`` is a message for the first denoiser, in place of the usual start.
+        for this call. ``weights`` broadcast against y: measurement i has the noise variance σ²/wᵢ,
+        and is missing where wᵢ = 0. ``start`` is a message for the first denoiser, in place of the
+        usual start.
         """
-        uses_own_settings = operator is None and noise_variance is None and start is None
+        uses_own_settings = all(each is None for each in (operator, noise_variance, weights, start))
         runs = []
         for piece in self._cache_sized_pieces(y) if uses_own_settings else [y]:
-            run = self.run(self.make_problem(piece, operator, noise_variance), start)
+            run = self.run(
+                self.make_problem(piece, operator, noise_variance, weights=weights), start
+            )
             runs.append(run)
         estimate = run.state.estimate
         if len(runs) > 1:
@@ -200,10 +207,15 @@ class Network(nn.Module):
         return y.tensor_split(count) if count > 1 else [y]
 
     def estimates(
-        self, y: TensorLike, operator: Any = None, noise_variance: TensorLike | None = None
+        self,
+        y: TensorLike,
+        operator: Any = None,
+        noise_variance: TensorLike | None = None,
+        *,
+        weights: TensorLike | None = None,
     ) -> Iterator[Tensor]:
         """Each layer's estimate in turn. A layer runs only when its estimate is asked for."""
-        for state in self.states(self.make_problem(y, operator, noise_variance)):
+        for state in self.states(self.make_problem(y, operator, noise_variance, weights=weights)):
             yield state.estimate
 
     def trace(
@@ -212,10 +224,11 @@ class Network(nn.Module):
         operator: Any = None,
         noise_variance: TensorLike | None = None,
         *,
+        weights: TensorLike | None = None,
         start: Message | None = None,
     ) -> Trace:
         """Run as a call does, and keep every layer's estimate, message, variance and flags."""
-        problem = self.make_problem(y, operator, noise_variance)
+        problem = self.make_problem(y, operator, noise_variance, weights=weights)
         layers, first, readout = self.solver_for(problem, start)
         runs = each_layer(self._steps(layers), problem, first, readout=readout)
         with full_precision(problem.y):
@@ -243,7 +256,12 @@ class Network(nn.Module):
         return [functools.partial(checkpoint, layer, use_reentrant=False) for layer in layers]
 
     def make_problem(
-        self, y: TensorLike, operator: Any = None, noise_variance: TensorLike | None = None
+        self,
+        y: TensorLike,
+        operator: Any = None,
+        noise_variance: TensorLike | None = None,
+        *,
+        weights: TensorLike | None = None,
     ) -> Problem:
         """Check one call's arguments and do the work that its layers share."""
         given, operator = operator, self.operator_for(operator)
@@ -251,10 +269,22 @@ class Network(nn.Module):
             y = as_tensor(y, "y").to(next(self.parameters(), torch.empty(0)).device)
         if not isinstance(given, Operator | Tensor | None) and operator.device != y.device:
             operator = operator.to(y.device)  # An array that is no tensor follows y.
-        return self._problem(operator.check_measurements(y), operator, noise_variance)
+        y = operator.check_measurements(y)
+        if weights is None:
+            return self.problem_for(y, operator, noise_variance)
+        if any(isinstance(module, Offset) for module in self.modules()):
+            raise InputError(
+                "This network has learned matrices, which suit only complete measurements of one "
+                "noise variance. For weights or missing values, train one without them."
+            )
+        weights = check_weights(weights, y).expand(y.shape)
+        y, operator = whitened(y, operator, weights, self.likelihood)
+        return self.problem_for(y, self.adapt(operator), noise_variance)._replace(weights=weights)
 
-    def _problem(self, y: Tensor, operator: Operator, noise_variance: TensorLike | None) -> Problem:
-        """The problem for a y whose shape has been checked."""
+    def problem_for(
+        self, y: Tensor, operator: Operator, noise_variance: TensorLike | None
+    ) -> Problem:
+        """The problem for a y and an operator that have been checked, and whitened if need be."""
         noise = self.noise_for(noise_variance)
         return linear_problem(y, operator, noise, self.is_complex, self.solves)
 

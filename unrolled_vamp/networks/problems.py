@@ -102,6 +102,6 @@ def _checked(likelihood: Likelihood, y: Tensor, operator: Operator) -> Tensor:
     """y as the likelihood takes it. Entries that a mask leaves out need not be valid readings."""
     if (mask := operator.measured(y)) is None:
         return likelihood.check(y)
-    flat = y.flatten(-mask.ndim)
-    first = flat.gather(-1, mask.flatten().argmax().expand(*flat.shape[:-1], 1))
+    axes = len(operator.output_shape)
+    first = y.flatten(-axes).gather(-1, mask.expand(y.shape).flatten(-axes).argmax(-1, True))
     return likelihood.check(torch.where(mask > 0, y, operator.per_measurement(first)))

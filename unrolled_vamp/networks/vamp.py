@@ -236,7 +236,9 @@ class VAMP(Network):
         is_own = self.operator is not None and operator.groups is self.operator.groups
         return (is_own and self.own_start) or denoiser.start(operator)
 
-    def _problem(self, y: Tensor, operator: Operator, noise_variance: TensorLike | None) -> Problem:
+    def problem_for(
+        self, y: Tensor, operator: Operator, noise_variance: TensorLike | None
+    ) -> Problem:
         if operator.has_gradient:  # Its columns may have changed since the last call.
             operator = self.adapt(operator)
         likelihood, denoiser = self.likelihood, self.denoiser
@@ -246,7 +248,7 @@ class VAMP(Network):
                 y, operator, noise, self.is_complex, likelihood, moments, self.self_tuning
             )
         else:
-            problem = super()._problem(y, operator, noise_variance)
+            problem = super().problem_for(y, operator, noise_variance)
         if self.finds_noise and noise_variance is None:
             problem = problem._replace(noise_is_known=False)
         if likelihood is None and isinstance(denoiser, SignalModel):

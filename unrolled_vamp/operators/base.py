@@ -34,6 +34,8 @@ class Operator(nn.Module):
     """Whether its signals are real even when y is complex."""
     isotropic: bool = False
     """Whether its right singular vectors act as uniformly random ones, as state evolution needs."""
+    has_orthonormal_rows: bool = False
+    """Whether A Aᴴ is the identity on the measured entries of y."""
     is_stand_in: bool = False
     """Whether it is state evolution's model of a large random matrix. Probing would alter it."""
     broadcasts: bool = False
@@ -66,10 +68,23 @@ class Operator(nn.Module):
         return False
 
     @property
+    def unweighted(self) -> "Operator":
+        """The A of a ``Diagonal(gains) @ A`` that keeps its factors, and otherwise itself."""
+        return self
+
+    @property
     def device(self) -> torch.device:
         """Where its tensors are."""
         tensor = next(itertools.chain(self.buffers(), self.parameters()), None)
         return torch.device("cpu") if tensor is None else tensor.device
+
+    def __matmul__(self, inner: Any) -> "Operator":
+        """``B @ A`` applies A and then B. The product keeps an exact solve where it has one."""
+        # These modules import this one.
+        from unrolled_vamp.operators.convert import as_operator
+        from unrolled_vamp.operators.product import compose
+
+        return compose(self, as_operator(inner))
 
     def product(self, x: Tensor) -> Tensor:
         """A x, for a tensor of the right shape, in its precision."""
@@ -112,8 +127,8 @@ class Operator(nn.Module):
         """The problem with σ² ← ‖y − A x₂‖² / (M − N (1 − α₂)), the fixed point of EM."""
         step, _, complement = self.solve(message, problem.prepared, problem.noise_variance)
         misfit = self.sum_measurements(abs2(problem.y - self.product(message.value + step)))
-        explained = self.signal_mean(complement) * (self.columns / self.equations)
-        spread = misfit / self.rows + _NOISE_INERTIA * problem.noise_variance
+        explained = self.signal_mean(complement) * self.columns_per_equation(misfit)
+        spread = misfit / self.measurement_count(misfit) + _NOISE_INERTIA * problem.noise_variance
         return problem._replace(noise_variance=spread / ((1 - explained).relu() + _NOISE_INERTIA))
 
     def modes(self, like: Tensor) -> Tensor | None:
@@ -134,6 +149,14 @@ class Operator(nn.Module):
     def measured(self, like: Tensor) -> Tensor | None:
         """A mask that is 1 where y holds a measurement, or None if it does everywhere."""
         return None
+
+    def measurement_count(self, like: Tensor) -> Tensor | int:
+        """M, the number of measurements: ``rows``, or under weights one count for each signal."""
+        return self.rows
+
+    def columns_per_equation(self, like: Tensor) -> Tensor | float:
+        """N/M, where M counts both parts of a complex y if x is real."""
+        return self.columns / (self.measurement_count(like) * (self.equations // self.rows))
 
     def as_equations(self, y: Tensor) -> Tensor:
         """The measured entries of y, shaped (*batch, equations).
@@ -158,7 +181,7 @@ class Operator(nn.Module):
         """The variance of r − x that the residual shows: (‖y − A r‖² − M σ²) / ‖A‖_F²."""
         y = problem.y
         residual = self.sum_measurements(abs2(y - self.product(message.value)))
-        noise = self.rows * problem.noise_variance
+        noise = self.measurement_count(y) * problem.noise_variance
         return self.per_signal(variance_from_residual(residual, noise, self.energy(y)))
 
     def forward(self, x: TensorLike) -> Tensor:
@@ -247,12 +270,16 @@ class Problem(NamedTuple):
     """A cache of the default bounds on a variance at this ``power``."""
     noise_is_known: bool = True
     """If so, nothing changes ``noise_variance``. If not, it is a floor under the estimated σ²."""
+    weights: Tensor | None = None
+    """The call's weights w, shaped as its y. ``operator`` and ``y`` are then √w · A and √w · y."""
 
     @property
     def output_power(self) -> Tensor:
         """The mean square of A x for signals of that power, shaped (*batch, 1)."""
-        operator = self.operator
-        return operator.signal_mean(self.power) * (operator.energy(self.power) / operator.rows)
+        operator, power = self.operator, self.power
+        return operator.signal_mean(power) * (
+            operator.energy(power) / operator.measurement_count(power)
+        )
 
     def zeros(self) -> Tensor:
         """Zeros in the shape and dtype of this call's estimates, as a read-only view."""

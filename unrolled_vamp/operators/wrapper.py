@@ -28,6 +28,9 @@ class Wrapper(Operator):
     def measured(self, like: Tensor) -> Tensor | None:
         return self.operator.measured(like)
 
+    def measurement_count(self, like: Tensor) -> Tensor | int:
+        return self.operator.measurement_count(like) * (self.rows // self.operator.rows)
+
     def energy(self, like: Tensor) -> Tensor:
         return self.operator.energy(like)
 

@@ -114,11 +114,11 @@ class LassoVAMP(_LassoSolver, VAMP):
             balance=False,
         )
 
-    def make_problem(
-        self, y: TensorLike, operator: Any = None, noise_variance: TensorLike | None = None
+    def problem_for(
+        self, y: Tensor, operator: Operator, noise_variance: TensorLike | None
     ) -> Problem:
         """The variances here are step sizes, whose scale is 1/s² whatever y and the noise are."""
-        problem = super().make_problem(y, operator)
+        problem = super().problem_for(y, operator, None)
         operator, ones = problem.operator, torch.ones_like(problem.noise_variance)
         step = operator.per_signal(ones * operator.columns / operator.energy(problem.y))
         return problem._replace(noise_variance=ones, power=step)

@@ -19,6 +19,7 @@ from unrolled_vamp.operators.spectral import SpectralOperator
 # An eigendecomposition of A Aᴴ is faster than an SVD of A, but squares the condition number. Up to
 # this condition number, the factors that it gives are still accurate to 1e-13.
 _GRAM_CONDITION_NUMBER = 30.0
+_ROUNDING = 1e-6  # Orthonormal rows that were stored in float32 are this far from unit length.
 
 
 @torch.no_grad()
@@ -73,6 +74,8 @@ class Dense(SpectralOperator):
         self.right = FixedArray(right)
         squares = self.singular_values.value.square()
         self.is_uneven = bool(uneven_columns(squares @ abs2(self.right.value), squares))
+        is_unit = bool((squares - 1).abs().max() < _ROUNDING) and len(squares) == self.rows
+        self.has_orthonormal_rows = is_unit and not self.real_signals
         # The cache of `balanced`. A list keeps the operator in it out of the state dict.
         self._balanced: list[Operator] = []
 

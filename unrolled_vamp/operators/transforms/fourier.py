@@ -69,7 +69,7 @@ class MaskedFourier(FourierDiagonal):
         values = check_mask(mask)
         super().__init__(values, values + mirror(values, values.ndim) if real else values)
         self.real = self.real_signals = bool(real)
-        self.is_complex = True
+        self.is_complex, self.has_orthonormal_rows = True, not real
         self.rows = int(values.count_nonzero())
 
     @property

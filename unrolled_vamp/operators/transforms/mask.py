@@ -18,6 +18,8 @@ class Mask(SpectralOperator):
     tensor([1., 0., 3.])
     """
 
+    has_orthonormal_rows = True
+
     def __init__(self, mask: TensorLike) -> None:
         values = check_mask(mask)
         super().__init__(values.flatten(), tuple(values.shape), tuple(values.shape))

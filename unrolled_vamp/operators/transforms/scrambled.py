@@ -18,7 +18,7 @@ from unrolled_vamp.operators.transforms.fast import dct, hadamard, inverse_dct
 class Scrambled(SpectralOperator):
     """A = S T D: random signs D, an orthonormal transform T, and a choice S of its outputs."""
 
-    isotropic = True
+    isotropic = has_orthonormal_rows = True
     transform: Callable[..., Tensor]
     """T, called with a tensor and the number of axes to transform. Subclasses set both."""
     inverse_transform: Callable[..., Tensor]

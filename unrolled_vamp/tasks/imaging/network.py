@@ -139,11 +139,11 @@ class ImageNetwork(VAMP):
         x = self(opponent_colours(y, axis), operator, noise_variance)
         return opponent_colours(x, -1 - len(operator.input_shape), inverse=True)
 
-    def make_problem(
-        self, y: TensorLike, operator: Any = None, noise_variance: TensorLike | None = None
+    def problem_for(
+        self, y: Tensor, operator: Operator, noise_variance: TensorLike | None
     ) -> Problem:
         given = self.noise_variance if noise_variance is None else noise_variance
-        problem = super().make_problem(y, operator, 0.0 if given is None else given)
+        problem = super().problem_for(y, operator, 0.0 if given is None else given)
         problem = problem._replace(noise_is_known=given is not None)
         if self.likelihood is None:
             check_measurements(problem.operator, problem.y)

@@ -18,6 +18,7 @@ from unrolled_vamp.layers.base import State
 from unrolled_vamp.layers.solver import Readout, Solution, iterate
 from unrolled_vamp.layers.vamp import VAMPLayer
 from unrolled_vamp.networks.base import Network
+from unrolled_vamp.networks.weights import check_weights
 from unrolled_vamp.operators.base import Problem
 from unrolled_vamp.tasks.wireless.channel import Channel
 from unrolled_vamp.tasks.wireless.constellations import Constellation
@@ -108,7 +109,14 @@ class Detector(Network):
         operator: Any = None,
         noise_variance: TensorLike | None = None,
         prior_llr: TensorLike | None = None,
+        *,
+        weights: TensorLike | None = None,
     ) -> Problem:
+        if weights is not None:  # Each signal has its own matrix anyway, so that is scaled.
+            y = self.operator_for(operator).check_measurements(y)
+            gains = check_weights(weights, y).sqrt().expand(y.shape)
+            y = gains * y.where(gains != 0, 0)
+            operator = gains.unsqueeze(-1) * self.operator_for(operator).entries
         channel, y, prepared, noise, power, *_ = super().make_problem(y, operator, noise_variance)
         assert isinstance(channel, Channel)
         if y.is_complex() and not self.is_complex:

@@ -141,7 +141,7 @@ def _measure(net: Network, matrix: StandIn, x: Tensor, truth: TrueProblem) -> Pr
         y = z + noise**0.5 * next(matrix.axes).double()
     else:
         y = truth.likelihood.sample(z, seeded(0, "state evolution"), noise)
-    return net._problem(y, operator, noise if net.noise_variance is None else None)
+    return net.problem_for(y, operator, noise if net.noise_variance is None else None)
 
 
 def _solver_and_start(

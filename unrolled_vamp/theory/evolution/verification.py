@@ -162,5 +162,5 @@ def _errors(
         assumed, variance = truth.start
         start = Message(x + sample_noise(variance, x, generator), x.real.new_tensor(assumed))
     told = noise if net.noise_variance is None else None
-    for state in net.states(net._problem(matrix.check_measurements(y), matrix, told), start):
+    for state in net.states(net.problem_for(matrix.check_measurements(y), matrix, told), start):
         yield abs2(to_double(net.aligned(state.estimate, x) - x)).flatten(1).mean(1)

@@ -1,0 +1,71 @@
+"""A weight for each measurement: yᵢ has the noise variance σ²/wᵢ, and is missing where wᵢ = 0."""
+
+import torch
+from torch import Tensor
+
+from unrolled_vamp.core.checks import check_detached
+from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.shapes import broadcasts_to
+from unrolled_vamp.core.tensors import TensorLike, is_eager_on_cpu, real_dtype
+from unrolled_vamp.likelihoods.base import Likelihood
+from unrolled_vamp.operators.base import Operator
+from unrolled_vamp.operators.product import formed, stored_matrix
+from unrolled_vamp.operators.transforms.diagonal import Diagonal
+
+
+def check_weights(weights: TensorLike, y: Tensor) -> Tensor:
+    """Weights that broadcast against y, in its precision and on its device."""
+    weights = check_detached("weights", weights)
+    # Reading a value on a GPU would stall it; there a bad weight makes its signal's estimate NaN.
+    is_readable = is_eager_on_cpu(weights)
+    if weights.is_complex() or (is_readable and not (weights.isfinite() & (weights >= 0)).all()):
+        raise InputError(
+            "weights must be real, finite and at least 0. A missing measurement has the weight 0."
+        )
+    if not broadcasts_to(weights.shape, y.shape):
+        raise InputError(
+            f"weights has shape {tuple(weights.shape)}, which does not broadcast against y's "
+            f"{tuple(y.shape)}."
+        )
+    return weights.detach().to(y.device, real_dtype(y))
+
+
+def is_unmeasured(weights: Tensor, operator: Operator) -> Tensor:
+    """Which signals have no measurement left, shaped (*batch, 1). Weights are shaped as y."""
+    return operator.sum_measurements(operator.check_measurements(weights)) == 0
+
+
+def whitened(
+    y: Tensor, operator: Operator, weights: Tensor, likelihood: Likelihood | None
+) -> tuple[Tensor, Operator]:
+    """√w · y and Diagonal(√w) @ A: the same problem, with one noise variance for all of y.
+
+    Under a matrix, weights that all signals share give a new matrix, and its rows with the weight 0
+    are dropped from it and from y.
+    """
+    axes = len(operator.output_shape)
+    y, weights = y.where(weights != 0, 0), _least_batch(weights, axes)
+    # A signal without measurements gets those of x = 0, which keeps its run finite.
+    full = weights.expand(torch.broadcast_shapes(weights.shape, _own_shape(operator)))
+    is_empty = operator.per_measurement(is_unmeasured(full, operator))
+    gains = weights.where(~is_empty, 1).sqrt()
+    y = gains * y if likelihood is None else likelihood.with_gains(y, gains)
+    if gains.ndim == 1 and (matrix := stored_matrix(operator)) is not None:
+        gains = gains.expand(operator.output_shape)
+        kept = gains != 0
+        return y[..., kept], formed(gains[kept, None] * matrix[kept], operator)
+    return y, Diagonal(gains, operator.output_shape) @ operator
+
+
+def _own_shape(operator: Operator) -> tuple[int, ...]:
+    return (*operator.batch_shape, *operator.output_shape)
+
+
+def _least_batch(weights: Tensor, axes: int) -> Tensor:
+    """The weights without the leading batch axes along which they do not change."""
+    while weights.ndim > axes and len(weights):
+        is_shared = len(weights) == 1 or weights.stride(0) == 0
+        if not (is_shared or (is_eager_on_cpu(weights) and (weights == weights[0]).all())):
+            break
+        weights = weights[0]
+    return weights

@@ -1,0 +1,237 @@
+"""The product B @ A of two operators, with the fastest solve that their structure allows."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unrolled_vamp.core.entries import Map
+from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.messages import Correction, Message
+from unrolled_vamp.core.registry import register
+from unrolled_vamp.core.tensors import abs2, to_precision
+from unrolled_vamp.operators.base import Operator
+from unrolled_vamp.operators.iterative import IterativeOperator
+from unrolled_vamp.operators.matrices.balanced import Balanced
+from unrolled_vamp.operators.matrices.dense import Dense, PlainMatrix
+from unrolled_vamp.operators.matrices.matrix import Matrix
+from unrolled_vamp.operators.random.ensembles import Spectrum
+from unrolled_vamp.operators.transforms.diagonal import Diagonal
+from unrolled_vamp.operators.transforms.mask import Mask
+
+# Each signal's own matrix is factorized if it has at most this many entries. For a larger one, that
+# takes longer than conjugate gradients do.
+_LARGEST_PER_SIGNAL = 2**17
+
+
+def compose(outer: Operator, inner: Operator) -> Operator:
+    """``outer @ inner``, which applies ``inner`` first."""
+    if isinstance(outer, Diagonal):
+        return _with_gains(outer.gains.value.to(inner.device), inner)
+    if outer.input_shape != inner.output_shape:
+        raise InputError(
+            f"In B @ A, A gives the shape {inner.output_shape}, but B takes {outer.input_shape}."
+        )
+    if outer.real_signals and inner.is_complex:
+        raise InputError("In B @ A, A gives complex values, but B takes real ones.")
+    is_fixed = not (outer.batch_shape or inner.batch_shape or outer.has_gradient)
+    is_fixed &= not (inner.has_gradient or outer.real_signals or inner.real_signals)
+    if is_fixed and len(inner.input_shape) == len(outer.output_shape) == 1:
+        if (matrix := stored_matrix(inner)) is not None:
+            return formed(outer.product(matrix.T).T, inner)
+        if (matrix := stored_matrix(outer)) is not None and not inner.isotropic:
+            return Dense(inner.adjoint_product(matrix.conj()).conj())
+    has_own_solve = outer.groups.is_whole and not isinstance(outer, PlainMatrix | IterativeOperator)
+    if has_own_solve and inner.has_orthonormal_rows and inner.rows == outer.columns:
+        return OrthonormalProduct(outer, inner)
+    return IterativeProduct(outer, inner)
+
+
+def _with_gains(gains: Tensor, inner: Operator) -> Operator:
+    """Diagonal(gains) @ inner, for gains that broadcast against its measurements."""
+    outer = Diagonal(gains, inner.output_shape)
+    if isinstance(inner, Diagonal):
+        every_entry = Mask(gains.new_ones(inner.shape, dtype=torch.bool))
+        return _with_gains(gains * inner.gains.value, every_entry)
+    if isinstance(inner, Product) and isinstance(inner.outer, Diagonal):
+        return _with_gains(gains * inner.outer.gains.value, inner.inner)
+    if not outer.batch_shape and (matrix := stored_matrix(inner)) is not None:
+        return formed(gains.unsqueeze(-1) * matrix, inner)
+    if isinstance(inner, Balanced):
+        return Balanced(_with_gains(gains, inner.operator), inner.scales.value)
+    if inner.has_orthonormal_rows and not (inner.real_signals or inner.batch_shape):
+        mask = inner.measured(gains)
+        return OrthonormalProduct(
+            Diagonal(gains * (1 if mask is None else mask), outer.shape), inner
+        )
+    is_small = isinstance(inner, Dense) and inner.rows * inner.columns <= _LARGEST_PER_SIGNAL
+    if isinstance(inner, Matrix) or (is_small and not inner.real_signals):
+        return MatrixProduct(outer, inner)
+    return IterativeProduct(outer, inner)
+
+
+def stored_matrix(operator: Operator) -> Tensor | None:
+    """The entries of an operator that is one fixed, dense matrix, or None for any other."""
+    if isinstance(operator, Balanced) and isinstance(operator.operator, Dense):
+        return operator.matrix()
+    return operator.matrix() if isinstance(operator, Dense | PlainMatrix) else None
+
+
+def formed(matrix: Tensor, inner: Operator) -> Operator:
+    """The operator with these entries, which are B @ ``inner``, of the same kind as ``inner``."""
+    kind: Any = type(inner.operator if isinstance(inner, Balanced) else inner)
+    operator = kind(matrix)
+    operator.isotropic = inner.isotropic  # A factor on the left keeps V uniformly random.
+    return operator
+
+
+class Product(Operator):
+    """y = outer(inner(x)). Subclasses add the solve, and ``outer @ inner`` chooses among them.
+
+    Where ``outer`` is a :class:`Diagonal`, an entry of y with a gain of 0 is no measurement. Then
+    ``rows`` is only an upper bound, and :meth:`measurement_count` gives each signal's M.
+    """
+
+    outer: Operator
+    inner: Operator
+
+    def _join(self, outer: Operator, inner: Operator) -> None:
+        self.outer, self.inner = outer, inner
+        self.batch_shape = tuple(torch.broadcast_shapes(outer.batch_shape, inner.batch_shape))
+        self.is_complex, self.isotropic = outer.is_complex or inner.is_complex, inner.isotropic
+        self.real_signals = inner.real_signals or outer.real_signals
+        self.rows = inner.rows if isinstance(outer, Diagonal) else outer.rows
+
+    def config(self) -> dict[str, Operator]:
+        return {"outer": self.outer, "inner": self.inner}
+
+    @property
+    def has_gradient(self) -> bool:
+        return self.outer.has_gradient or self.inner.has_gradient
+
+    @property
+    def unweighted(self) -> Operator:
+        return self.inner if isinstance(self.outer, Diagonal) else self
+
+    def product(self, x: Tensor) -> Tensor:
+        return self.outer.product(self.inner.product(x))
+
+    def adjoint_product(self, y: Tensor) -> Tensor:
+        return self.inner.adjoint_product(self.outer.adjoint_product(y))
+
+    def measured(self, like: Tensor) -> Tensor | None:
+        if not isinstance(self.outer, Diagonal):
+            return self.outer.measured(like)
+        mask, own = self.outer.squares(like).sign(), self.inner.measured(like)
+        return mask if own is None else mask * own
+
+    def measurement_count(self, like: Tensor) -> Tensor | int:
+        mask = self.measured(like)
+        return self.rows if mask is None else self.sum_measurements(mask)
+
+    def as_equations(self, y: Tensor) -> Tensor:
+        if isinstance(self.outer, Diagonal):
+            return self.inner.as_equations(y)
+        return super().as_equations(y)
+
+
+@register
+class OrthonormalProduct(Product):
+    """B @ Q, where Q has orthonormal rows. The solve is B's own, at Q r, and so it is exact.
+
+    x₂ − r₂ = Qᴴ step_B(Q r₂);    N (1 − α₂) = N_B (1 − α_B)
+    """
+
+    def __init__(self, outer: Operator, inner: Operator) -> None:
+        super().__init__(inner.input_shape, outer.output_shape)
+        self._join(outer, inner)
+
+    def energy(self, like: Tensor) -> Tensor:
+        return self.outer.energy(like)
+
+    def prepare(self, y: Tensor) -> Any:
+        return self.outer.prepare(y)
+
+    def observe(self, prepared: Any, y: Tensor) -> Any:
+        return self.outer.observe(prepared, y)
+
+    def solve(self, message: Message, prepared: Any, noise_variance: Tensor) -> Correction:
+        outer, share = self.outer, self.outer.columns / self.columns
+        variance = outer.per_signal(self.signal_mean(message.variance))
+        seen = Message(self.inner.product(message.value), variance, outer.groups)
+        step, *shares = outer.solve(seen, prepared, noise_variance)
+        divergence, complement = (share * self.per_signal(outer.signal_mean(s)) for s in shares)
+        return Correction(self.inner.adjoint_product(step), 1 - share + divergence, complement)
+
+    def random_spectrum(self, rows_too: bool = False) -> Spectrum:
+        self.inner.random_spectrum()  # This raises unless V looks random.
+        if isinstance(self.outer, Diagonal) and not self.batch_shape:
+            gains = self.outer.squares(self.outer.gains.value).flatten().sqrt()
+            modes = gains[gains > 0]
+        else:
+            modes = self.outer.modes(torch.empty(0, dtype=torch.float64))
+        if modes is None or (rows_too and modes.max() > modes.min()):
+            return super().random_spectrum(rows_too)
+        return Spectrum.of(modes, int(self.measurement_count(modes)), self.columns)
+
+
+@register
+class MatrixProduct(Product):
+    """Diagonal(gains) @ A, with gains or a matrix for each signal, which is factorized once."""
+
+    def __init__(self, outer: Operator, inner: Operator) -> None:
+        super().__init__(inner.input_shape, outer.output_shape)
+        self._join(outer, inner)
+
+    def _entries(self, like: Tensor) -> Tensor:
+        inner: Any = self.inner
+        return to_precision(inner.entries if isinstance(inner, Matrix) else inner.matrix(), like)
+
+    def energy(self, like: Tensor) -> Tensor:
+        lengths = abs2(self._entries(like)).sum(-1).sqrt()
+        return self.sum_measurements(abs2(self.outer.product(lengths)))
+
+    def prepare(self, y: Tensor) -> Any:
+        gains = self.outer.product(y.real.new_ones(self.output_shape))
+        matrix = Matrix(gains.unsqueeze(-1) * self._entries(y))
+        return matrix, matrix.prepare(y)
+
+    def observe(self, prepared: Any, y: Tensor) -> Any:
+        matrix, eigenbasis = prepared
+        return matrix, matrix.observe(eigenbasis, y)
+
+    def solve(self, message: Message, prepared: Any, noise_variance: Tensor) -> Correction:
+        matrix, eigenbasis = prepared
+        return matrix.solve(message, eigenbasis, noise_variance)
+
+
+@register
+class IterativeProduct(Product, IterativeOperator):
+    """B @ A by conjugate gradients, with A's groups, support and limits on a solve."""
+
+    def __init__(self, outer: Operator, inner: Operator) -> None:
+        super().__init__(
+            inner.input_shape,
+            outer.output_shape,
+            getattr(inner, "iterations", 200),
+            getattr(inner, "tolerance", None),
+            copy.copy(inner.groups),  # A network knows its own operator by this object.
+            getattr(inner, "support", None),
+        )
+        self._join(outer, inner)
+        self.probes = self.probes.to(inner.device)
+        # The probes show how much B amplifies, and A's own energy gives the rest exactly.
+        with torch.no_grad():
+            before = inner.product(self._probes(self.batch_shape, torch.float32))
+            after = outer.sum_measurements(abs2(outer.product(before))).mean(0)
+            self.amplification = after / inner.sum_measurements(abs2(before)).mean(0)
+
+    def energy(self, like: Tensor) -> Tensor:
+        energy = self.inner.energy(like)
+        return energy * self.amplification.to(energy)
+
+    def preconditioner(self, ridge: Tensor) -> Map | None:
+        if isinstance(self.outer, Diagonal) and isinstance(self.inner, IterativeOperator):
+            return self.inner.preconditioner(ridge / self.amplification.to(ridge))
+        return None
