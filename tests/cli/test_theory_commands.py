@@ -10,6 +10,7 @@ import torch
 import unrolled_vamp as uvamp
 from tests.problems import NOISE, SPARSE, draw
 from unrolled_vamp import evaluate
+from unrolled_vamp.denoisers.vector_mixture import VectorMixture
 from unrolled_vamp.evaluation.measured import NORMAL_SCORES
 from unrolled_vamp.operators.matrices.real_dense import RealDense
 
@@ -41,7 +42,7 @@ def test_outside_the_theory_shows_the_curve_and_the_reason(run):
     uvamp.save(uvamp.VAMP(torch.eye(200)[:100], SPARSE, NOISE, depth=3), "rows.safetensors")
     code, out, _ = run("evaluate rows.safetensors --count 20")
     assert code == 0 and "median" in out and "does not mix" in out
-    assert "band" not in out and Path("evaluation.png").is_file()
+    assert "in band" not in out and Path("evaluation.png").is_file()
 
 
 def test_given_signals_are_predicted_from_themselves(run):
@@ -52,6 +53,45 @@ def test_given_signals_are_predicted_from_themselves(run):
     )
     assert result["nmse_db"] == pytest.approx(result["predicted_nmse_db"], abs=0.7)
     assert result["band_db"] is None
+
+
+@pytest.mark.parametrize("is_complex", [False, True])
+def test_the_error_bars_of_an_exact_posterior_hold_what_they_claim(is_complex):
+    prior, matrix = uvamp.Gaussian(), uvamp.IIDGaussian(50, 100, is_complex=is_complex)
+    result = evaluate(uvamp.VAMP(matrix, prior, 0.01, depth=2), prior, count=200)
+    assert list(result.coverage.values()) == pytest.approx(list(result.coverage), abs=0.02)
+    assert result.claimed_nmse_db == pytest.approx(result.nmse_db[-1], abs=0.3)
+    x, estimate, low, high = np.transpose(result.shown, (1, 0, 2))
+    assert ((low < estimate) & (estimate < high)).all()
+    best, _, worst = ((estimate - x) ** 2).sum(1) / (x**2).sum(1)
+    assert best < 10 ** (result.median_nmse_db[-1] / 10) < worst
+
+
+def test_coverage_shows_a_network_that_assumes_too_little_noise():
+    prior = uvamp.Gaussian()
+    result = evaluate(uvamp.VAMP(uvamp.IIDGaussian(200, 50), prior, 1e-4, 2), prior, 1e-2, count=50)
+    assert result.coverage[0.95] < 0.5 and result.claimed_nmse_db < result.nmse_db[-1] - 10
+
+
+def test_evaluate_prints_the_coverage_only_for_a_network_with_error_bars(run):
+    uvamp.save(uvamp.FISTA(IID, 0.2, depth=2), "fista.safetensors")
+    options = "--count 20 --density 0.1 --noise-variance 2e-5"
+    assert "95% band holds" in run(f"evaluate vamp.safetensors {options}")[1]
+    result = json.loads(run(f"evaluate fista.safetensors {options} --json")[1])
+    assert result["coverage"] is None and "shown" not in result
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_a_learned_prior_gives_the_wiener_estimate_of_its_examples(dtype):
+    generator = torch.Generator().manual_seed(0)
+    means, factors, A = (
+        torch.randn(shape, generator=generator, dtype=dtype)
+        for shape in ((2, 8), (2, 8, 3), (4, 8))
+    )
+    mixture = VectorMixture.from_covariances([0.3, 0.7], means, factors @ factors.mH)
+    net, x = uvamp.VAMP(A, mixture, 0.01), mixture.sample(12, 1)
+    expected = evaluate(net, x, examples=mixture.sample(100_000, 2)).best_linear_db
+    assert evaluate(net, x).best_linear_db == pytest.approx(expected, abs=0.05)
 
 
 def test_outliers_that_the_theory_does_not_know_show_as_a_gap():

@@ -19,6 +19,7 @@ from unrolled_vamp.theory.design.phase import phase_transition
 from unrolled_vamp.theory.design.regions import Regions
 
 _CEILING_DB = 10.0  # The top of an NMSE axis on which a baseline diverges.
+_SHOWN = "The best signal", "A typical signal", "The worst signal"
 
 
 def present(
@@ -43,11 +44,11 @@ def present(
 
 
 def _new_figure(
-    title: str, size: tuple[float, float], panels: int = 2, **settings: Any
+    title: str, size: tuple[float, float], panels: int = 2, rows: int = 1, **settings: Any
 ) -> tuple[Figure, Axes]:
-    """A figure for one or two panels, and the first panel's axes, with a title and a grid."""
+    """A figure for ``rows`` of ``panels``, and the first panel's axes, with a title and a grid."""
     figure = Figure(figsize=size, layout="constrained")
-    axes = figure.add_subplot(1, panels, 1, **settings)
+    axes = figure.add_subplot(rows, panels, 1, **settings)
     axes.set_title(title, parse_math=False)  # It may hold a file's name, which is not TeX.
     axes.grid(alpha=0.3)
     return figure, axes
@@ -59,9 +60,10 @@ def _layer_figure(
     predicted_db: Sequence[float] | None,
     label: str | None = None,
     panels: int = 2,
+    rows: int = 1,
 ) -> tuple[Figure, Axes]:
     """A figure whose first panel shows the NMSE against the layer, as state evolution predicts."""
-    figure, axes = _new_figure(title, size, panels, xlabel="layer", ylabel="NMSE (dB)")
+    figure, axes = _new_figure(title, size, panels, rows, xlabel="layer", ylabel="NMSE (dB)")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     if predicted_db is not None:
         axes.plot(range(1, len(predicted_db) + 1), predicted_db, "k.-", label=label)
@@ -141,9 +143,9 @@ def measurements_figure(
 
 
 def evaluation_figure(result: Evaluation, title: str) -> Figure:
-    """The measured error on state evolution and its band, and a QQ plot of r − x."""
+    """The measured error on state evolution and its band, a QQ plot of r − x, and error bars."""
     figure, axes = _layer_figure(
-        title, (11, 4.4), result.predicted_nmse_db, result.prediction_method
+        title, (15, 8), result.predicted_nmse_db, result.prediction_method, panels=3, rows=2
     )
     layers = range(1, len(result.nmse_db) + 1)
     if result.band_db is not None:
@@ -167,7 +169,7 @@ def evaluation_figure(result: Evaluation, title: str) -> Figure:
         text.set_parse_math(False)
 
     axes = figure.add_subplot(
-        122,
+        232,
         title="The denoiser's input error: on the line if Gaussian",
         xlabel="normal quantile",
         ylabel="quantile of (r − x) / RMS",
@@ -176,7 +178,27 @@ def evaluation_figure(result: Evaluation, title: str) -> Figure:
     for layer in sorted({1, (len(layers) + 1) // 2, len(layers)}):
         axes.plot(NORMAL_SCORES, result.input_quantiles[layer - 1], ".", label=f"layer {layer}")
     axes.legend()
+    _draw_error_bars(figure, result)
     return figure
+
+
+def _draw_error_bars(figure: Figure, result: Evaluation) -> None:
+    """Claimed against true coverage in the third panel, and three signals in the second row."""
+    axes = figure.add_subplot(233, xlabel="the band's level", ylabel="share of entries inside it")
+    axes.plot([0, 1], [0, 1], "k", linewidth=1)
+    axes.set_title(
+        "Coverage: " + ("below the line is overconfident" if result.coverage else "unknown")
+    )
+    if result.coverage:
+        axes.plot(list(result.coverage), list(result.coverage.values()), "o-")
+    for place, name, signal in zip((234, 235, 236), _SHOWN, result.shown, strict=True):
+        x, estimate, low, high = np.array(signal)
+        axes = figure.add_subplot(place, title=name, xlabel="entry")
+        if result.coverage:
+            axes.fill_between(range(len(x)), low, high, alpha=0.3, linewidth=0, label="95% band")
+        axes.plot(x, "k", linewidth=1, label="true")
+        axes.plot(estimate, linewidth=1, label="estimate")
+    axes.legend(fontsize="small")
 
 
 def concentration_figure(study: Concentration, title: str) -> Figure:

@@ -13,9 +13,11 @@ from unrolled_vamp.core.tensors import (
     abs2,
     as_tensor,
     decibels,
+    matmul,
     to_double,
     to_precision,
 )
+from unrolled_vamp.denoisers.vector_mixture import VectorMixture
 from unrolled_vamp.networks.amp import UncorrectedAMP
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.networks.baselines.ista import FISTA, ISTA
@@ -69,8 +71,12 @@ def known_support_db(sample: Sample) -> float | None:
     return nmse_db(baselines.known_support(matrix, y, noise, x), x)
 
 
-def best_linear_db(sample: Sample, examples: TensorLike | None) -> float | None:
-    """The error of the best linear estimator: from the prior, the examples or other folds."""
+def best_linear_db(sample: Sample, examples: TensorLike | None, net: Network) -> float | None:
+    """The error of the best linear estimator: that of Wiener.
+
+    Its mean and covariance come from the first of these that is at hand: the true prior, the
+    examples, the network's learned prior, and the other folds of the test signals.
+    """
     operator, x = sample.operator, sample.x
     if sample.prior is not None:
         mean, variance = (moment.reshape(1) for moment in sample.prior.moments())
@@ -83,6 +89,9 @@ def best_linear_db(sample: Sample, examples: TensorLike | None) -> float | None:
         operator(others)  # Checks their length.
         others = others.reshape(-1, operator.columns)
         return nmse_db(baselines.best_linear(matrix, y, noise, others), x)
+    for part in net.modules():
+        if isinstance(part, VectorMixture) and part.length == operator.columns:
+            return nmse_db(_wiener_estimate(part, to_double(matrix), to_double(y), noise), x)
     if len(x) < max(2 * operator.columns, _FOLDS):
         return None
     # Contiguous folds, since neighbouring signals may be overlapping windows.
@@ -92,6 +101,18 @@ def best_linear_db(sample: Sample, examples: TensorLike | None) -> float | None:
         for k, held_out in enumerate(y.tensor_split(_FOLDS))
     ]
     return nmse_db(torch.cat(estimates), x)
+
+
+def _wiener_estimate(mixture: VectorMixture, matrix: Tensor, y: Tensor, noise: float) -> Tensor:
+    """μ + C Aᴴ (A C Aᴴ + σ² I)⁻¹ (y − A μ), with the mean and covariance of the whole mixture."""
+    weights, means = mixture.weights.value, mixture.means.value
+    mean = matmul(weights, means)
+    # C is the mean of the components' covariances plus the covariance of their means.
+    between = (means - mean)[:, :, None] * matmul(means - mean, matrix.T).conj()[:, None]
+    cross = (weights[:, None, None] * (mixture.covariances_times(matrix.mH) + between)).sum(0)
+    gram = matmul(matrix, cross) + noise * torch.eye(len(matrix), device=y.device)
+    gains = cross @ torch.linalg.pinv(gram, hermitian=True)
+    return mean + matmul(y - matmul(mean, matrix.T), gains.T)
 
 
 def baseline_db(sample: Sample, baseline: str | Network, net: Network, seed: int) -> list[float]:

@@ -1,7 +1,8 @@
 """A network's measured error, layer by layer, beside state evolution and the baselines."""
 
+import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,9 @@ from unrolled_vamp.core.checks import check_count, check_finite, check_number
 from unrolled_vamp.core.errors import InputError, OutsideTheory
 from unrolled_vamp.core.tensors import TensorLike, abs2, decibels, seeded, to_double
 from unrolled_vamp.evaluation import comparisons
+from unrolled_vamp.evaluation.assessment import assess
 from unrolled_vamp.evaluation.comparisons import Sample, nmse_db
+from unrolled_vamp.evaluation.result import confidence_interval
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.networks.health import health
@@ -25,6 +28,8 @@ from unrolled_vamp.theory.evolution.recursion import state_evolution
 __all__ = ["NORMAL_SCORES", "Evaluation", "evaluate", "nmse_db"]
 
 NORMAL_SCORES = torch.linspace(-3.5, 3.5, 29, dtype=torch.float64)
+_LEVELS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
+_SHOWN_ENTRIES = 1024  # A plot cannot resolve more, so a longer signal is shown only this far.
 _CHUNK_ENTRIES = 2**19
 _MAX_DRAWN_ENTRIES = 2**28
 _MAX_BASELINE_COLUMNS = 4096
@@ -57,6 +62,12 @@ class Evaluation:
     """How many runs diverged, oscillate or fit y worse than zero does."""
     prediction_method: str | None = None
     """As :attr:`Prediction.method`."""
+    claimed_nmse_db: float | None = None
+    """The last layer's NMSE by the variances of :func:`assess`, which does not see x."""
+    coverage: dict[float, float] | None = None
+    """For each level, such as 0.95, the share of x's entries inside the band of that level."""
+    shown: list[list[list[float]]] = field(default_factory=list, repr=False)
+    """The best, a typical and the worst signal, each as x, x̂ and the two ends of the 95% band."""
 
 
 class _Measured(NamedTuple):
@@ -79,7 +90,7 @@ def evaluate(
     count: int = 1000,
     seed: int = 0,
 ) -> Evaluation:
-    """Measure each layer's error, and predict it where state evolution holds.
+    """Measure each layer's error and the error bars' coverage, beside what is predicted.
 
     Args:
         net: the network.
@@ -87,8 +98,9 @@ def evaluate(
         noise_variance: the true σ²; by default the one that the network assumes.
         measurements: the signals' own y, shaped (count, M); by default y = A x + w is simulated.
         operator: A, for a network that has none.
-        examples: other signals, to fit the best linear estimator to. Without them it is
-            cross-validated on ``signals``, if there are at least 2 N.
+        examples: other signals, to fit the best linear (Wiener) estimator to. Without them it
+            takes the mean and covariance that a learned prior holds, or else is cross-validated
+            on ``signals``, if there are at least 2 N.
         baselines: names from "ista", "fista", "no-onsager" and "no-onsager-fresh", or a mapping
             from labels to such names or to other networks, such as a trained LISTA.
         likelihood: the true one; by default the network's own.
@@ -131,10 +143,11 @@ def evaluate(
         within,
         measured.quantiles,
         comparisons.known_support_db(sample) if linear else None,
-        comparisons.best_linear_db(sample, examples) if linear else None,
+        comparisons.best_linear_db(sample, examples, net) if linear else None,
         {key: comparisons.baseline_db(sample, each, net, seed) for key, each in baselines.items()},
         measured.failures,
         None if prediction is None else prediction.method,
+        *_error_bars(net, sample),
     )
 
 
@@ -189,6 +202,35 @@ def _measure(net: Network, sample: Sample) -> _Measured:
         errors.append(torch.stack(per_layer))
         failures += int(health(run, net.likelihood).failed.sum())
     return _Measured(torch.cat(errors, 1), quantiles, failures)
+
+
+def _error_bars(
+    net: Network, sample: Sample
+) -> tuple[float | None, dict[float, float] | None, Any]:
+    """The last three fields of an :class:`Evaluation`, from evenly spaced signals if they are many.
+
+    Of complex signals, the real part is counted and shown.
+    """
+    some = slice(None, None, math.ceil(sample.x.numel() / _CHUNK_ENTRIES))
+    x, found = sample.x[some], assess(net, sample.y[some], sample.operator, sample.told(net))
+    estimate, deviation = net.aligned(found.estimate, x), found.variance.sqrt()
+    low, high = confidence_interval(estimate, deviation, 0.95)
+    nmse = abs2(estimate - x).flatten(1).sum(1) / abs2(x).flatten(1).sum(1)
+    # A signal of zeros has no NMSE. It sorts last, and is shown only if there is no other.
+    ranked = nmse.argsort()[: max(1, int(x.flatten(1).any(1).sum()))]
+    curves = torch.stack([each.real.flatten(1) for each in (x, estimate, low, high)], 1)
+    shown = curves[ranked[[0, len(ranked) // 2, -1]], :, :_SHOWN_ENTRIES].tolist()
+    if found.predicted_nmse.isnan().all():
+        return None, None, shown
+    coverage = {}
+    for level in _LEVELS:
+        low, high = confidence_interval(estimate, deviation, level)
+        coverage[level] = float(((low.real <= x.real) & (x.real <= high.real)).double().mean())
+    return (
+        float(decibels(found.variance.double().sum() / abs2(to_double(x)).sum())),
+        coverage,
+        shown,
+    )
 
 
 def _quantiles(errors: Tensor) -> list[float]:

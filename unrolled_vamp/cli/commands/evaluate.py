@@ -1,6 +1,5 @@
 """``unrolled-vamp evaluate``."""
 
-import dataclasses
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -42,7 +41,7 @@ def evaluate(
     json: options.Json = False,
     device: options.Device = "cpu",
 ) -> None:
-    """Measure a model's error at each layer, beside state evolution and the baselines."""
+    """Measure a model's error and error bars, beside state evolution and the baselines."""
     from unrolled_vamp.cli import problem
     from unrolled_vamp.cli.plots import evaluation_figure, present
     from unrolled_vamp.evaluation import measured
@@ -95,7 +94,7 @@ def evaluate(
         f"{title}. NMSE in dB.",
         _table(result),
         notes=_notes(result, (net.recipe or {}).get("linear_nmse_db")),
-        json=dataclasses.asdict(result) if json else None,
+        json={k: v for k, v in vars(result).items() if k != "shown"} if json else None,
     )
 
 
@@ -130,10 +129,18 @@ def _notes(result: Any, validated_linear_db: float | None) -> Iterator[str | Non
     for name, errors in result.baselines_db.items():
         yield f"{name}, {len(errors)} layers: {errors[-1]:.2f} dB"
     yield result.no_prediction_reason
+    if result.coverage is not None:
+        yield (
+            f"The error bars claim {result.claimed_nmse_db:.2f} dB, and their 95% band holds "
+            f"{result.coverage[0.95]:.1%} of the entries."
+        )
     if result.known_support_db is not None:
         yield f"Known support: {result.known_support_db:.2f} dB"
     if result.best_linear_db is not None:
-        yield f"Best linear estimator: {result.best_linear_db:.2f} dB"
+        yield (
+            f"Best linear estimator: {result.best_linear_db:.2f} dB (Wiener), against the model's "
+            f"{result.nmse_db[-1]:.2f} dB"
+        )
     else:
         yield "For the best linear estimator's error, give training signals with --examples."
         if validated_linear_db:
