@@ -175,6 +175,16 @@ def test_adaptive_damping_leaves_a_steady_prediction_alone(lengths):
     assert torch.allclose(adaptive, plain, rtol=1e-6)
 
 
+def test_a_white_vector_mixture_is_predicted_as_the_scalar_gaussian():
+    mixture = uvamp.VectorMixture.from_covariances([1.0], torch.zeros(1, 16), torch.eye(16)[None])
+    x, matrix = uvamp.Gaussian().sample((3, 16), 0), uvamp.IIDGaussian(8, 16)
+    vector, scalar = (
+        uvamp.state_evolution(uvamp.VAMP(matrix, prior, 0.01, depth=3), x).mse
+        for prior in (mixture, uvamp.Gaussian())
+    )
+    assert torch.allclose(vector, scalar, rtol=1e-3)
+
+
 def blocks(r, variance):
     """Shrinks groups of four entries together."""
     groups = r.unflatten(-1, (-1, 4))

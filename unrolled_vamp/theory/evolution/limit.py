@@ -76,7 +76,9 @@ class LimitDenoising:
             inputs, (mean, spread) = self._quadrature(layer, noisy.variance, 1 + bias, variance)
             new = layer.denoise(inputs, state, problem)
         assert new.divergence is not None
-        new = new._replace(divergence=new.divergence.double())
+        # A denoiser of whole vectors gives each draw a divergence, but the draws are one signal.
+        pooled = new.divergence.mean(0, True) if new.divergence.ndim == x.ndim else new.divergence
+        new = new._replace(divergence=pooled.double())
         alpha, average = layer.onsager(new), inputs.groups.mean
         assert alpha is not None
         output_error, input_error = to_double(new.denoised) - mean, inputs.value - mean
