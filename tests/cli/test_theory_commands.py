@@ -67,10 +67,13 @@ def test_the_error_bars_of_an_exact_posterior_hold_what_they_claim(is_complex):
     assert best < 10 ** (result.median_nmse_db[-1] / 10) < worst
 
 
-def test_coverage_shows_a_network_that_assumes_too_little_noise():
-    prior = uvamp.Gaussian()
-    result = evaluate(uvamp.VAMP(uvamp.IIDGaussian(200, 50), prior, 1e-4, 2), prior, 1e-2, count=50)
-    assert result.coverage[0.95] < 0.5 and result.claimed_nmse_db < result.nmse_db[-1] - 10
+def test_coverage_shows_an_error_that_the_measurements_cannot():
+    prior, A = uvamp.Gaussian(), uvamp.RowOrthogonal(50, 100).sample()
+    x = prior.sample((50, 100), 0, torch.float64)
+    x = 10 * x - 9 * x @ A.T @ A / 2  # The part that A does not see is ten times as large.
+    result = evaluate(uvamp.VAMP(A, prior, 1e-4, depth=1), x)
+    assert result.coverage[0.95] == pytest.approx(0.155, abs=0.03)  # P(|Z| < 0.196)
+    assert result.claimed_nmse_db == pytest.approx(result.nmse_db[-1] - 20, abs=1)
 
 
 def test_evaluate_prints_the_coverage_only_for_a_network_with_error_bars(run):
