@@ -4,7 +4,6 @@ python benchmarks/refusals.py [seeds]
 """
 
 import sys
-import time
 import warnings
 
 import torch
@@ -82,12 +81,11 @@ def is_refused(net, signals):
 
 
 if __name__ == "__main__":
-    seeds = range(int(sys.argv[1]) if sys.argv[1:] else 20)
+    many = int(sys.argv[1]) if sys.argv[1:] else 30
     warnings.simplefilter("ignore")
     torch.set_grad_enabled(False)
-    print(f"Refusals of {len(seeds)} matrices at N = {SIZES}, and seconds for each prediction")
-    for name, make in (RANDOM | STRUCTURED).items():
-        began = time.perf_counter()
-        counts = [sum(is_refused(*make(n, seed)) for seed in seeds) for n in SIZES]
-        seconds = (time.perf_counter() - began) / len(seeds) / len(SIZES)
-        print(f"{name:24}", *(f"{count:4}" for count in counts), f"{seconds:6.2f}", flush=True)
+    print(f"Refusals at N = {SIZES}")
+    for problems, count in ((RANDOM, many), (STRUCTURED, 3)):
+        for name, make in problems.items():
+            refused = [sum(is_refused(*make(n, seed)) for seed in range(count)) for n in SIZES]
+            print(f"{name:24}", *(f"{each:4}" for each in refused), f" of {count}", flush=True)

@@ -27,20 +27,21 @@ def uneven_columns(lengths: Tensor, squares: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def haar_mismatch(singular_values: Tensor, right: Tensor) -> str | None:
-    """Why the singular vectors in the rows of ``right`` (R, N) do not look random, or None."""
+def looks_haar(singular_values: Tensor, right: Tensor) -> bool:
+    """Whether the singular vectors in the rows of ``right`` (R, N) look random.
+
+    They do not if some columns of A weigh much more than others, or are zero, repeated or strongly
+    correlated.
+    """
     squares, columns = singular_values.square(), right.shape[1]
     # For a random V, the entries of V diag(w) Vᴴ − mean(w) I have variance Var(w) / N.
     weights = squares / (squares + squares.median())
     mean = weights.sum() / columns
     spread = weights.square().sum() / columns - mean**2 + 1e-6
-    if (weights @ abs2(right)).var(correction=0) > spread * (0.02 + 10 / columns):
-        return "some of its columns weigh much more than others"
+    is_uneven = (weights @ abs2(right)).var(correction=0) > spread * (0.02 + 10 / columns)
     chosen = torch.arange(0, columns, 1 + columns // _SAMPLED_COLUMNS, device=right.device)
     rows = (right[:, chosen].mH * weights) @ right
     rows[torch.arange(len(chosen)), chosen] -= mean
     neighbours = (weights[:, None] * right[:, 1:].conj() * right[:, :-1]).sum() / columns
     are_alike = abs2(rows).max() > spread / columns * 100 * (1 + 10 / len(squares))
-    if are_alike or abs2(neighbours) > spread * (0.01 + 50 / columns**2):
-        return "some of its columns are zero, repeated or strongly correlated"
-    return None
+    return not (is_uneven or are_alike or abs2(neighbours) > spread * (0.01 + 50 / columns**2))

@@ -16,7 +16,7 @@ from unrolled_vamp.layers.starts import Start
 from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.convert import as_matrix
 from unrolled_vamp.operators.matrices.dense import factorize
-from unrolled_vamp.operators.matrices.randomness import haar_mismatch
+from unrolled_vamp.operators.matrices.randomness import looks_haar
 from unrolled_vamp.tasks.signals.levels import Levels, gain_beyond
 from unrolled_vamp.tasks.signals.posterior import MeasuredMixture
 from unrolled_vamp.theory.evolution.stand_in import StandIn
@@ -135,7 +135,7 @@ class GaussianStart(_MixtureStart):
             abs2(matmul(self.posterior.modes.value[0].mH, self.matrix.value)).sum(1)
         )
         _, singular_values, right = factorize(self.matrix.value)
-        self.mixes = operator.isotropic or haar_mismatch(singular_values, right) is None
+        self.mixes = operator.isotropic or looks_haar(singular_values, right)
         ones = torch.ones(operator.input_shape, device=operator.device)
         is_complex = operator.is_complex and not operator.real_signals
         mean_mode = MeanMode(operator, to_complex(ones) if is_complex else ones)

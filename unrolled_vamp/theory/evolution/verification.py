@@ -5,6 +5,7 @@ it strays from the prediction, also on random matrices with the same singular va
 show how far chance and a finite N can take it, even at a phase transition.
 """
 
+import itertools
 import math
 import weakref
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from unrolled_vamp.core.messages import Message
 from unrolled_vamp.core.tensors import abs2, decibels, seeded, to_double
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.operators.base import Operator
+from unrolled_vamp.operators.convert import as_matrix
 from unrolled_vamp.operators.matrices.balanced import Balanced
 from unrolled_vamp.operators.random.ensembles import Spectrum
 from unrolled_vamp.operators.random.lazy import spectrum_quantiles
@@ -30,10 +32,13 @@ from unrolled_vamp.theory.evolution.noise import sample_noise
 # A run has this many signals. Long signals vary less, so it has only as many of them as hold this
 # many entries, but at least two.
 _SIGNALS, _ENTRIES = 64, 2**16
-_REFERENCES = 8  # The most random matrices that are tried.
 # The band is the range of the prediction and the random matrices' errors, widened by this many dB
 # and this many standard errors. `benchmarks/refusals.py` counts the random matrices that leave it.
 _TOLERANCE_DB, _STANDARD_ERRORS = 1.0, 3.0
+# At a small N a few random matrices fail where most do not, and only many tries find them. So the
+# least number of them settles the matter only for a run that is this many standard errors outside.
+_LEAST_REFERENCES, _MOST_REFERENCES, _DECISIVE_ERRORS = 8, 48, 15.0
+_FACTORIZED_ENTRIES = 2**20  # AMP's matrix is factorized only if it has at most this many entries.
 # Errors are clipped to this range of NMSE. Below it rounding decides, and above it a run diverges.
 _NMSE_RANGE = 1e-8, 10.0
 _ROUNDS = 3  # A fast random rotation has this many rounds of random phases and a cosine transform.
@@ -107,46 +112,66 @@ def check_by_simulation(
     # The products identify both the matrix and the signals.
     products = matrix.product(x).cpu().resolve_conj().numpy().tobytes()
     key = hash((products, noise, net.depth, truth.start, repr(truth.likelihood)))
-    if key in _PASSED.setdefault(net, set()):
-        return
+    if key not in _PASSED.setdefault(net, set()):
+        _compare(net, matrix, x, noise, truth, _evenly_spaced(predicted.T, len(x)).T)
+        _PASSED[net].add(key)
+
+
+def _compare(
+    net: Network, matrix: Operator, x: Tensor, noise: float, truth: TrueProblem, predicted: Tensor
+) -> None:
+    """Add runs under random matrices until the band holds the real run, or refuse."""
     power = abs2(to_double(x)).mean()
 
     def in_db(mse: Tensor) -> Tensor:
         return decibels((mse / power).nan_to_num(math.inf).clamp(*_NMSE_RANGE))
 
     run = in_db(torch.stack([*_errors(net, matrix, x, noise, truth, seed=0)]))
-    figure, curves = run.mean(1), in_db(_evenly_spaced(predicted.T, len(x))).mean(0, keepdim=True)
-    references: list[Tensor] = []
-    while (gaps := _distance(figure, curves) - _TOLERANCE_DB).max() > 0:
-        if (seed := len(references) + 1) > _REFERENCES:
-            break
-        rotated: Operator = RandomRotation(truth.spectrum, x, seed).to(x.device)
-        rotated = rotated if truth.scales is None else Balanced(rotated, truth.scales)
+    figure, references = run.mean(1), enumerate(_random_matrices(net, matrix, x, truth), 1)
+    runs = in_db(predicted)[None]  # (1 + references, depth, signals)
+    while True:
+        figures, count = runs.mean(2), len(runs) - 1
+        gaps = (figure - figure.clamp(*figures.aminmax(dim=0))).abs() - _TOLERANCE_DB
+        if count >= _LEAST_REFERENCES:
+            # A figure's variance from matrix to matrix is at least its sampling variance, which
+            # the pairs of runs on the same signal give more exactly.
+            sampling = (run - runs[1:]).var(2).mean(0) / (2 * len(x))
+            deviation = sampling.maximum(figures[1:].var(0)).sqrt()
+            is_decided = count == _MOST_REFERENCES or (gaps > _DECISIVE_ERRORS * deviation).any()
+            gaps = gaps - _STANDARD_ERRORS * deviation
+            if is_decided and gaps.max() > 0:
+                break
+        if gaps.max() <= 0:
+            return
+        seed, rotated = next(references)
         errors = _errors(net, rotated, x, truth.noise_variance, truth, seed)
-        references.append(in_db(torch.stack([*errors])))
-        curves = torch.cat([curves, references[-1].mean(1)[None]])
-    if gaps.max() > 0:
-        # The variance of a figure from matrix to matrix is at least its sampling variance, which
-        # the pairs of runs on the same signal give more exactly.
-        sampling = (run - torch.stack(references)).var(2).mean(0) / (2 * len(x))
-        gaps = gaps - _STANDARD_ERRORS * sampling.maximum(curves[1:].var(0)).sqrt()
-    if gaps.max() > 0:
-        layer = int(gaps.argmax())
-        low, high = curves[1:, layer].aminmax()
-        raise OutsideTheory(
-            f"State evolution does not hold under this matrix. At layer {layer + 1} it predicts "
-            f"{curves[0, layer]:.1f} dB, but a simulation gives {figure[layer]:.1f} dB, where "
-            f"random matrices with the same singular values give {low:.1f} to {high:.1f} dB. So "
-            "the matrix does not mix these signals as a random one does. It may be sparse or "
-            "banded, have uneven or correlated columns or rows, or line up with the signals. "
-            "Measure the error with evaluate."
+        runs = torch.cat([runs, in_db(torch.stack([*errors]))[None]])
+    layer = int(gaps.argmax())
+    raise OutsideTheory(
+        f"State evolution does not hold under this matrix. At layer {layer + 1} it predicts "
+        f"{figures[0, layer]:.1f} dB, but a simulation gives {figure[layer]:.1f} dB, where random "
+        f"matrices with the same singular values give {figures[1:, layer].min():.1f} to "
+        f"{figures[1:, layer].max():.1f} dB. So the matrix does not mix these signals as a random "
+        "one does. It may be sparse or banded, have uneven or correlated columns or rows, or line "
+        "up with the signals. Measure the error with evaluate."
+    )
+
+
+def _random_matrices(
+    net: Network, matrix: Operator, x: Tensor, truth: TrueProblem
+) -> Iterator[Operator]:
+    """Random rotations of the matrix's singular values, in the units of ``truth``."""
+    spectrum = truth.spectrum
+    if not net.solves and matrix.rows * matrix.columns <= _FACTORIZED_ENTRIES:
+        # AMP is predicted from the Marchenko-Pastur law, from which a small matrix's largest
+        # singular value may by chance be far enough to slow it.
+        values = torch.linalg.svdvals(as_matrix(matrix))[: matrix.rank]
+        spectrum = Spectrum.of(
+            values / values.norm() * matrix.columns**0.5, matrix.rows, matrix.columns
         )
-    _PASSED[net].add(key)
-
-
-def _distance(figure: Tensor, curves: Tensor) -> Tensor:
-    """How far each layer's figure lies outside the range of the ``curves`` (count, depth)."""
-    return (figure - figure.clamp(*curves.aminmax(dim=0))).abs()
+    for seed in itertools.count():
+        rotated = RandomRotation(spectrum, x, seed).to(x.device)
+        yield rotated if truth.scales is None else Balanced(rotated, truth.scales)
 
 
 def _errors(
