@@ -66,6 +66,7 @@ from .networks.trace import Trace as Trace
 from .networks.vamp import VAMP as VAMP
 from .networks.vamp import GeneralizedVAMP as GeneralizedVAMP
 from .operators.base import Operator as Operator
+from .operators.consistency import keep_measured as keep_measured
 from .operators.iterative import IterativeOperator as IterativeOperator
 from .operators.matrices.balanced import Balanced as Balanced
 from .operators.matrices.dense import Dense as Dense

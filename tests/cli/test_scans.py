@@ -11,7 +11,7 @@ import scipy.signal
 import tifffile
 
 import unrolled_vamp as uvamp
-from tests.tasks.imaging.instruments import coils, kspace, phantom, psnr, sinogram
+from tests.tasks.imaging.instruments import coils, folded, kspace, phantom, psnr, sinogram
 from unrolled_vamp.cli.scan_files import read_values
 from unrolled_vamp.io.arrays import read_array, write_array
 from unrolled_vamp.tasks.imaging.scans import pieces
@@ -56,6 +56,30 @@ def test_barts_stack_gets_maps_and_comes_back_with_barts_axes(run, monkeypatch):
     assert "2 slices of 32×24 from 4 coils" in out
     assert re.search(r"Noise variance: \S+, found.*\nPredicted PSNR: \d\d", out)
     assert psnr(abs(read_array("x")), np.moveaxis(x, 0, -1).reshape(1, 32, 24, *[1] * 10, 2)) > 38
+
+
+def test_an_object_that_folds_over_gets_two_sets_of_maps_found_or_given(run):
+    pictures = folded(phantom((48, 32)) * coils((48, 32), 6), 10)
+    x, k = np.linalg.norm(pictures, axis=0), kspace(np.ones((28, 32)), pictures)
+    np.save("k.npy", k)
+    assert "two sets" in run("k.npy --operator mri --out x.npy")[0]
+    maps = uvamp.coil_maps(k, sets=2)
+    one_set = uvamp.load("image")(k, uvamp.MultiCoil(maps[0], k.any(0))).abs().numpy()
+    assert psnr(abs(np.load("x.npy")), x) > max(40, psnr(one_set, x) + 6)
+    write_array("k.cfl", k.transpose(1, 2, 0)[None])
+    write_array("maps.cfl", maps.numpy().transpose(2, 3, 1, 0)[None])
+    assert "two sets" in run("k.cfl --operator mri --maps maps.cfl --out given.npy")[0]
+    assert psnr(abs(np.load("given.npy")), x) > 40
+
+
+def test_an_echo_off_the_centre_costs_nothing(run):
+    x, maps = phantom((48, 48)), coils((48, 48))
+    ramp = np.exp(2j * np.pi * (2 * np.arange(48)[:, None] + 9 * np.arange(48)) / 48)
+    np.savez("scan.npz", kspace=kspace(x * ramp, maps), maps=maps)
+    run("scan.npz --operator mri --out given.npy")
+    run("scan.npz:kspace --operator mri --out found.npy")
+    assert psnr(np.load("given.npy"), x * ramp) > 47
+    assert psnr(abs(np.load("found.npy")), x) > 44
 
 
 def test_barts_slices_from_one_coil_stay_slices(run):

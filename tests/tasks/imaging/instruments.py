@@ -20,6 +20,14 @@ def coils(shape=(32, 32), count=4):
     return maps / np.linalg.norm(maps, axis=0)
 
 
+def folded(pictures, rows):
+    """The pictures in a field of view that is shorter by so many rows at each end."""
+    inside = pictures[..., rows:-rows, :].copy()
+    inside[..., :rows, :] += pictures[..., -rows:, :]
+    inside[..., -rows:, :] += pictures[..., :rows, :]
+    return inside
+
+
 def kspace(x, maps, deviation=0.003):
     """Every other line, and twelve in the centre."""
     pictures = np.fft.ifftshift(maps * x[..., None, :, :], (-2, -1))

@@ -63,7 +63,7 @@ def test_axes_that_the_user_names_are_kept_though_the_data_speak_against_them():
         assert "from 3 coils" in mri_scan(KSPACE[:, 0], are_given=True).description
 
 
-def test_the_first_of_barts_two_sets_of_maps_is_used():
+def test_a_second_set_of_maps_that_shows_nothing_is_dropped():
     scan, sets = KSPACE[0].transpose(1, 2, 0)[None], np.stack([MAPS, 0 * MAPS], -1)
     scan = mri_scan(scan, sets.transpose(1, 2, 0, 3)[None], "slice,y,x,coil")
     same_problems(scan, mri_scan(KSPACE[0], MAPS))

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import unrolled_vamp as uvamp
+from tests.tasks.imaging.instruments import folded
 
 
 def normal(*shape, seed=0):
@@ -51,6 +52,37 @@ def test_products_equal_numpys_at_any_size(height, width, coils):
     torch.testing.assert_close(
         (operator(x).conj() * y).sum(), (x.conj() * operator.adjoint(y)).sum()
     )
+
+
+def test_each_coil_sees_the_sum_over_the_sets():
+    maps, x, y = normal(3, 2, 4, 6, 5), normal(3, 2, 6, 5, seed=1), normal(3, 4, 6, 5, seed=2)
+    operator = uvamp.MultiCoil(maps, lines((6, 5), 2), sets=2)
+    seen = torch.einsum("bschw,bshw->bchw", maps, x)
+    assert operator.batch_shape == (3,)
+    torch.testing.assert_close(operator(x), lines((6, 5), 2) * centred_fft(seen))
+    torch.testing.assert_close(
+        (operator(x).conj() * y).sum(), (x.conj() * operator.adjoint(y)).sum()
+    )
+    with pytest.raises(uvamp.InputError, match=r"\(2, coils, H, W\)"):
+        uvamp.MultiCoil(maps[0, 0], torch.ones(6, 5), sets=2)
+
+
+def test_two_sets_explain_an_object_that_folds_over_and_one_does_not():
+    x, maps, _ = scan((80, 41), coils=6)
+    pictures = torch.from_numpy(folded((maps * x).numpy(), 24))
+    found = uvamp.coil_maps(centred_fft(pictures), sets=2)
+    shares = (found.conj() * pictures).sum(1).abs().square().sum((1, 2)) / pictures.norm() ** 2
+    assert shares[0] < 0.998 and shares.sum() > 0.9995
+    assert agreement(found[0], found[1]).max() < 1e-6
+
+
+def test_the_phase_of_an_echo_off_the_centre_is_folded_though_a_spike_is_larger():
+    x, maps, _ = scan()
+    x = x * torch.exp(2j * math.pi * 12 * torch.arange(41) / 41)
+    kspace = centred_fft(maps * x)
+    kspace[:, 2, 3] = 2 * kspace.abs().max()
+    picture = (uvamp.fold_phase(kspace, maps).conj() * maps * x).sum(0)
+    assert picture.imag.norm() < 0.1 * picture.real.norm()
 
 
 def test_slices_are_a_batch_and_pixels_outside_their_maps_are_zero():
@@ -151,9 +183,11 @@ def test_whitening_evens_the_noise_and_keeps_the_model():
     torch.testing.assert_close(new_maps.abs().square().sum(0), torch.ones_like(gain))
 
 
-def test_signal_is_not_taken_for_noise():
+@pytest.mark.parametrize("deviation", [0, 0.003, 0.03, 0.3])
+def test_whitening_changes_nothing_if_the_noise_is_equal(deviation):
     x, maps, _ = scan((128, 128))
-    assert torch.linalg.cond(whitening(centred_fft(maps * x), maps)) < 1.6
+    kspace = (centred_fft(maps * x) + deviation * normal(*maps.shape)) * lines(x.shape, 24)
+    torch.testing.assert_close(uvamp.whiten_coils(kspace, maps)[:2], (kspace, maps))
 
 
 def test_a_dead_coil_does_no_harm():

@@ -1,11 +1,14 @@
 """Estimates of the coils' sensitivities, their noise and the picture's phase from a scan."""
 
+import itertools
 import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from unrolled_vamp.core.checks import check_count
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.tensors import TensorLike, abs2, to_double, to_precision
 from unrolled_vamp.tasks.imaging.operators.coils import check_coil_array
@@ -16,22 +19,27 @@ _LARGEST_CENTRE, _SMALLEST_CENTRE, _KERNEL = 24, 8, 6
 # The remaining numbers were chosen by experiment. Singular values of the calibration matrix below
 # this share of the largest are taken for noise.
 _SINGULAR_VALUE_CUTOFF = 0.008
-# A pixel's leading eigenvalue is 1 inside the object. Where it is below this, the maps are 0.
+# A pixel has an eigenvalue of 1 for each part of the object on it. Below this, a map is 0.
 _EIGENVALUE_CUTOFF = 0.9
-# An exact eigenvector is computed once for each square of this many pixels a side. This many steps
-# of the power iteration then refine it at each pixel.
+# Exact eigenvectors are computed once for each square of this many pixels a side. This many steps
+# of subspace iteration then refine them at each pixel.
 _GUESS_SPACING, _POWER_STEPS = 3, 4
 _MOST_COILS = 128
 # To estimate the noise, the samples are split by radius into this many rings of equal count.
 _RINGS = 5
 
 
-def coil_maps(kspace: TensorLike) -> Tensor:
+def coil_maps(kspace: TensorLike, sets: int = 1) -> Tensor:
     """The coils' sensitivities, by ESPIRiT (Uecker et al. 2014) on the fully sampled centre.
 
     ``kspace`` is (*slices, coils, H, W), centred, and 0 where it was not sampled. The maps have its
     shape. Σ|S_c|² is 1 on and around the object and 0 elsewhere, and their phase is that of
     :func:`fold_phase`.
+
+    Where the object is larger than the field of view, two of its parts fold onto one pixel, and no
+    single sensitivity explains both. With ``sets=2``, the maps are (*slices, 2, coils, H, W), for
+    ``MultiCoil(maps, mask, sets=2)``. The second set is orthogonal to the first, and is 0 where the
+    first is enough.
 
     >>> x = torch.rand(32, 32, generator=torch.Generator().manual_seed(0))
     >>> kspace = torch.fft.fftshift(torch.fft.fft2(torch.stack([0.6 * x, 0.8 * x])), (1, 2))
@@ -39,8 +47,10 @@ def coil_maps(kspace: TensorLike) -> Tensor:
     tensor([0.6000, 0.8000])
     """
     kspace = _check_kspace(kspace)
-    maps = torch.stack([_espirit(each) for each in kspace.reshape(-1, *kspace.shape[-3:])])
-    return fold_phase(kspace, maps.reshape(kspace.shape))
+    sets = check_count("sets, which cannot exceed the coils,", sets, high=kspace.shape[-3])
+    maps = torch.stack([_espirit(k, sets) for k in kspace.reshape(-1, *kspace.shape[-3:])], 1)
+    maps = torch.stack([fold_phase(kspace, each.reshape(kspace.shape)) for each in maps], -4)
+    return maps.squeeze(-4)
 
 
 def fold_phase(kspace: TensorLike, maps: TensorLike) -> Tensor:
@@ -67,9 +77,10 @@ def whiten_coils(kspace: TensorLike, maps: TensorLike) -> Whitened:
     """Mix the coils so that their noise is independent and equal, and normalize the maps again.
 
     The noise's covariance is estimated from the samples farthest from the centre. The more signal
-    those still hold, the less the coils are mixed. Recover the picture from ``scan.kspace`` under
-    ``MultiCoil(scan.maps, mask)``, and divide it by ``scan.gain``. The results are on the device of
-    ``kspace``.
+    those still hold, the less the coils are mixed. If that signal and chance can explain all that
+    is uneven in the estimate, they are not mixed at all. Recover the picture from ``scan.kspace``
+    under ``MultiCoil(scan.maps, mask)``, and divide it by ``scan.gain``. The results are on the
+    device of ``kspace``.
 
     >>> noise = torch.randn(2, 200, 200, generator=torch.Generator().manual_seed(0))
     >>> scan = whiten_coils(noise * torch.tensor([1, 3])[:, None, None], torch.ones(2, 200, 200))
@@ -111,20 +122,33 @@ def _check_scan(kspace: TensorLike, maps: TensorLike) -> tuple[Tensor, Tensor]:
     return kspace, maps.to(kspace)
 
 
+def find_echo(kspace: Tensor) -> tuple[int, int]:
+    """The row and column where a slice's k-space peaks. A linear phase moves that off the middle.
+
+    Each sample's size is multiplied by that of its neighbours, so that a lone spike does not win.
+    Unless all those neighbours were sampled, the true peak may be missing, and the middle is given.
+    """
+    size = abs2(to_double(kspace)).sum(0).sqrt()
+    neighbours = functional.avg_pool2d(size[None], 3, 1, 1, divisor_override=1)[0] - size
+    row, column = divmod(int((size * neighbours).argmax()), size.shape[1])
+    is_seen = size[row - 1 : row + 2, column - 1 : column + 2].count_nonzero() == 9
+    return (row, column) if is_seen else (size.shape[0] // 2, size.shape[1] // 2)
+
+
 def sampled_centre(kspace: Tensor) -> tuple[slice, slice]:
-    """A fully sampled block around DC, found by growing its two sides in turn while they can."""
-    sampled = (kspace != 0).any(0)
-
-    def block(sides: list[int]) -> tuple[slice, slice]:
-        top, left = (n // 2 - side // 2 for n, side in zip(sampled.shape, sides, strict=True))
-        return slice(top, top + sides[0]), slice(left, left + sides[1])
-
-    sides = [1, 1] if sampled[block([1, 1])].all() else [0, 0]
-    for axis in (0, 1) * _LARGEST_CENTRE if sides[0] else ():
-        wider = [side + (index == axis) for index, side in enumerate(sides)]
-        if wider[axis] <= min(_LARGEST_CENTRE, sampled.shape[axis]) and sampled[block(wider)].all():
-            sides = wider
-    return block(sides)
+    """A fully sampled block around the echo, found by moving out its four edges in turn."""
+    # The border of unsampled entries stops the block at the edges of k-space.
+    sampled, edges = functional.pad((kspace != 0).any(0), (1, 1, 1, 1)), []
+    for middle in find_echo(kspace):
+        edges += [middle, middle + 1]
+    for _, edge in itertools.product(range(_LARGEST_CENTRE), range(4)):
+        wider = list(edges)
+        wider[edge] += 1 if edge % 2 else -1
+        top, bottom, left, right = wider
+        is_full = sampled[top + 1 : bottom + 1, left + 1 : right + 1].all()
+        if is_full and max(bottom - top, right - left) <= _LARGEST_CENTRE:
+            edges = wider
+    return slice(*edges[:2]), slice(*edges[2:])
 
 
 def _fourier_matrix(frequencies: Tensor, length: int, like: Tensor) -> Tensor:
@@ -136,10 +160,10 @@ def _fourier_matrix(frequencies: Tensor, length: int, like: Tensor) -> Tensor:
 def low_resolution(kspace: Tensor) -> Tensor:
     """Each coil's picture from the centre alone. A triangular window avoids negative ringing."""
     centre, factors = sampled_centre(kspace), []
-    for part, length in zip(centre, kspace.shape[-2:], strict=True):
-        frequencies = torch.arange(part.start, part.stop) - length // 2
-        window = (1 - frequencies.abs() / max((len(frequencies) + 1) // 2, 1)).to(kspace.device)
-        factors.append(_fourier_matrix(frequencies, length, kspace) * window)
+    for part, echo, length in zip(centre, find_echo(kspace), kspace.shape[-2:], strict=True):
+        places = torch.arange(part.start, part.stop)
+        window = (1 - (places - echo).abs() / ((len(places) + 1) // 2)).relu().to(kspace.device)
+        factors.append(_fourier_matrix(places - length // 2, length, kspace) * window)
     return factors[0] @ kspace[:, *centre] @ factors[1].T
 
 
@@ -168,8 +192,8 @@ def _calibration_data(kspace: Tensor) -> Tensor:
     return to_double(data)
 
 
-def _espirit(kspace: Tensor) -> Tensor:
-    """At each pixel, the leading eigenvector of the projection onto the centre's patches."""
+def _espirit(kspace: Tensor, sets: int) -> Tensor:
+    """At each pixel, the leading eigenvectors of the projection onto the centre's patches."""
     data, (coils, height, width) = _calibration_data(kspace), kspace.shape
     rows, columns = (min(_KERNEL, side // 3 + 1) for side in data.shape[1:])
     patches = data.unfold(1, rows, 1).unfold(2, columns, 1).permute(1, 2, 0, 3, 4)
@@ -183,22 +207,21 @@ def _espirit(kspace: Tensor) -> Tensor:
     down = _fourier_matrix(torch.arange(1 - rows, rows), height, kspace)
     across = _fourier_matrix(torch.arange(1 - columns, columns), width, kspace)
     taps = torch.einsum("cduv,wv->uwcd", taps, across)
-    bands = [
-        _leading_eigenvectors(torch.tensordot(band, taps, 1)) for band in down.split(_GUESS_SPACING)
-    ]
-    return torch.cat(bands).movedim(-1, 0)
+    bands = (torch.tensordot(band, taps, 1) for band in down.split(_GUESS_SPACING))
+    return torch.cat([_leading_eigenvectors(band, sets) for band in bands]).permute(3, 2, 0, 1)
 
 
-def _leading_eigenvectors(matrices: Tensor) -> Tensor:
-    """The maps (rows, W, coils) on a few rows, from each pixel's (coils, coils) matrix."""
+def _leading_eigenvectors(matrices: Tensor, sets: int) -> Tensor:
+    """The maps (rows, W, coils, sets) on a few rows, from each pixel's (coils, coils) matrix."""
     some = matrices[len(matrices) // 2, ::_GUESS_SPACING]
-    guesses = torch.linalg.eigh(some).eigenvectors[..., -1]
+    guesses = torch.linalg.eigh(some).eigenvectors[..., -sets:].flip(-1)
     vectors = guesses.repeat_interleave(_GUESS_SPACING, 0)[: matrices.shape[1]]
     for _ in range(_POWER_STEPS):
-        vectors = (matrices * vectors.unsqueeze(-2)).sum(-1)
-        values = abs2(vectors).sum(-1, keepdim=True).sqrt()
-        vectors = vectors / values.clamp_min(1e-6)
-    return torch.where(values > _EIGENVALUE_CUTOFF, vectors, 0)
+        vectors = matrices @ vectors
+    # The vectors span the right subspace. Rayleigh-Ritz finds the eigenvectors within it.
+    basis = torch.linalg.qr(vectors).Q
+    values, turns = (part.flip(-1) for part in torch.linalg.eigh(basis.mH @ matrices @ basis))
+    return torch.where(values.unsqueeze(-2) > _EIGENVALUE_CUTOFF, basis @ turns, 0)
 
 
 def _noise_covariance(kspace: Tensor) -> Tensor:
@@ -213,8 +236,14 @@ def _noise_covariance(kspace: Tensor) -> Tensor:
     # The signal's power falls as 1 / frequency² and the noise's does not, so the difference
     # between the two rings estimates the signal in the outer one.
     far, near = (radius[ring].pow(-2).mean() for ring in rings)
-    signal = (inner - outer) * (far / (near - far))
+    lever = float(far / (near - far))
+    signal = (inner - outer) * lever
     # That estimate is too rough to simply subtract. So the signal is replaced by white noise as
     # strong as its strongest mode, which errs towards leaving the coils unmixed.
     strongest = torch.linalg.eigvalsh(signal)[-1].clamp_min(0)
-    return outer - signal + strongest * torch.eye(coils, device=kspace.device)
+    powers, identity = torch.linalg.eigvalsh(outer - signal), torch.eye(coils).to(outer)
+    # From n samples of equal noise, the eigenvalues spread over 4 √(coils / n) times their mean
+    # (Marchenko and Pastur). The subtraction adds the sampling errors of both rings.
+    chance = 4 * (coils / len(rings[0])) ** 0.5 * math.hypot(1 + lever, lever) * powers.mean()
+    is_equal = powers[-1] - powers[0] <= strongest + chance
+    return identity if is_equal else outer - signal + strongest * identity

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from unrolled_vamp.core.checks import check_detached, check_finite
+from unrolled_vamp.core.checks import check_count, check_detached, check_finite
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.shapes import check_mask
@@ -26,6 +26,10 @@ class MultiCoil(IterativeOperator):
     Where every map is 0, x is taken to be 0, and ``support`` is False. The noise is assumed to be
     white: see :func:`whiten_coils`.
 
+    An object that folds over needs ``sets=2``, and maps shaped (sets, coils, H, W), as
+    ``coil_maps(kspace, sets=2)`` gives them. x is then (*batch, sets, H, W), and coil c sees
+    Σ_s S_sc x_s. The picture is the root sum of squares over the sets.
+
     >>> scanner = MultiCoil(torch.full((4, 2, 2), 0.5), [[0, 1], [0, 1]])
     >>> scanner(torch.ones(2, 2))[0].abs().round()
     tensor([[0., 0.],
@@ -38,18 +42,27 @@ class MultiCoil(IterativeOperator):
         mask: TensorLike,
         iterations: int = 200,
         tolerance: float | None = None,
+        *,
+        sets: int = 1,
     ) -> None:
         maps, mask = check_coil_array("maps", check_detached("maps", maps)), check_mask(mask)
-        shape, mask = tuple(maps.shape[-2:]), _fit_mask(mask, maps).to(maps.device)
-        support = (maps != 0).any(-3)
-        super().__init__(shape, tuple(maps.shape[-3:]), iterations, tolerance, support=support)
-        self.is_complex = True
-        self.batch_shape = tuple(torch.broadcast_shapes(maps.shape[:-3], mask.shape[:-2]))
+        if check_count("sets", sets) > 1 and maps.shape[-4:-3] != (sets,):
+            raise InputError(
+                f"With sets={sets}, maps must be shaped ({sets}, coils, H, W), not "
+                f"{tuple(maps.shape)}."
+            )
+        power = abs2(to_double(maps))
+        power = power.sum(-4) if sets > 1 else power  # It is shaped as y.
+        shape, mask = tuple(maps.shape[-2:]), _fit_mask(mask, power).to(maps.device)
+        signal, support = (sets, *shape) if sets > 1 else shape, (maps != 0).any(-3)
+        super().__init__(signal, tuple(maps.shape[-3:]), iterations, tolerance, support=support)
+        self.is_complex, self.sets = True, sets
+        self.batch_shape = tuple(torch.broadcast_shapes(power.shape[:-3], mask.shape[:-2]))
         self.maps, self.mask = FixedArray(maps), FixedArray(mask)
         # If the slices have different masks, M is their mean number of samples.
         self.rows = round(maps.shape[-3] * float(mask.sum((-2, -1)).mean()))
         sampled_share = mask.double().mean((-2, -1))
-        self._energy = (abs2(to_double(maps)).sum((-3, -2, -1)) * sampled_share).unsqueeze(-1)
+        self._energy = (power.sum((-3, -2, -1)) * sampled_share).unsqueeze(-1)
         if not (self._energy > 0).all():
             raise InputError("A slice's maps or mask are all zero, so y says nothing about it.")
         # The shifts of a centred FFT are phase ramps on either side of a plain one.
@@ -64,12 +77,14 @@ class MultiCoil(IterativeOperator):
 
     def product(self, x: Tensor) -> Tensor:
         seen = self.before.like(x) * x.unsqueeze(-3)
+        seen = seen.sum(-4) if self.sets > 1 else seen
         return self.after.like(x) * (torch.fft.fft2(seen, norm="ortho") if x.numel() else seen)
 
     def adjoint_product(self, y: Tensor) -> Tensor:
         # Fᴴ c = conj(F conj(c)), so the large array of maps need not be conjugated.
         samples = self.after.like(y) * y.conj()
         seen = torch.fft.fft2(samples, norm="ortho") if y.numel() else samples
+        seen = seen.unsqueeze(-4) if self.sets > 1 else seen
         return (self.before.like(y) * seen).sum(-3).conj().resolve_conj()
 
 

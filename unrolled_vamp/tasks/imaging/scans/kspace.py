@@ -16,6 +16,8 @@ from unrolled_vamp.tasks.imaging.scans.pieces import single_precision
 
 # The side of the smallest centre of k-space whose pictures are sharp enough to be judged.
 _SMALLEST_CENTRE = 8
+# A linear phase moves the peak of k-space. It is looked for this many samples about the middle.
+_FARTHEST_ECHO = 16
 # The thresholds below were chosen by experiment, on simulated scans and two real ones.
 # Along an axis of frequencies, the peak has this many times the energy of any outer sample.
 _LEAST_PEAK_RATIO = 10
@@ -56,14 +58,18 @@ def _holds_frequencies(kspace: np.ndarray, axis: int) -> bool:
     still, whereas that of a spectrum is a picture, which is flatter.
     """
     length = kspace.shape[axis]
-    # The middle of the other axes has the most signal, and is little to read from a mapped file.
-    block = [slice(max(n // 2 - 4, 0), n // 2 + 4) for n in kspace.shape]
+    # The lines through the peak have the most signal, and are little to read from a mapped file.
+    starts = [max(n // 2 - _FARTHEST_ECHO, 0) for n in kspace.shape]
+    middle = abs(kspace[*(slice(start, start + 2 * _FARTHEST_ECHO + 1) for start in starts)])
+    peak = np.add(starts, np.unravel_index(middle.argmax(), middle.shape))
+    block = [slice(max(place - 4, 0), place + 4) for place in peak]
     block[axis] = slice(None)
     lines = np.moveaxis(kspace[*block], axis, 0).reshape(length, -1).astype(complex)
     energy, transformed = (
         np.square(abs(part)).sum(1) for part in (lines, np.fft.fft(lines, axis=0, norm="ortho"))
     )
-    is_outer = abs(np.arange(length) - length // 2) >= length / 4
+    centre = np.clip(peak[axis], length // 4, 3 * length // 4)
+    is_outer = abs(np.arange(length) - centre) >= length / 4
     rival = max(_LEAST_PEAK_RATIO * energy[is_outer].max(initial=0), transformed.max())
     return length > 5 and energy.max() > rival  # Of fewer coils, one may dominate by chance.
 
@@ -123,7 +129,7 @@ def check_centre(y: Tensor) -> None:
 
 
 def check_pictures(y: Tensor, maps: Tensor) -> None:
-    """Refuse a slice whose low-resolution pictures are shifted, or do not belong to the maps."""
+    """Refuse a slice whose low-resolution pictures are shifted, or do not fit the sets of maps."""
     if not _has_centre(y):
         return
     pictures = low_resolution(y / y.abs().max())
@@ -132,7 +138,7 @@ def check_pictures(y: Tensor, maps: Tensor) -> None:
             "The object lies in the picture's corners, so a shift is missing. The k-space must be "
             "fftshift(fft2(ifftshift(x))): negate every other row and every other column."
         )
-    combined = (functional.normalize(maps, dim=0, eps=1e-30).conj() * pictures).sum(0)
+    combined = (functional.normalize(maps, dim=1, eps=1e-30).conj() * pictures).sum(1)
     if (share := 1 - float(abs2(combined).sum() / abs2(pictures).sum())) > _MOST_UNEXPLAINED:
         raise InputError(
             f"The maps leave {share:.0%} of the centre of k-space unexplained. If you gave them, "
