@@ -23,9 +23,12 @@ def share_in_band(result, x, where=slice(None)):
     )
 
 
-def count_runs(net):
+def count_runs(net, least=1):
+    """A list that grows with each run on at least so many signals."""
     calls = []
-    net.layers[0].register_forward_hook(lambda *_: calls.append(1))
+    net.layers[0].register_forward_hook(
+        lambda _, given, __: calls.extend([1] * (len(given[1].y) >= least))
+    )
     return calls
 
 
@@ -109,15 +112,15 @@ def test_results_repeat_and_only_the_first_call_simulates():
     A, _, y = draw(uvamp.IIDGaussian(40, 80), count=4)
     A[:, :5] = 0
     net, twin = (uvamp.VAMP(A, SPARSE, 1e-4, learn=True) for _ in range(2))
-    calls, first = count_runs(net), uvamp.assess(net, y)
+    calls, first = count_runs(net, least=len(y) + 1), uvamp.assess(net, y)
     torch.manual_seed(1)
-    assert torch.equal(uvamp.assess(twin, y).variance, first.variance) and len(calls) == 2
+    assert torch.equal(uvamp.assess(twin, y).variance, first.variance) and len(calls) == 1
     uvamp.assess(net, y[1:])
-    assert len(calls) == 3
+    assert len(calls) == 1
     with torch.no_grad():
         next(net.parameters()).add_(0.1)
     uvamp.assess(net, y)
-    assert len(calls) == 5
+    assert len(calls) == 2
 
 
 def test_a_random_ensemble_needs_no_simulation():

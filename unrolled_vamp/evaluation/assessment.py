@@ -11,6 +11,7 @@ from unrolled_vamp.core.tensors import TensorLike, abs2, decibels, full_precisio
 from unrolled_vamp.evaluation import simulation
 from unrolled_vamp.evaluation.calibration import Calibration, calibrate
 from unrolled_vamp.evaluation.out_of_distribution import unfamiliar
+from unrolled_vamp.evaluation.residual import residual_cases
 from unrolled_vamp.evaluation.result import Assessment
 from unrolled_vamp.evaluation.verdict import (
     FAILURE_NMSE,
@@ -86,6 +87,10 @@ def _assessment(network: Network, run: Solution, calibration: Calibration | None
     if _is_picture(network, run):
         allowed = allowed_picture_error(estimate, len(operator.input_shape))
     claims_success = operator.signal_mean(claimed).squeeze(-1) <= allowed
+    ratio = operator.signal_mean(variance).squeeze(-1) / allowed
+    refit = (lambda other: _last_estimates(network.run(other))) if network.solves else None
+    fit = problem, _last_estimates(run), noise, ratio
+    faults = [] if network.likelihood else residual_cases(*fit, refit)
     predicted, verdict = judge(
         operator.signal_mean(variance).squeeze(-1),
         energy.squeeze(-1),
@@ -97,11 +102,15 @@ def _assessment(network: Network, run: Solution, calibration: Calibration | None
             # Trained layers differ, so on too hard a signal they swing whatever the damping is.
             (~checked.diverged & bool(network.recipe), Verdict.INACCURATE),
         ],
-        objections=[(is_strange, Verdict.UNFAMILIAR)],
+        objections=[(is_strange, Verdict.UNFAMILIAR), *faults],
         blind_spots=blind_spots,
         allowed=allowed.fmin(calibration.cutoff * energy.squeeze(-1)),
     )
     return Assessment(estimate, variance, predicted, verdict, noise.squeeze(-1))
+
+
+def _last_estimates(run: Solution) -> Tensor:
+    return torch.stack([*run.earlier[-1:], run.state.estimate])
 
 
 def _is_picture(network: Network, run: Solution) -> bool:

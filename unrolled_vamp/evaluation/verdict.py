@@ -94,6 +94,29 @@ class Verdict(IntEnum):
         "the error is unknown, since signs with little or no noise do not show the size of x",
         "Compare directions, or add noise of a known variance before the signs are taken.",
     )
+    OUTLIERS = (
+        15,
+        "the residual shows outliers among the measurements",
+        "Pass likelihood=Outliers(noise_variance, fraction, outlier_variance), for which "
+        "reconstruct needs only rough guesses, or remove those rows of A and y.",
+    )
+    UNEVEN_NOISE = (
+        16,
+        "the residual shows uneven noise, stronger in some measurements than in others",
+        "Divide each row of A and each entry of y by that measurement's noise deviation.",
+    )
+    CORRELATED_NOISE = (
+        17,
+        "the residual shows correlated noise, such as a drift or a hum",
+        "Whiten it: multiply A and y by the inverse Cholesky factor of the noise's covariance. If "
+        "the noise is known to be white, check the operator.",
+    )
+    WRONG_OPERATOR = (
+        18,
+        "the residual is more than noise, which suggests a wrong operator",
+        "Check that the matrix is the one that measured y, with its gains and the order of its "
+        "rows, that the sensor is linear, and that a given noise variance is not too small.",
+    )
     UNMEASURED = (
         19,
         "the measurements miss a part of the signal, as a simulation of them shows",

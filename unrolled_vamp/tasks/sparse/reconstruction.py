@@ -21,6 +21,7 @@ from unrolled_vamp.core.tensors import (
 )
 from unrolled_vamp.deploy.compilation import compiled_if_repaid
 from unrolled_vamp.evaluation.calibration import Calibration
+from unrolled_vamp.evaluation.residual import residual_cases
 from unrolled_vamp.evaluation.result import Recovery, describe_undetermined
 from unrolled_vamp.evaluation.verdict import NOISY_SHARE, RELIABLE_NMSE, Verdict, judge
 from unrolled_vamp.layers.output import size_doubt
@@ -300,11 +301,19 @@ class Reconstructor:
         hidden = hidden * (_SKIPPED_ENTRIES_FACTOR if self._skips_entries else 1.0)
         # Merged or dropped columns are the cause if the fit was good, or if they double its error.
         is_undetermined = design.undetermined.any() & (best.is_good | (error > 2 * best.error))
+
+        def refit(other: Problem) -> Tensor:
+            return solve(design, self._steps, other, is_solvable.new_zeros(()), None).estimate[None]
+
+        ratio = (error / (RELIABLE_NMSE * energy)).where(is_solvable & ~is_undetermined, 0)
+        fit = problem, best.estimate[None], best.noise_variance, ratio
         return variance, *judge(
             error,
             energy,
             ~scale.isnan(),
             Health(*(best.health.T & is_solvable)),
+            # Told the noise, a tuned prior absorbs any fault, whatever residual it ends with.
+            objections=[] if likelihood else residual_cases(*fit, refit, absorbed=1.5),
             causes=[
                 (is_unscaled, Verdict.UNSCALED),
                 (is_undetermined, Verdict.UNDETERMINED),
