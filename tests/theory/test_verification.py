@@ -73,6 +73,14 @@ def test_equal_vectors_under_one_matrix_are_refused():
         uvamp.state_evolution(net, x)
 
 
+def test_uneven_gains_on_a_scrambled_transform_matter_only_under_a_likelihood():
+    operator = uvamp.Diagonal(torch.logspace(0, -2, 512)) @ uvamp.ScrambledDCT(512, 1.0)
+    assert uvamp.state_evolution(uvamp.VAMP(operator, SPARSE, NOISE, 3), SPARSE).nmse_db[-1] < -20
+    net = uvamp.GeneralizedVAMP(operator, SPARSE, uvamp.Quantizer(2, 0.1), depth=4)
+    with pytest.raises(uvamp.OutsideTheory, match="does not mix"):
+        uvamp.state_evolution(net, SPARSE)
+
+
 def test_a_band_is_refused_where_the_prediction_is():
     with pytest.raises(uvamp.OutsideTheory, match="does not mix"):
         theory.finite_size_band(uvamp.VAMP(PICKS, SPARSE, NOISE, 4), SPARSE, size=128)

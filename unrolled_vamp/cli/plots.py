@@ -19,7 +19,6 @@ from unrolled_vamp.theory.design.phase import phase_transition
 from unrolled_vamp.theory.design.regions import Regions
 
 _CEILING_DB = 10.0  # The top of an NMSE axis on which a baseline diverges.
-_SHOWN = "The best signal", "A typical signal", "The worst signal"
 
 
 def present(
@@ -184,16 +183,19 @@ def evaluation_figure(result: Evaluation, title: str) -> Figure:
 
 def _draw_error_bars(figure: Figure, result: Evaluation) -> None:
     """Claimed against true coverage in the third panel, and three signals in the second row."""
-    axes = figure.add_subplot(233, xlabel="the band's level", ylabel="share of entries inside it")
-    axes.plot([0, 1], [0, 1], "k", linewidth=1)
-    axes.set_title(
-        "Coverage: " + ("below the line is overconfident" if result.coverage else "unknown")
+    axes = figure.add_subplot(
+        233,
+        title="Coverage: " + ("below the line is overconfident" if result.coverage else "unknown"),
+        xlabel="the band's level",
+        ylabel="share of entries inside it",
     )
+    axes.plot([0, 1], [0, 1], "k", linewidth=1)
     if result.coverage:
         axes.plot(list(result.coverage), list(result.coverage.values()), "o-")
-    for place, name, signal in zip((234, 235, 236), _SHOWN, result.shown, strict=True):
-        x, estimate, low, high = np.array(signal)
-        axes = figure.add_subplot(place, title=name, xlabel="entry")
+    for place, name, (x, estimate, low, high) in zip(
+        (234, 235, 236), ("The best", "A typical", "The worst"), result.shown, strict=True
+    ):
+        axes = figure.add_subplot(place, title=f"{name} signal", xlabel="entry")
         if result.coverage:
             axes.fill_between(range(len(x)), low, high, alpha=0.3, linewidth=0, label="95% band")
         axes.plot(x, "k", linewidth=1, label="true")

@@ -164,15 +164,14 @@ class OrthonormalProduct(Product):
         divergence, complement = (share * self.per_signal(outer.signal_mean(s)) for s in shares)
         return Correction(self.inner.adjoint_product(step), 1 - share + divergence, complement)
 
-    def random_spectrum(self, rows_too: bool = False) -> Spectrum:
-        self.inner.random_spectrum()  # This raises unless V looks random.
+    def singular_spectrum(self) -> Spectrum:
         if isinstance(self.outer, Diagonal) and not self.batch_shape:
             gains = self.outer.squares(self.outer.gains.value).flatten().sqrt()
             modes = gains[gains > 0]
         else:
             modes = self.outer.modes(torch.empty(0, dtype=torch.float64))
-        if modes is None or (rows_too and modes.max() > modes.min()):
-            return super().random_spectrum(rows_too)
+        if modes is None:
+            return super().singular_spectrum()
         return Spectrum.of(modes, int(self.measurement_count(modes)), self.columns)
 
 

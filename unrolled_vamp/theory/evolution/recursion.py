@@ -21,6 +21,7 @@ from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.convert import as_operator
 from unrolled_vamp.operators.matrices.balanced import Balanced
 from unrolled_vamp.operators.random.ensembles import Ensemble, Spectrum
+from unrolled_vamp.operators.random.lazy import LazyHaar
 from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.theory.evolution.driver import (
     SAMPLED_NODES,
@@ -64,8 +65,9 @@ def state_evolution(
     linear step maps that to the next τ. The result is differentiable in the network's weights.
 
     A given matrix may not act as a random one, so the prediction is checked by a short simulation
-    on it. An ensemble, a matrix drawn from one and a :class:`Spectrum` need none. A network that
-    has passed is not checked again on the same problem, so a training loop pays for it once.
+    on it. An ensemble or a :class:`Spectrum` needs none, and under Gaussian noise neither does an
+    ``isotropic`` operator. A network that has passed is not checked again on the same problem, so
+    a training loop pays for it once.
 
     Args:
         net: an AMP or VAMP network, classical or trained.
@@ -110,10 +112,15 @@ def state_evolution(
         runs = [evolve(net, Signals(chunk, source), truth, True) for chunk in _chunks(x, net.depth)]
         _check_divergence(net, truth, runs, lambda: Signals(_a_few(x), generator()))
         prediction, prior = Prediction(runs), prior if isinstance(prior, Prior) else x[0]
-    if isinstance(matrix, Operator) and not matrix.isotropic:
+    if isinstance(matrix, Operator) and not _is_known_to_mix(matrix, truth):
         signals = signals_to_simulate(prior, matrix, like)
         check_by_simulation(net, matrix, signals, noise_power(noise), truth, prediction.signal_mse)
     return prediction
+
+
+def _is_known_to_mix(matrix: Operator, truth: TrueProblem) -> bool:
+    """Whether no check is needed. A likelihood needs a random U too, and `isotropic` is about V."""
+    return matrix.isotropic and (truth.likelihood is None or isinstance(matrix, LazyHaar))
 
 
 def _predict_by_quadrature(
