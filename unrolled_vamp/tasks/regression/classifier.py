@@ -34,7 +34,7 @@ from unrolled_vamp.tasks.regression.table import (
 from unrolled_vamp.tasks.sparse.design import Design
 
 # The most iterations, and the greatest weight of a new message. Both were chosen by experiment.
-_ITERATIONS, _DAMPING = 59, 0.6
+_ITERATIONS, _DAMPING = 59, 0.45
 # The power of a prior's leave-one-out likelihood that gives its weight. The rows' predictions share
 # their training rows, so they are not independent evidence. It was chosen by experiment.
 _TEMPERING = 0.3

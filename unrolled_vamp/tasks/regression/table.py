@@ -16,9 +16,10 @@ from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.operators.matrices.dense import factorize
 from unrolled_vamp.tasks.sparse.design import Design
 
-# A row is scaled down if its squared length is more than this many times the median row's. That and
-# the number of steps were chosen by experiment, on real tables and on simulated skewed ones.
-_LONGEST_ROW, _SCALING_STEPS = 2.5, 20
+# A row is scaled down if its squared length is more than this many times the median row's. A table
+# that needs no divisor above the tolerated one is left as it is. Both, and the number of steps,
+# were chosen by experiment, on real tables and on simulated skewed ones.
+_LONGEST_ROW, _TOLERATED_SCALE, _SCALING_STEPS = 2.5, 3.0, 20
 # Up to this condition number, the Gram matrix gives the factors to nine digits, enough for a table.
 _GRAM_LIMIT = 3e3
 
@@ -72,7 +73,7 @@ def row_scales(X: np.ndarray) -> np.ndarray:
     for _ in range(_SCALING_STEPS):
         lengths = squares @ (1 / np.maximum(scales**-2 @ squares / len(X), typical))
         scales = np.sqrt(lengths / (_LONGEST_ROW * max(np.median(lengths), 1))).clip(1)
-    return scales
+    return scales if scales.max() > _TOLERATED_SCALE else np.ones(len(X))
 
 
 class Whitening:
