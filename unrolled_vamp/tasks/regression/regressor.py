@@ -137,7 +137,12 @@ class VAMPRegressor(MultiOutputMixin, RegressorMixin, TableEstimator):
         )
         with np.errstate(all="ignore"):  # A constant target gives NaN, and then decides nothing.
             odds = norm.logpdf(y, mean, noise) - cauchy.logpdf(y, others.mean(0), spread)
-        return np.nansum(odds, 1) > 0
+        # A stray feature that hardly moves the prediction is not to blame for the row's error.
+        median, reach = bulk(rows.X)
+        usual = self._moments(rows.X[held_out].clip(median - reach, median + reach))
+        usual_mean, usual_deviation = (each.reshape(y.shape) for each in usual)
+        is_idle = (np.hypot(mean - usual_mean, deviation) < 2 * usual_deviation).all(1)
+        return (np.nansum(odds, 1) > 0) | (is_idle & ~has_stray_cell(rows.y)[held_out])
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """X β + b, and if asked the standard deviation of a new y around it, noise included."""
