@@ -50,7 +50,7 @@ def test_unreliable_signals_are_counted_and_listed(run, source):
     y = np.stack([Y[0], np.nan * Y[1], A @ np.cos(np.arange(200) ** 2) / 2.3, 0 * Y[0]])
     np.save("y.npy", y)
     printed = run(f"y.npy {source} --out x.npy --details d.csv").out
-    assert "2 of 4 signals unreliable" in printed and "(signal 2): the measurements hold" in printed
+    assert "2 of 4 signals unreliable" in printed and "(signal 2): y is all NaN" in printed
     rows = list(csv.DictReader(Path("d.csv").read_text().splitlines()))
     assert [row["reliable"] for row in rows] == ["True", "False", "False", "True"]
 

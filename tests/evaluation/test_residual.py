@@ -55,6 +55,11 @@ def nmse_db(estimate, x):
     return 10 * np.log10(np.sum(abs(np.asarray(estimate) - x) ** 2) / np.sum(abs(x) ** 2))
 
 
+def self_tuned(A, y):
+    """As reconstruct, but without its search for outliers."""
+    return uvamp.assess(uvamp.VAMP(A, uvamp.BernoulliGaussian(), depth=40, self_tuning=True), y)
+
+
 METHODS = {
     "reconstruct": lambda A, y: uvamp.reconstruct(A, y),
     "told the noise": lambda A, y: uvamp.reconstruct(A, y, noise_variance=NOISE),
@@ -74,7 +79,11 @@ METHODS = {
 )
 def test_each_kind_of_noise_is_named(method, fault, cause):
     rng, A, _, y = problem()
-    assert (METHODS[method](A, y + fault(rng, y.shape)).verdict == cause).all()
+    result = METHODS[method](A, y + fault(rng, y.shape))
+    if method == "assess" or cause == Verdict.CORRELATED_NOISE:
+        assert (result.verdict == cause).all()
+    else:  # reconstruct mends these two.
+        assert result.set_aside.all() and result.reliable.all()
 
 
 @pytest.mark.parametrize(
@@ -84,8 +93,8 @@ def test_one_spoiled_signal_is_named_alone_and_does_not_taint_its_batch(fault, c
     rng, A, _, y = problem()
     y += 0.3 * rng.normal(size=y.shape)
     y[0] += 1.5 * fault(rng, y[0].shape)
-    result = uvamp.reconstruct(A, y)
-    assert result.verdict[0] == uvamp.reconstruct(A, y[0]).verdict == cause
+    result = self_tuned(A, y)
+    assert result.verdict[0] == self_tuned(A, y[0]).verdict == cause
     assert not result.reliable.any() and not names_a_cause(result)[1:].any()
 
 
@@ -100,7 +109,7 @@ def test_the_advice_mends_each_kind_of_noise():
         spoiled = x @ A.T + rng.normal(size=y.shape) @ factor.T
         white = uvamp.reconstruct(np.linalg.solve(factor, A), np.linalg.solve(factor, spoiled.T).T)
         assert white.reliable.all()
-        assert nmse_db(white.estimate, x) < nmse_db(uvamp.reconstruct(A, spoiled).estimate, x) - 6
+        assert nmse_db(white.estimate, x) < nmse_db(self_tuned(A, spoiled).estimate, x) - 6
 
 
 @pytest.mark.parametrize("method", ["told the noise", "assess"])
@@ -120,7 +129,7 @@ def test_a_batch_shows_a_wrong_matrix_that_one_signal_cannot():
 def test_a_fault_needs_a_tenfold_margin_to_stay_reliable():
     rng, A, _, y = problem(300, 100, density=0.3)
     spoiled = outliers(rng, y.shape)
-    faint, strong = (uvamp.reconstruct(A, y + size * spoiled) for size in (0.1, 0.5))
+    faint, strong = (self_tuned(A, y + size * spoiled) for size in (0.1, 0.5))
     assert faint.reliable.all()
     assert (strong.predicted_nmse < 0.03).all() and (strong.verdict == Verdict.OUTLIERS).all()
 
@@ -146,7 +155,8 @@ def test_outliers_among_the_samples_of_a_heartbeat_are_named():
     y = prior.sample(4, generator=0).numpy() @ A.T + NOISE**0.5 * rng.normal(size=(4, 128))
     assert not names_a_cause(uvamp.reconstruct(A, np.float32(y), prior=prior)).any()
     spoiled = np.float32(y + y.std() * outliers(rng, y.shape))
-    assert (uvamp.reconstruct(A, spoiled, prior=prior).verdict == Verdict.OUTLIERS).all()
+    net = uvamp.VAMP(A, prior, self_tuning=True)
+    assert (uvamp.assess(net, spoiled).verdict == Verdict.OUTLIERS).all()
 
 
 def test_weights_that_describe_the_noise_leave_no_cause_though_each_signal_has_gaps():

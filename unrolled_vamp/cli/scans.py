@@ -17,6 +17,7 @@ from rich.progress import Progress
 from unrolled_vamp.cli.console import print_reconstruction
 from unrolled_vamp.cli.scan_files import read_scan
 from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.evaluation.result import describe_weights
 from unrolled_vamp.evaluation.verdict import summarize
 from unrolled_vamp.io.arrays import split_spec, write_array
 from unrolled_vamp.io.arrays.variables import describe_shape
@@ -83,7 +84,8 @@ def reconstruct_pictures(options: Mapping[str, Any], out: Path, error_map: Path 
         _check_holds(path, scan)
     if not options["as_json"]:
         print(f"Read {scan.description}.", flush=True)
-    estimate, variance, noise, verdicts = recover_with_progress(network, scan, given, device)
+    pictures = recover_with_progress(network, scan, given, device)
+    estimate, variance, noise, verdicts, missing, set_aside = pictures
 
     # A photograph keeps its own white, so that it is as bright as it was.
     white = 1.0 if options["operator"] == "blur" and is_picture(source) else None
@@ -102,6 +104,7 @@ def reconstruct_pictures(options: Mapping[str, Any], out: Path, error_map: Path 
         [
             f"Noise variance: {noise:.3g}, "
             f"{'found from the data' if given is None else 'as given'}.",
+            *describe_weights(missing, set_aside),
             f"Predicted PSNR: {psnr:.1f} dB, for a peak of {peak:.3g}.",
             *written,
             summarize(verdicts, first=1) if verdicts.any() else None,
@@ -112,6 +115,8 @@ def reconstruct_pictures(options: Mapping[str, Any], out: Path, error_map: Path 
             "noise_variance": noise,
             "predicted_psnr_db": psnr,
             "peak": peak,
+            "missing": missing,
+            "set_aside": set_aside,
         },
         verdicts,
         options["as_json"],

@@ -57,6 +57,21 @@ def entries(array: Any, name: str) -> Tensor:
     return torch.from_numpy(np.array(values, values.dtype.newbyteorder("="), order="C"))
 
 
+def masked_as_nan(array: Any) -> Any:
+    """The array with NaN in place of its masked entries, or of a frame's missing values."""
+    if isinstance(array, MaskedTensor):
+        return array.get_data().where(array.get_mask(), torch.nan)
+    pandas = sys.modules.get("pandas")
+    if pandas is not None and isinstance(array, pandas.DataFrame | pandas.Series):
+        is_missing = array.isna().to_numpy()
+        return np.where(is_missing, np.nan, _frame_numbers(array.fillna(0), "y"))
+    if isinstance(array, list | tuple) and _has_masked_entries(array):
+        return [masked_as_nan(item) for item in array]
+    if np.ma.isMaskedArray(array):
+        return np.where(np.ma.getmaskarray(array), np.nan, np.ma.getdata(array))
+    return array
+
+
 def check_size(shape: Sequence[int]) -> None:
     """Refuse a matrix that is too large to form."""
     if math.prod(map(int, shape)) > MAX_MATRIX_ENTRIES:
@@ -70,8 +85,8 @@ def check_unmasked(array: Any, name: str) -> None:
     """Refuse masked entries, whose hidden values a conversion would expose."""
     if _has_masked_entries(array):
         raise InputError(
-            f"{name} has masked entries, and a mask is not read. Leave them out (for measurements, "
-            "with their rows of A), or fill them in."
+            f"{name} has masked entries, and a mask is not read. Fill them in. For measurements, "
+            "give them the weight 0, or call assess or reconstruct, which read the mask."
         )
 
 

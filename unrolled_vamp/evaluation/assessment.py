@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from unrolled_vamp.core.entries import masked_as_nan
 from unrolled_vamp.core.tensors import TensorLike, abs2, decibels, full_precision
 from unrolled_vamp.evaluation import simulation
 from unrolled_vamp.evaluation.calibration import Calibration, calibrate
@@ -21,6 +22,7 @@ from unrolled_vamp.evaluation.verdict import (
     allowed_picture_error,
     judge,
 )
+from unrolled_vamp.evaluation.weighting import with_weights
 from unrolled_vamp.layers.solver import Solution
 from unrolled_vamp.likelihoods.scale import scale_test
 from unrolled_vamp.networks.base import Network
@@ -45,14 +47,22 @@ def assess(
     this network, and their true errors are compared with what it claims. A trained network also
     distrusts measurements unlike those it was trained on.
 
+    Measurement i has the noise variance σ²/``weights``ᵢ. It is missing if its weight is 0, or if y
+    holds NaN or is masked there.
+
     >>> from unrolled_vamp import VAMP, BernoulliGaussian, IIDGaussian
     >>> net = VAMP(IIDGaussian(250, 500), BernoulliGaussian(0.1), 0.0)
     >>> x = torch.stack([BernoulliGaussian(rho).sample(500, generator=0) for rho in (0.1, 0.6)])
     >>> assess(net, net.operator(x)).reliable
     tensor([ True, False])
     """
-    problem = network.make_problem(y, operator, noise_variance, weights=weights)
-    return assess_run(network, network.run(problem))
+    y, operator = network.checked(masked_as_nan(y), operator)
+
+    def recover(y: Tensor, weights: Tensor | None) -> Assessment:
+        problem = network.make_problem(y, operator, noise_variance, weights=weights)
+        return assess_run(network, network.run(problem))
+
+    return with_weights(recover, operator, y, weights)
 
 
 @torch.no_grad()

@@ -1,9 +1,10 @@
 """What a recovery returns: the estimate, and how good it is."""
 
+import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import NormalDist
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +13,8 @@ from torch import Tensor
 from unrolled_vamp.core.checks import check_positive
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.evaluation.verdict import Verdict, list_some, summarize
+
+_ONE, _NONE = torch.ones(()), torch.tensor(0)
 
 
 @dataclasses.dataclass(repr=False, eq=False)
@@ -28,6 +31,13 @@ class Assessment:
     """The code of each signal's :class:`Verdict`, shaped (*batch,)."""
     noise_variance: Tensor
     """σ², as it was given or as the layers found it, shaped (*batch,)."""
+    _: dataclasses.KW_ONLY
+    weights: Tensor = _ONE
+    """The weights in force, shaped as y: as given, and lowered at gaps and outliers."""
+    missing: Tensor = _NONE
+    """How many of each signal's measurements are missing, shaped (*batch,)."""
+    set_aside: Tensor = _NONE
+    """How many had their weights lowered, as outliers or for strong noise, shaped (*batch,)."""
 
     @property
     def reliable(self) -> Tensor:
@@ -49,7 +59,8 @@ class Assessment:
         return text(self.verdict.cpu().numpy()).tolist()
 
     def __repr__(self) -> str:
-        return summarize(self.verdict)
+        counts = int(self.missing.sum()), int(self.set_aside.sum())
+        return "\n".join([summarize(self.verdict), *describe_weights(*counts)])
 
 
 class _OnDemand:
@@ -109,6 +120,41 @@ class Recovery(Assessment):
         if self.undetermined is None or not self.undetermined.any():
             return super().__repr__()
         return f"{super().__repr__()}\n{describe_undetermined(self.undetermined)}"
+
+
+Result = TypeVar("Result", bound=Assessment)
+_NOT_GATHERED = ("weights", "missing", "set_aside", "undetermined")
+
+
+def gathered(results: Sequence[Result], index: Tensor) -> Result:
+    """The signals at ``index`` among those of all these results, which one method has given.
+
+    The batch shape is that of the index. Fields that are computed when they are read stay so.
+    """
+    axes = [result.verdict.ndim for result in results]
+
+    def join(parts: Sequence[Mapping[str, Any]], names: Iterable[str]) -> dict[str, Any]:
+        def flat(name: str) -> list[Tensor]:
+            return [p[name].unsqueeze(0).flatten(0, n) for p, n in zip(parts, axes, strict=True)]
+
+        return {name: torch.cat(flat(name))[index] for name in names}
+
+    parts, whole = [vars(result) for result in results], copy.copy(results[0])
+    later = [name for name, field in parts[0].items() if callable(field)]
+    vars(whole).update(join(parts, parts[0].keys() - {*later, *_NOT_GATHERED}))
+    if later:  # One function computes all of them.
+        functions = [part[later[0]] for part in parts]
+        vars(whole).update(dict.fromkeys(later, lambda: join([f() for f in functions], later)))
+    return whole
+
+
+def describe_weights(missing: int, set_aside: int) -> list[str]:
+    """A sentence on the missing measurements and one on those set aside, where there are any."""
+    lines = {
+        f"Missing measurements: {missing:,}.": missing,
+        f"Measurements set aside as outliers, or weighed less as noisy: {set_aside:,}.": set_aside,
+    }
+    return [line for line, count in lines.items() if count]
 
 
 def confidence_interval(centre: Tensor, deviation: Tensor, level: float) -> tuple[Tensor, Tensor]:

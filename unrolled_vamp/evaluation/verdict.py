@@ -35,7 +35,7 @@ class Verdict(IntEnum):
         return verdict
 
     RELIABLE = 0, "the predicted error is small", ""
-    NOT_FINITE = 1, "the measurements hold NaN or infinity", "Repair or remove these signals."
+    NOT_FINITE = 1, "y is all NaN or missing, or holds infinity", "Repair or remove these signals."
     NOISY = 2, "the noise is too strong", "Average repeated measurements, or take more of them."
     TOO_DENSE = (
         3,
@@ -97,13 +97,13 @@ class Verdict(IntEnum):
     OUTLIERS = (
         15,
         "the residual shows outliers among the measurements",
-        "Pass likelihood=Outliers(noise_variance, fraction, outlier_variance), for which "
-        "reconstruct needs only rough guesses, or remove those rows of A and y.",
+        "Give them the weight 0, or pass likelihood=Outliers(noise_variance, fraction, "
+        "outlier_variance), for which reconstruct needs only rough guesses.",
     )
     UNEVEN_NOISE = (
         16,
         "the residual shows uneven noise, stronger in some measurements than in others",
-        "Divide each row of A and each entry of y by that measurement's noise deviation.",
+        "Pass weights=, with the inverse of each measurement's noise variance.",
     )
     CORRELATED_NOISE = (
         17,
@@ -186,7 +186,7 @@ def summarize(verdicts: Tensor, first: int = 0) -> str:
 
     >>> print(summarize(torch.tensor([0, 1, 0])))
     1 of 3 signals unreliable.
-      1 (signal 1): the measurements hold NaN or infinity. Repair or remove these signals.
+      1 (signal 1): y is all NaN or missing, or holds infinity. Repair or remove these signals.
     """
     verdicts = verdicts.flatten()
     lines = [f"{int(verdicts.count_nonzero()):,} of {len(verdicts):,} signals unreliable."]

@@ -46,7 +46,8 @@ class Tuning(NamedTuple):
         elif not problem.noise_is_known and (likelihood is None or likelihood.fits_noise):
             noise = noise.maximum(self.first_noise_share * problem.output_power)
         unreachable = operator.unreachable(problem) if likelihood is None else None
-        return state._replace(noise_variance=noise, tuned=Tuned(prior, (), unreachable))
+        fitted = () if likelihood is None else likelihood.first_fit(problem)
+        return state._replace(noise_variance=noise, tuned=Tuned(prior, fitted, unreachable))
 
     def refit_likelihood(self, state: State, problem: Problem, likelihood: Likelihood) -> State:
         """The state with the likelihood's parameters refitted to y and the belief about A x."""

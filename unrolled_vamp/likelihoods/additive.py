@@ -5,11 +5,16 @@ from torch import Tensor
 
 from unrolled_vamp.core.checks import check_positive
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.messages import Correction, Groups, Message
+from unrolled_vamp.core.messages import Correction, Groups, Message, Weighted
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.core.values import Tunable
 from unrolled_vamp.likelihoods.base import Likelihood, normal_like
+from unrolled_vamp.operators.base import Problem
+
+OUTLIERS_GUESS = 0.0, 0.1, 1.0
+"""Arguments of :class:`Outliers` for self-tuning, which brings them to the units of any y."""
+_MISSING = 1e-28  # It stands for a weight of 0, so that σ²/w stays finite in single precision.
 
 
 @register
@@ -23,6 +28,9 @@ class GaussianNoise(Likelihood):
 
     def distort(self, noisy: Tensor, generator: torch.Generator | None) -> Tensor:
         return noisy
+
+    def with_gains(self, y: Tensor, gains: Tensor) -> Tensor:
+        return gains * y
 
     def correct(self, y: Tensor, message: Message, noise_variance: Tensor) -> Correction:
         total = message.variance + noise_variance
@@ -40,7 +48,7 @@ class GaussianNoise(Likelihood):
 class Outliers(Likelihood):
     """y = z + N(0, σ²), and a random ``fraction`` of entries gets N(0, ``outlier_variance``) more.
 
-    The fraction and the outliers' variance can be learned.
+    The fraction and the outliers' variance can be learned. A weight divides both variances.
 
     >>> belief = Message(torch.zeros(2), torch.ones(1))
     >>> outliers = Outliers(noise_variance=0.0, fraction=0.05, outlier_variance=1e4)
@@ -60,6 +68,9 @@ class Outliers(Likelihood):
         odds = float(self.odds)
         hit = torch.rand(noisy.shape, generator=generator).to(noisy.device) < odds / (1 + odds)
         return noisy + hit * float(self.outlier_variance) ** 0.5 * normal_like(noisy, generator)
+
+    def with_gains(self, y: Tensor, gains: Tensor) -> Tensor:
+        return gains * y
 
     def power(self, y: Tensor, groups: Groups) -> Tensor:
         """A robust mean square: three rounds of leaving out entries beyond 3 deviations."""
@@ -114,6 +125,35 @@ class Outliers(Likelihood):
         hit, clean, _ = self._classify(y, belief, noise_variance, odds, extra)
         squares = abs2(y - belief.value)
         hits, cleans = mean(hit).clamp_min(1e-12), mean(clean).clamp_min(1e-12)
-        noise_variance = noise_variance * (mean(clean * squares) / cleans / narrow).clamp(0.25, 4)
+        noise_variance = noise_variance * (mean(clean * squares / narrow) / cleans).clamp(0.25, 4)
         extra = (mean(hit * squares) / hits - narrow).maximum(3 * narrow)
         return noise_variance, ((hits / cleans).clamp(1e-3, 1.0), extra)
+
+
+class WeightedNoise(Likelihood):
+    """An additive ``likelihood`` with the noise variances σ²/w, for the problem's ``weights`` w.
+
+    A is then left as it is, so signals with different weights share one factorization. The weights
+    are the first of the ``fitted`` parameters, so it works only under self-tuning.
+    """
+
+    def __init__(self, likelihood: GaussianNoise | Outliers) -> None:
+        super().__init__()
+        self.likelihood = likelihood
+
+    def first_fit(self, problem: Problem) -> tuple[Tensor, ...]:
+        assert problem.weights is not None
+        return (problem.weights.clamp_min(_MISSING),)
+
+    def correct(
+        self, y: Tensor, message: Message, noise_variance: Tensor, *fitted: Tensor
+    ) -> Correction:
+        return self.likelihood.correct(y, message, noise_variance / fitted[0], *fitted[1:])
+
+    def refit(
+        self, y: Tensor, belief: Message, noise_variance: Tensor, fitted: tuple[Tensor, ...]
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        weights, before = fitted[0], noise_variance / fitted[0]
+        measured = Weighted((weights > _MISSING).to(weights), 1)
+        after, rest = self.likelihood.refit(y, belief._replace(groups=measured), before, fitted[1:])
+        return noise_variance * measured.mean(after / before), (weights, *rest)

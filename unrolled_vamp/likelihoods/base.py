@@ -41,6 +41,8 @@ class Likelihood(nn.Module):
     """Whether y has the scale of z. If it does not, :meth:`power` estimates the scale of z."""
     needs_start: bool = False
     """Whether p = 0 is a fixed point, so that the solver needs the initializer :meth:`start`."""
+    evens_rows: bool = False
+    """Whether scaling a row of A scales its y alike, and the solver needs rows of one length."""
     depth: int = 0
     """The least default depth of a network with this likelihood."""
     damping: float = 1.0
@@ -97,9 +99,13 @@ class Likelihood(nn.Module):
         """
         return estimate
 
-    def misfit(self, y: Tensor, belief: Message, noise_variance: Tensor) -> Tensor:
+    def misfit(self, y: Tensor, belief: Message, noise_variance: Tensor, *fitted: Tensor) -> Tensor:
         """How far each entry of the belief's mean is from the z that explain y, squared."""
-        return abs2(self.correct(y, belief, noise_variance).step)
+        return abs2(self.correct(y, belief, noise_variance, *fitted).step)
+
+    def first_fit(self, problem: Problem) -> tuple[Tensor, ...]:
+        """The ``fitted`` parameters with which self-tuning begins: see :meth:`refit`."""
+        return ()
 
     def refit(
         self, y: Tensor, belief: Message, noise_variance: Tensor, fitted: tuple[Tensor, ...]
@@ -108,11 +114,11 @@ class Likelihood(nn.Module):
 
         The step is σ² ← σ² ⟨|E[z | y] − p|²⟩ / (v ⟨1 − α⟩), limited to a factor of 4 either way.
         ``fitted`` holds any further parameters that a subclass estimates, which are passed on to
-        :meth:`correct`. It is empty at the first layer.
+        :meth:`correct`. At the first layer it is :meth:`first_fit`.
         """
         if not self.fits_noise:
             return noise_variance, fitted
-        step, _, complement = self.correct(y, belief, noise_variance)
+        step, _, complement = self.correct(y, belief, noise_variance, *fitted)
         moved = belief.groups.mean(abs2(step)) / belief.variance
         expected = belief.groups.mean(complement.expand(step.shape)).clamp_min(1e-12)
         return noise_variance * (moved / expected).clamp(0.25, 4), fitted

@@ -71,6 +71,9 @@ class Sign(IntervalLikelihood):
     def power(self, y: Tensor, groups: Groups) -> Tensor | None:
         return None
 
+    def with_gains(self, y: Tensor, gains: Tensor) -> Tensor:
+        return y
+
     def check(self, y: Tensor) -> Tensor:
         parts = split_parts(y)
         # One call uses one coding, ±1 or 0/1, so a 0 among ±1 is an error.

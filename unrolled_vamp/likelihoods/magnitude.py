@@ -33,7 +33,7 @@ class Magnitude(Likelihood):
     # Both were chosen by experiment. Undamped, a run on complex data alternates between two
     # estimates.
     depth, damping = 100, 0.7
-    needs_start = True
+    needs_start = evens_rows = True
 
     def distort(self, noisy: Tensor, generator: torch.Generator | None) -> Tensor:
         return noisy.abs()
@@ -74,7 +74,7 @@ class Magnitude(Likelihood):
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
         return super().refit(y, _rescaled_belief(y, belief, noise_variance), noise_variance, fitted)
 
-    def misfit(self, y: Tensor, belief: Message, noise_variance: Tensor) -> Tensor:
+    def misfit(self, y: Tensor, belief: Message, noise_variance: Tensor, *fitted: Tensor) -> Tensor:
         return (y.real - belief.value.abs()).square()
 
     def start(self, problem: Problem, mean: Tensor) -> Message:

@@ -101,6 +101,11 @@ class Network(nn.Module):
             filter(None, (getattr(layer, "likelihood", None) for layer in self.layers)), None
         )
 
+    @property
+    def takes_weights(self) -> bool:
+        """Whether a call may weigh its measurements. Learned matrices would no longer fit."""
+        return not any(isinstance(module, Offset) for module in self.modules())
+
     def aligned(self, estimate: Tensor, x: Tensor) -> Tensor:
         """Estimates of x (count, *shape), each with its sign or phase where y cannot tell that."""
         likelihood = self.likelihood
@@ -264,15 +269,10 @@ class Network(nn.Module):
         weights: TensorLike | None = None,
     ) -> Problem:
         """Check one call's arguments and do the work that its layers share."""
-        given, operator = operator, self.operator_for(operator)
-        if not isinstance(y, Tensor):
-            y = as_tensor(y, "y").to(next(self.parameters(), torch.empty(0)).device)
-        if not isinstance(given, Operator | Tensor | None) and operator.device != y.device:
-            operator = operator.to(y.device)  # An array that is no tensor follows y.
-        y = operator.check_measurements(y)
+        y, operator = self.checked(y, operator)
         if weights is None:
             return self.problem_for(y, operator, noise_variance)
-        if any(isinstance(module, Offset) for module in self.modules()):
+        if not self.takes_weights:
             raise InputError(
                 "This network has learned matrices, which suit only complete measurements of one "
                 "noise variance. For weights or missing values, train one without them."
@@ -280,6 +280,15 @@ class Network(nn.Module):
         weights = check_weights(weights, y).expand(y.shape)
         y, operator = whitened(y, operator, weights, self.likelihood)
         return self.problem_for(y, self.adapt(operator), noise_variance)._replace(weights=weights)
+
+    def checked(self, y: TensorLike, operator: Any) -> tuple[Tensor, Operator]:
+        """A call's y and operator, on one device, or an error if their shapes disagree."""
+        given, operator = operator, self.operator_for(operator)
+        if not isinstance(y, Tensor):
+            y = as_tensor(y, "y").to(next(self.parameters(), torch.empty(0)).device)
+        if not isinstance(given, Operator | Tensor | None) and operator.device != y.device:
+            operator = operator.to(y.device)  # An array that is no tensor follows y.
+        return operator.check_measurements(y), operator
 
     def problem_for(
         self, y: Tensor, operator: Operator, noise_variance: TensorLike | None

@@ -56,8 +56,9 @@ def health(run: Solution, likelihood: Likelihood | None = None) -> Health:
     else:
         groups = operator.output_groups(z)
         vague, noise = map(operator.per_measurement, (problem.output_power, problem.noise_variance))
+        fitted = likelihood.first_fit(problem)
         misfit, allowed = (
-            groups.mean(likelihood.misfit(problem.y, Message(each, vague, groups), noise))
+            groups.mean(likelihood.misfit(problem.y, Message(each, vague, groups), noise, *fitted))
             for each in (z, torch.zeros_like(z))
         )
         if likelihood.needs_start and state.output is not None:

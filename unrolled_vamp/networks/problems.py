@@ -88,7 +88,8 @@ def noise_per_signal(given: TensorLike, like: Tensor) -> Tensor:
     except RuntimeError:
         raise InputError(
             f"noise_variance has shape {tuple(noise.shape)}, but it must be one number or one "
-            f"per signal: {tuple(batch)}."
+            f"per signal: {tuple(batch)}. For a variance v of each measurement, pass "
+            "noise_variance=1 and weights=1 / v."
         ) from None
     return noise.unsqueeze(-1).to(like.device, real_dtype(like))
 

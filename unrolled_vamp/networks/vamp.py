@@ -29,6 +29,7 @@ from unrolled_vamp.networks.base import Network, Solver
 from unrolled_vamp.networks.error_estimate import ErrorEstimate
 from unrolled_vamp.networks.parts import Names, Parts
 from unrolled_vamp.networks.problems import likelihood_problem
+from unrolled_vamp.networks.weights import with_even_rows
 from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.matrices.dense import Dense
 from unrolled_vamp.priors.bernoulli_gaussian import BernoulliGaussian
@@ -66,7 +67,8 @@ class VAMP(Network):
         finds_noise: whether self-tuning estimates σ², with ``noise_variance`` as its floor. By
             default it does only if none is given. One that is given to a call is never changed.
         balance: where the columns differ in length, give each entry a variance of its own (see
-            :class:`Balanced`). False is the textbook algorithm on any matrix.
+            :class:`Balanced`), and under magnitudes give the rows one length. False is the
+            textbook algorithm on any matrix.
         rule: a :class:`Rule` in place of the :class:`Onsager` that the options above describe.
         initializer: a :class:`Start` in place of the prior's moments.
         readout: a module that forms the answer from the last layer's solution, as the ``read`` of
@@ -239,6 +241,9 @@ class VAMP(Network):
     def problem_for(
         self, y: Tensor, operator: Operator, noise_variance: TensorLike | None
     ) -> Problem:
+        if self.balance and self.likelihood and self.likelihood.evens_rows:
+            y, even = with_even_rows(y, operator)
+            operator = operator if even is operator else self.adapt(even)
         if operator.has_gradient:  # Its columns may have changed since the last call.
             operator = self.adapt(operator)
         likelihood, denoiser = self.likelihood, self.denoiser

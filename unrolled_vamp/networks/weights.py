@@ -6,9 +6,10 @@ from torch import Tensor
 from unrolled_vamp.core.checks import check_detached
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.shapes import broadcasts_to
-from unrolled_vamp.core.tensors import TensorLike, is_eager_on_cpu, real_dtype
+from unrolled_vamp.core.tensors import TensorLike, abs2, is_concrete, is_eager_on_cpu, real_dtype
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.operators.base import Operator
+from unrolled_vamp.operators.matrices.randomness import uneven_columns
 from unrolled_vamp.operators.product import formed, stored_matrix
 from unrolled_vamp.operators.transforms.diagonal import Diagonal
 
@@ -28,6 +29,14 @@ def check_weights(weights: TensorLike, y: Tensor) -> Tensor:
             f"{tuple(y.shape)}."
         )
     return weights.detach().to(y.device, real_dtype(y))
+
+
+def with_missing(y: Tensor, weights: TensorLike | None) -> tuple[Tensor, Tensor | None]:
+    """y and its weights, both with 0 wherever y is NaN. Weights that were None may stay so."""
+    weights, is_nan = None if weights is None else check_weights(weights, y), y.isnan()
+    if is_nan.any():
+        weights = (~is_nan).to(real_dtype(y)) * (1 if weights is None else weights)
+    return y if weights is None else y.where(weights != 0, 0), weights
 
 
 def is_unmeasured(weights: Tensor, operator: Operator) -> Tensor:
@@ -69,3 +78,24 @@ def _least_batch(weights: Tensor, axes: int) -> Tensor:
             break
         weights = weights[0]
     return weights
+
+
+def row_gains(matrix: Tensor) -> Tensor | None:
+    """The gains that give all rows one length, or None if they have that to within chance.
+
+    Their mean square is 1, so that the noise variance stays the same on average.
+    """
+    squares = abs2(matrix).sum(1)
+    gram = matrix.mH @ matrix if len(matrix) > matrix.shape[1] else matrix @ matrix.mH
+    if not uneven_columns(squares, gram.abs().flatten()):
+        return None
+    gains = squares.rsqrt().where(squares > 0, 0)
+    return gains / gains.square().mean().sqrt()
+
+
+def with_even_rows(y: Tensor, operator: Operator) -> tuple[Tensor, Operator]:
+    """y and a matrix, both scaled by its :func:`row_gains`, if it has any."""
+    matrix = stored_matrix(operator) if is_concrete(y) else None
+    if matrix is None or (gains := row_gains(matrix)) is None:
+        return y, operator
+    return y * gains.to(y.real), formed(gains.unsqueeze(1) * matrix, operator)

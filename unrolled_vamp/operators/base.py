@@ -271,7 +271,8 @@ class Problem(NamedTuple):
     noise_is_known: bool = True
     """If so, nothing changes ``noise_variance``. If not, it is a floor under the estimated σ²."""
     weights: Tensor | None = None
-    """The call's weights w, shaped as its y. ``operator`` and ``y`` are then √w · A and √w · y."""
+    """The call's weights w, shaped as its y. ``operator`` and ``y`` are then √w · A and √w · y,
+    unless the layers' likelihood is :class:`WeightedNoise`, which applies the weights itself."""
 
     @property
     def output_power(self) -> Tensor:

@@ -140,7 +140,7 @@ def test_overlapping_tiles_are_put_back_in_place(kernel, monkeypatch):
     photo = np.random.default_rng(0).random((90, 170, 3))
     scan = camera.blurred_scan(photo, Axes(["y", "x", "colour"], photo.shape), kernel)
     result = np.zeros((3, 90, 170))
-    for place, y, blur, finish in scan.pieces:
+    for place, y, blur, finish, *_ in scan.pieces:
         x = torch.zeros(3, *blur.input_shape)
         blur.crop(x)[:] = y
         estimate, variance = finish(x, torch.ones_like(x))

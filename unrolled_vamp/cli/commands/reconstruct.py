@@ -31,10 +31,10 @@ _GOES_WITH = {
     "error_map": ["--operator", "--shape"],
     "shape": ["--matrix"],
     **{name: ["signals", "--shape"] for name in ("matrix", "layout")},
-    **{name: ["signals"] for name in ("prior", "basis", "details")},
+    **{name: ["signals"] for name in ("prior", "basis", "details", "weights")},
 }
 # The results that are one number for each signal.
-_PER_SIGNAL = ("predicted_nmse", "verdict", "noise_variance", "iterations")
+_PER_SIGNAL = ("predicted_nmse", "verdict", "noise_variance", "iterations", "missing", "set_aside")
 
 
 def reconstruct(
@@ -59,6 +59,10 @@ def reconstruct(
     ] = None,
     noise_variance: Annotated[
         float | None, options.noise_option("The noise variance, if you know it.")
+    ] = None,
+    weights: Annotated[
+        str | None,
+        typer.Option(help="The file of weights w, for one signal or for each: yᵢ has noise σ²/wᵢ."),
     ] = None,
     details: Annotated[
         Path | None,
@@ -127,7 +131,8 @@ def _reconstruct_signals(given: Mapping[str, Any], out: Path, details: Path | No
     for path in filter(None, (out, details)):
         check_fits(path, y.nbytes // operator.rows * operator.columns)
 
-    results = _solve_in_chunks(solve, operator, y, given["device"], suffix in (".npz", ".mat"))
+    weights, keeps_all = _read_weights(given, y, operator.output_shape), suffix in (".npz", ".mat")
+    results = _solve_in_chunks(solve, operator, y, weights, given["device"], keeps_all)
     with atomic_write(out) as temporary:  # Both files or neither: one would block the next try.
         write_array(temporary, results["estimate"])
         if details:
@@ -146,6 +151,21 @@ def _read_measurements(given: Mapping[str, Any], shape: tuple[int, ...]) -> Any:
     return y.reshape(*y.shape[:-1], *shape)
 
 
+def _read_weights(given: Mapping[str, Any], y: Any, shape: tuple[int, ...]) -> Any:
+    """The weights, shaped as y, from a file that is laid out as y's is or holds one signal's."""
+    import numpy as np
+
+    if given["weights"] is None:
+        return np.broadcast_to(np.float32(1), y.shape)
+    weights = _read_measurements({**given, "measurements": given["weights"]}, shape)
+    if weights.size not in (math.prod(shape), y.size):
+        raise InputError(
+            f"{given['weights']} holds {weights.size:,} weights. Give {math.prod(shape):,} for all "
+            f"signals to share, or one for each of the {y.size:,} measurements."
+        )
+    return np.broadcast_to(weights.reshape(y.shape if weights.size == y.size else shape), y.shape)
+
+
 def _from_model(given: Mapping[str, Any]) -> tuple[Any, Callable, Any, list[int]]:
     """y, the function that recovers a chunk of it, the operator, and the undetermined unknowns."""
     import torch
@@ -153,6 +173,7 @@ def _from_model(given: Mapping[str, Any]) -> tuple[Any, Callable, Any, list[int]
     from unrolled_vamp.cli.problem import load_network, operator_of
     from unrolled_vamp.deploy.compilation import compiled_if_repaid
     from unrolled_vamp.evaluation.assessment import assess_run
+    from unrolled_vamp.evaluation.weighting import network_estimator, with_weights
 
     model, noise, device = given["model"], given["noise_variance"], given["device"]
     network = load_network(model, device, finds_noise=noise is None)
@@ -166,9 +187,14 @@ def _from_model(given: Mapping[str, Any]) -> tuple[Any, Callable, Any, list[int]
     work = y.size / operator.rows * operator.columns * network.depth
     run = compiled_if_repaid(network.run, work)
 
+    def assess(chunk: Any, weights: Any) -> Any:
+        problem = network.make_problem(chunk, operator, noise, weights=weights)
+        return assess_run(network, run(problem) if weights is None else network.run(problem))
+
     @torch.no_grad()
-    def recover(chunk: Any) -> Any:
-        return assess_run(network, run(network.make_problem(chunk, operator, noise)))
+    def recover(chunk: Any, weights: Any) -> Any:
+        estimator = network_estimator(network, operator)
+        return with_weights(assess, operator, chunk, weights, estimator, noise)
 
     return y, recover, operator, []
 
@@ -188,14 +214,15 @@ def _from_matrix(given: Mapping[str, Any]) -> tuple[Any, Callable, Any, list[int
         matrix, prior=given["prior"] or "auto", basis=atoms, device=given["device"]
     )
     solver.expect(y.size // len(matrix))
-    if (undetermined := solver.design.undetermined).any():
+    assert solver.undetermined is not None
+    if (undetermined := solver.undetermined).any():
         warn(describe_undetermined(undetermined, first=1))
     solve = functools.partial(solver, noise_variance=given["noise_variance"])
-    return y, solve, solver.shapes, undetermined.nonzero().squeeze(1).tolist()
+    return y, solve, solver.operator, undetermined.nonzero().squeeze(1).tolist()
 
 
 def _solve_in_chunks(
-    solve: Callable, operator: Any, y: Any, device: str, keeps_all: bool
+    solve: Callable, operator: Any, y: Any, weights: Any, device: str, keeps_all: bool
 ) -> dict[str, Any]:
     """The results as arrays by name, with y's batch shape.
 
@@ -208,9 +235,11 @@ def _solve_in_chunks(
 
     batch, rows = y.shape[: -len(operator.output_shape)], y.reshape(-1, *operator.output_shape)
     size, results = chunk_size(max(operator.rows, operator.columns), device), {}
+    weights = weights.reshape(rows.shape)
     starts, console = range(0, len(rows), size), Console(stderr=True)
     for start in track(starts, "Reconstructing", console=console, disable=len(starts) < 2):
-        result = solve(as_tensor(rows[start : start + size]).to(device))
+        chunk, own = (as_tensor(each[start : start + size]).to(device) for each in (rows, weights))
+        result = solve(chunk, weights=own)
         for name in (field.name for field in dataclasses.fields(result)):
             if name in ("estimate", *_PER_SIGNAL) or (keeps_all and name != "undetermined"):
                 values = getattr(result, name).numpy(force=True)
@@ -246,15 +275,18 @@ def _report(results: dict[str, Any], out: Path, undetermined: list[int], as_json
     """Print where the estimates are, their predicted error, and which of them to distrust."""
     import torch
 
+    from unrolled_vamp.evaluation.result import describe_weights
     from unrolled_vamp.evaluation.verdict import summarize
     from unrolled_vamp.io.arrays.variables import describe_shape
 
     verdicts = torch.from_numpy(results["verdict"]).flatten()
     predicted_db = 10 * torch.from_numpy(results["predicted_nmse"]).flatten().log10()
+    counts = {name: int(results[name].sum()) for name in ("missing", "set_aside")}
     print_reconstruction(
         [
             f"Wrote {out}: {describe_shape(results['estimate'].shape)}, one signal a row.",
             f"Predicted NMSE: median {predicted_db.median():.1f} dB.",
+            *describe_weights(*counts.values()),
             summarize(verdicts, first=1),
         ],
         {
@@ -262,6 +294,7 @@ def _report(results: dict[str, Any], out: Path, undetermined: list[int], as_json
             "signals": len(verdicts),
             "predicted_nmse_db": predicted_db.tolist(),
             "undetermined": undetermined,
+            **counts,
         },
         verdicts,
         as_json,

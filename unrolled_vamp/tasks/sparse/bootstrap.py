@@ -31,10 +31,16 @@ def simulate_errors(
     count = min(_DRAWS, simulation.draw_count(problem.operator))
     x = simulation.shuffled_draws(best.estimate[is_model], count, True, network.likelihood)
     noise = simulation.spread_over(best.noise_variance[is_model], count)
+    own = (
+        None
+        if problem.weights is None
+        else simulation.spread_over(problem.weights[is_model], count)
+    )
+    noise = noise if own is None else (noise / own).where(own > 0, 0)
     y = simulation.measure(problem.operator.product(x), noise, network.likelihood)
     told = simulation.spread_over(problem.noise_variance[is_model], count)
     drawn = network.make_problem(y, noise_variance=told)
-    found = solve(drawn._replace(noise_is_known=problem.noise_is_known))
+    found = solve(drawn._replace(noise_is_known=problem.noise_is_known, weights=own))
     estimate, lengths = network.aligned(found.estimate, x), weights.sqrt()
     variance = found.variance * weights
     return calibrate(x * lengths, estimate * lengths, variance, False, is_from_prior=False)

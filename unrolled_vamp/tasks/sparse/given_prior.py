@@ -7,6 +7,10 @@ from torch import Tensor
 
 from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.evaluation.assessment import assess_run
+from unrolled_vamp.evaluation.result import Recovery
+from unrolled_vamp.evaluation.weighting import network_estimator
+from unrolled_vamp.layers.solver import Solution
+from unrolled_vamp.likelihoods.additive import OUTLIERS_GUESS, Outliers
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.operators.base import Operator
@@ -19,10 +23,40 @@ _DEPTH = 40
 _MAX_INSPECTED_ENTRIES = 2**24
 
 
-def tuned_network(A: Any, prior: Denoiser, likelihood: Likelihood | None) -> VAMP:
-    """Self-tuning VAMP under this prior. A learned prior chooses its own depth."""
-    depth = None if hasattr(prior, "depth") else _DEPTH
-    return VAMP(A, prior, depth=depth, likelihood=likelihood, self_tuning=True)
+class GivenPrior:
+    """Self-tuning VAMP under this prior. It takes the arguments of :class:`Reconstructor`."""
+
+    def __init__(
+        self,
+        A: Any,
+        prior: Denoiser,
+        likelihood: Likelihood | None,
+        device: torch.device | str | None,
+    ) -> None:
+        depth = None if hasattr(prior, "depth") else _DEPTH  # A learned prior chooses its own.
+        self.network = VAMP(A, prior, depth=depth, likelihood=likelihood, self_tuning=True)
+        self.operator = self.network.to(device).operator_for(None)
+        self.undetermined = find_undetermined(self.operator)
+        self.estimator = network_estimator(self.network, self.operator)
+        if prior.separable and likelihood is None:
+            # Told too much noise, a fitted prior would widen and take the outliers for signal.
+            outliers = Outliers(*OUTLIERS_GUESS)
+            robust = VAMP(self.operator, prior, depth=depth, likelihood=outliers, self_tuning=True)
+            self.estimator = lambda y, w, _: (
+                robust.run(
+                    robust.make_problem(y.to(self.operator.device), weights=w)
+                ).state.estimate
+            )
+
+    def recover(self, y: Tensor, weights: Tensor | None, noise_variance: float | None) -> Recovery:
+        """The result, on y's device."""
+        network, device = self.network, self.operator.device
+        problem = network.make_problem(y.to(device), None, noise_variance, weights=weights)
+        run = network.run(problem._replace(noise_is_known=noise_variance is not None))
+        fields: Any = _fields(network, run, self.undetermined)
+        fields = {name: field.to(y.device) for name, field in fields.items()}
+        undetermined = None if self.undetermined is None else self.undetermined.to(y.device)
+        return Recovery(**fields, undetermined=undetermined)
 
 
 def find_undetermined(operator: Operator) -> Tensor | None:
@@ -32,17 +66,13 @@ def find_undetermined(operator: Operator) -> Tensor | None:
     return ColumnGroups(as_equations(as_matrix(operator), operator)).undetermined
 
 
-def network_fields(
-    network: VAMP, y: Tensor, noise_variance: float | None, undetermined: Tensor | None
-) -> dict[str, Tensor]:
+def _fields(network: VAMP, run: Solution, undetermined: Tensor | None) -> dict[str, Tensor]:
     """The fields of a ``Recovery`` that differ from signal to signal, by name.
 
     A scalar prior is fitted to each signal, and its denoiser's input r₁ is x plus Gaussian noise
     of variance t₁. That does not hold for the ``undetermined`` entries, nor under a learned prior,
     which gives no inclusions either. Whatever is not known is NaN.
     """
-    problem = network.make_problem(y, noise_variance=noise_variance)
-    run = network.run(problem._replace(noise_is_known=noise_variance is not None))
     result, noisy = assess_run(network, run), run.state.noisy
     fields = vars(result) | {"iterations": torch.full_like(result.verdict, network.depth)}
     if run.state.tuned is None or run.state.tuned.prior is None:
@@ -54,7 +84,7 @@ def network_fields(
         }
     is_unknown = torch.zeros_like(result.variance, dtype=torch.bool)
     if undetermined is not None:
-        is_unknown |= undetermined.view(problem.operator.input_shape)
+        is_unknown |= undetermined.view(run.problem.operator.input_shape)
     return fields | {
         "variance": torch.where(is_unknown, torch.nan, result.variance),
         "inclusion": torch.where(is_unknown, torch.nan, run.state.tuned.prior.inclusion(noisy)),

@@ -1,7 +1,6 @@
 """The inclusions and confidence intervals of ``reconstruct``, computed when they are first read."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -51,22 +50,9 @@ def needs_sampling(design: Design, best: Outcome) -> Tensor:
 
 
 def entry_fields(
-    design: Design,
-    basis: Tensor | None,
-    chunks: Sequence[EntryStatistics],
-    batch: torch.Size,
-    shape: tuple[int, ...],
+    design: Design, basis: Tensor | None, chunk: EntryStatistics, shape: tuple[int, ...]
 ) -> dict[str, Tensor]:
-    """The ``FIELDS`` by name, for a batch of signals of this shape."""
-    parts = zip(*(_chunk_fields(design, basis, chunk) for chunk in chunks), strict=True)
-    shapes = (len(design.group),), shape, shape  # Inclusions are those of the basis's coefficients.
-    return {
-        name: torch.cat(part).reshape(*batch, *sides)
-        for name, part, sides in zip(FIELDS, parts, shapes, strict=True)
-    }
-
-
-def _chunk_fields(design: Design, basis: Tensor | None, chunk: EntryStatistics) -> list[Tensor]:
+    """The ``FIELDS`` by name, for signals of this shape. Inclusions are the coefficients'."""
     active, centre, variance, scale = (
         field.to(design.group.device, copy=True)
         for field in (chunk.active, chunk.centre, chunk.centre_variance, chunk.scale)
@@ -85,7 +71,10 @@ def _chunk_fields(design: Design, basis: Tensor | None, chunk: EntryStatistics) 
         variance = variance.masked_fill(gains[design.is_zero].sum(0) > 1e-24, torch.inf)
     fields = (
         design.expand_inclusion(active) * scale.sign().where(scale >= 0, torch.nan),
-        centre * scale,
-        torch.where(variance.isinf(), variance, variance.sqrt() * scale),
+        (centre * scale).unflatten(1, shape),
+        torch.where(variance.isinf(), variance, variance.sqrt() * scale).unflatten(1, shape),
     )
-    return [to_precision(field, active).to(chunk.scale.device) for field in fields]
+    return {
+        name: to_precision(field, active).to(chunk.scale.device)
+        for name, field in zip(FIELDS, fields, strict=True)
+    }

@@ -11,7 +11,10 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.evaluation.assessment import assess_run, simulate_errors
+from unrolled_vamp.evaluation.calibration import Calibration
+from unrolled_vamp.evaluation.result import Assessment
 from unrolled_vamp.evaluation.verdict import Verdict, allowed_picture_error
+from unrolled_vamp.evaluation.weighting import network_estimator, with_weights
 from unrolled_vamp.io.arrays.variables import MAP_ABOVE_BYTES
 from unrolled_vamp.io.conventions import Axes
 from unrolled_vamp.networks.base import Network
@@ -34,6 +37,7 @@ class Piece(NamedTuple):
     y: Tensor
     operator: Operator
     finish: Callable[[Tensor, Tensor], Sequence[Tensor]] = lambda x, variance: (x, variance)
+    weights: Tensor | None = None
 
 
 class Scan(NamedTuple):
@@ -61,25 +65,37 @@ class Pictures(NamedTuple):
     noise_variance: float
     verdicts: Tensor
     """One for each picture of the stack."""
+    missing: int = 0
+    """How many measurements had the weight 0."""
+    set_aside: int = 0
+    """How many had their weights lowered, as outliers."""
 
 
 @torch.no_grad()
 def recover(
     network: Network, scan: Scan, noise_variance: float | None = None, device: Any = "cpu"
 ) -> Pictures:
-    """Run :func:`assess` on each piece in turn, and put the results together."""
+    """Assess each piece in turn, again without its outliers if it has any, and join the results."""
     shape = (*scan.stack, *scan.shape)
     estimate = _zeros(shape, np.complex64 if scan.is_complex else np.float32)
     variance, verdicts, noises = _zeros(shape, np.float32), np.zeros(scan.stack, np.int64), []
     is_colour = len(scan.shape) == 3  # Colours are recovered as in `ImageNetwork.colour`.
-    for count, (place, y, operator, finish) in enumerate(scan.pieces, 1):
-        y = opponent_colours(y, 0) if is_colour else y
-        run = network.run(network.make_problem(y.to(device), operator.to(device), noise_variance))
+    calibration, tallies = Calibration(), torch.zeros(2, dtype=torch.long)
+
+    def assess_piece(y: Tensor, weights: Tensor | None) -> Assessment:
+        nonlocal calibration
+        run = network.run(network.make_problem(y, operator, noise_variance, weights=weights))
         # A simulation costs as much as a piece, and the pieces are measured alike. So only pieces
         # 1, 2, 4, 8, ... get one, and the others use the latest.
         if count.bit_count() == 1:
             calibration = simulate_errors(network, run)
-        result = assess_run(network, run, calibration)
+        return assess_run(network, run, calibration)
+
+    for count, (place, y, operator, finish, weights) in enumerate(scan.pieces, 1):  # noqa: B007
+        y, operator = (opponent_colours(y, 0) if is_colour else y).to(device), operator.to(device)
+        estimator = network_estimator(network, operator)
+        result = with_weights(assess_piece, operator, y, weights, estimator, noise_variance)
+        tallies += torch.stack([result.missing.max(), result.set_aside.max()]).cpu()
         x, v = result.estimate.cpu(), result.variance.cpu()
         if is_colour:  # The channels' errors are independent, so their variances mix by squares.
             x = opponent_colours(x, 0, inverse=True)
@@ -94,7 +110,8 @@ def recover(
         allowed = allowed_picture_error(torch.as_tensor(estimate[index]), len(scan.shape))
         if not verdicts[index] and not variance[index].mean() <= allowed:
             verdicts[index] = Verdict.INACCURATE
-    return Pictures(estimate, variance, float(np.median(noises)), torch.from_numpy(verdicts))
+    noise = float(np.median(noises))
+    return Pictures(estimate, variance, noise, torch.from_numpy(verdicts), *tallies.tolist())
 
 
 def _zeros(shape: tuple[int, ...], dtype: type) -> np.ndarray:
