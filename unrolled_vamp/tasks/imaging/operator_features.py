@@ -176,7 +176,11 @@ class OperatorFeatures(nn.Module):
         noise = total(left) / self.weak_modes.clamp_min(1e-12)
         if robust and operator.is_complex and self.has_noise_subspace:
             faint = operator.per_measurement(_FAINT * (noise + problem.noise_variance))
-            weights = faint / (faint + abs2(seen))
+            # A wrong map leaks one coil's signal into another, so all coils' power counts. The
+            # weights fall faster than the flaws grow, or each strong sample would add a bias.
+            has_coils = len(operator.output_shape) > 2
+            power = abs2(seen).mean(-3, keepdim=True) if has_coils else abs2(seen)
+            weights = (faint / (faint + power)).square()
             noise = total(weights * left) / total(weights * self.weak_shares)
         return step, noise
 
