@@ -11,7 +11,16 @@ import scipy.signal
 import tifffile
 
 import unrolled_vamp as uvamp
-from tests.tasks.imaging.instruments import coils, folded, kspace, phantom, psnr, sinogram
+from tests.tasks.imaging.instruments import (
+    coils,
+    disc_means,
+    disc_shadows,
+    folded,
+    kspace,
+    phantom,
+    psnr,
+    sinogram,
+)
 from unrolled_vamp.cli.scan_files import read_values
 from unrolled_vamp.io.arrays import read_array, write_array
 from unrolled_vamp.tasks.imaging.scans import pieces
@@ -96,11 +105,33 @@ def test_barts_slices_from_one_coil_stay_slices(run):
     assert "a volume's" in error and "--axes y,x,slice." in error
 
 
-def test_counts_beside_their_flat_field_are_refused(run):
-    with h5py.File("scan.h5", "w") as file:  # The object is wider than the detector.
-        file["exchange/data"] = 900 * np.exp(-sinogram(X, DEGREES)[:, None, 10:22] / 20)
-        file["exchange/data_white"], file["exchange/theta"] = np.full((2, 1, 12), 900), DEGREES
-    assert "exchange/data_white" in run("scan.h5 --operator ct --out x.npy", 1)[1]
+def test_counts_of_a_fan_beam_beside_their_white_and_dark_fields(run):
+    degrees, x = np.arange(0, 360, 15.0), disc_means(32)
+    white = 4000 * np.random.default_rng(0).uniform(0.7, 1.3, (1, 32))
+    counts = np.random.default_rng(1).poisson(white * np.exp(-disc_shadows(32, degrees, 60) / 8))
+    with h5py.File("scan.h5", "w") as file:
+        file["exchange/data"], file["exchange/theta"] = (
+            (counts[:, None] + 100).astype("u2"),
+            degrees,
+        )
+        file["exchange/data_white"] = np.stack([white + 130, white + 70])
+        file["exchange/data_dark"] = np.full((3, 1, 32), 100, "u2")
+    out, error = run("scan.h5 --operator ct --source-distance 60 --out x.npy")
+    assert "exchange/data_white" in error and "exchange/data_dark" in error
+    assert "as counts" in out and "fan beam" in out
+    assert psnr(8 * np.load("x.npy"), x) > 31
+
+
+def test_counts_without_a_white_field_take_it_from_the_air_and_a_failure_names_the_geometry(run):
+    degrees = np.arange(0, 40, 10.0)
+    counts = 900 * np.exp(-disc_shadows(24, degrees) / 8)
+    np.savez("scan.npz", counts=counts, angles=degrees)
+    np.savez("unnamed.npz", data=counts, angles=degrees)
+    out, error = run("scan.npz --operator ct --out x.npy")
+    assert "Using --white air" in error and "needs --source-distance" in out
+    assert 8 * np.load("x.npy").sum() == pytest.approx(disc_means(24).sum(), rel=0.1)
+    assert "--white air" in run("unnamed.npz --operator ct --out y.npy", 1)[1]
+    assert "need --white" in run("unnamed.npz --operator ct --dark scan.npz --out y.npy", 1)[1]
 
 
 @pytest.mark.parametrize(("dtype", "unit"), [("i1", 127), ("i2", 32767), ("i4", 65535)])

@@ -42,13 +42,34 @@ def read_scan(options: Mapping[str, Any]) -> Scan:
         is_named = split_spec(options["measurements"])[1] is not None
         maps = options["maps"] if is_named else _file_of("maps", options, is_needed=False)
         return mri_scan(y, axes, read_values(maps, "maps") if maps else None)
+    angles, distance = (
+        read_values(_file_of("angles", options), "angles"),
+        options["source_distance"],
+    )
+    if distance is None and (stored := _file_of("source_distance", options, is_needed=False)):
+        distance = float(read_array(stored).mean())
+    return ct_scan(y, axes, angles, options["centre"], distance, *_white_and_dark(spec, y, options))
+
+
+def _white_and_dark(spec: str, y: np.ndarray, options: Mapping[str, Any]) -> tuple[Any, Any]:
+    """The fields that go with counts, or None twice for line integrals."""
+    white = options["white"] or _find(spec, "white")
+    if white is None and (split_spec(spec)[1] or "").lower().endswith("counts"):
+        white = "air"
     # Line integrals are logarithms, and so are far smaller than the counts of the open beam.
-    if (flat := _find(spec, "flat")) and y.max() > read_array(flat).mean() / 20:
-        raise InputError(
-            f"{spec} holds counts, like its flat field {flat}, and not line integrals. Give "
-            "-log((data - dark) / (white - dark)), in a file of its own."
-        )
-    return ct_scan(y, axes, read_values(_file_of("angles", options), "angles"), options["centre"])
+    elif white and not options["white"] and y.max() < read_array(white).mean() / 20:
+        white = None
+    if white is None:
+        if options["dark"]:
+            raise InputError("--dark goes with counts, which also need --white FILE.")
+        return None, None
+    if white != options["white"]:
+        logging.getLogger(__name__).info("Using --white %s", white)
+    dark = _file_of("dark", options, is_needed=False)
+    return (
+        white if white == "air" else read_values(white, "white"),
+        dark and read_values(dark, "dark"),
+    )
 
 
 def _find(spec: str, kind: str) -> str | None:
@@ -68,7 +89,7 @@ def _file_of(name: str, options: Mapping[str, Any], is_needed: bool = True) -> A
         owner = f"--operator {options['operator']}" if options["operator"] else "--shape"
         raise InputError(f"{owner} needs --{name} FILE.")
     if spec != options[name]:
-        logging.getLogger(__name__).info("Using --%s %s", name, spec)
+        logging.getLogger(__name__).info("Using --%s %s", name.replace("_", "-"), spec)
     return spec
 
 
@@ -87,7 +108,7 @@ def read_values(spec: str, kind: str, length: int | None = None) -> np.ndarray:
         row = next(index for index, part in enumerate(array) if not np.isfinite(part).all())
         place = [row, *map(int, np.argwhere(~np.isfinite(array[row]))[0])]
         raise InputError(f"{spec} holds NaN or infinity, first at {place}. Repair those values.")
-    if not array.any():
+    if kind != "dark" and not array.any():
         raise InputError(f"{spec} is all zero.")
     if np.iscomplexobj(array):  # BART's files hold even real arrays as complex ones.
         return array if kind in ("mri", "maps") or array.imag.any() else array.real

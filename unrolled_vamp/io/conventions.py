@@ -19,12 +19,14 @@ from unrolled_vamp.io.arrays.variables import describe_shape
 # What each kind of array is usually called, in a file that holds several. The first match is used.
 USUAL_NAMES = {
     "mri": ("kspace", "k_space", "ksp", "kdata", "data", "y"),
-    "ct": ("sinogram", "sino", "projections", "data", "y"),
+    "ct": ("sinogram", "sino", "projections", "counts", "data", "y"),
     "blur": ("blurred", "photo", "y"),
     "readings": ("measurements", "readings", "y"),
     "maps": ("maps", "sens", "smaps", "mps", "sensitivities"),
     "angles": ("angles", "theta", "rotation_angle"),
-    "flat": ("data_white", "white", "flat", "flats"),
+    "white": ("data_white", "white", "flat", "flats", "blank"),
+    "dark": ("data_dark", "dark", "darks"),
+    "source_distance": ("source_distance",),
     "kernel": ("kernel", "psf"),
     "matrix": ("patterns", "matrix", "a", "phi"),
     "pictures": ("reconstruction_esc", "reconstruction_rss", "reference", "images", "image", "x"),

@@ -101,6 +101,7 @@ class Product(Operator):
         self.batch_shape = tuple(torch.broadcast_shapes(outer.batch_shape, inner.batch_shape))
         self.is_complex, self.isotropic = outer.is_complex or inner.is_complex, inner.isotropic
         self.real_signals = inner.real_signals or outer.real_signals
+        self.nonnegative = inner.nonnegative
         self.rows = inner.rows if isinstance(outer, Diagonal) else outer.rows
 
     def config(self) -> dict[str, Operator]:

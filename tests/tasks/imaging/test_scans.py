@@ -10,7 +10,7 @@ from tests.tasks.imaging.instruments import coils, kspace, phantom, sinogram
 from unrolled_vamp import InputError
 from unrolled_vamp.io.conventions import Axes
 from unrolled_vamp.tasks.imaging.scans import camera, ct, mri, pieces
-from unrolled_vamp.tasks.imaging.scans.ct import find_centre
+from unrolled_vamp.tasks.imaging.scans.rotation_axis import find_centre
 
 SHAPE = (32, 24)
 MAPS = coils(SHAPE)
@@ -115,7 +115,7 @@ def test_a_sinogram_in_another_order_is_refused_though_two_axes_are_as_long(orde
 @pytest.mark.parametrize("is_cut", [False, True])
 def test_the_axis_of_rotation_is_found(centre, degrees, is_cut):
     x = phantom((64, 64)) if is_cut else np.pad(phantom((44, 44)), 10)
-    views, cut = sinogram(x, degrees, centre) + 0.1, 14 * is_cut
+    views, cut = sinogram(x, degrees, centre) + 0.1 * is_cut, 14 * is_cut
     found = find_centre(views[:, cut : 64 - cut], degrees) + cut
     assert found == pytest.approx(centre, abs=0 if centre == 32 else 0.3)
 

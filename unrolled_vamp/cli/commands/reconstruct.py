@@ -24,8 +24,9 @@ Instrument = enum.StrEnum("Instrument", "mri ct blur")
 # The options that apply to only some kinds of measurements, and what each goes with.
 _GOES_WITH = {
     "maps": ["--operator mri"],
-    "angles": ["--operator ct"],
-    "centre": ["--operator ct"],
+    **{
+        name: ["--operator ct"] for name in ("angles", "centre", "white", "dark", "source_distance")
+    },
     "kernel": ["--operator blur"],
     "axes": ["--operator"],
     "error_map": ["--operator", "--shape"],
@@ -86,6 +87,16 @@ def reconstruct(
     centre: Annotated[
         float | None,
         typer.Option(help="ct: the detector under the axis of rotation. By default it is found."),
+    ] = None,
+    white: Annotated[
+        str | None,
+        typer.Option(help="ct: for counts, the file of the open beam's; or air, to read the ends."),
+    ] = None,
+    dark: Annotated[
+        str | None, typer.Option(help="ct: the file of the counts with the beam off.")
+    ] = None,
+    source_distance: Annotated[
+        float | None, typer.Option(help="ct: for a fan beam, the pixels from source to axis.")
     ] = None,
     kernel: Annotated[str | None, typer.Option(help="blur: a picture or an array of it.")] = None,
     shape: Annotated[

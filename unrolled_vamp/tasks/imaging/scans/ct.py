@@ -1,48 +1,157 @@
-"""From a sinogram to one problem for each slice, with the axis of rotation found from the views."""
+"""From a CT scan's counts or line integrals to one problem for each slice."""
 
 import itertools
 import logging
 import math
-import warnings
+from typing import Literal
 
 import numpy as np
-import scipy.signal
+from torch import Tensor
 
 from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.shapes import broadcasts_to
 from unrolled_vamp.io.arrays.variables import describe_shape
 from unrolled_vamp.io.conventions import SINOGRAM, Axes
-from unrolled_vamp.tasks.imaging.operators.radon import Radon
 from unrolled_vamp.tasks.imaging.scans.pieces import Piece, Scan, count_of, single_precision
+from unrolled_vamp.tasks.imaging.scans.rings import RadonWithOffsets, trust_in_means
+from unrolled_vamp.tasks.imaging.scans.rotation_axis import find_centre
+from unrolled_vamp.tasks.imaging.scans.sinogram import (
+    AIR,
+    Views,
+    end_readings,
+    end_shadows,
+    prepare_views,
+)
 
 _FEWEST_DETECTORS = 8
-# A projection lies wholly on the detector if its ends stay below this share of its peak. The value
-# was chosen by experiment.
-_AIR = 0.05
+_SAMPLED_SLICES = 9  # What all slices share is found from this many of them.
+_MOST_WIDENING = 1.6  # A wider object's outer parts end up at the rim, which is cut off anyway.
+# Keeping every layer's estimate at 0 or more fills in a missing wedge of angles, but turns phase
+# contrast into streaks. So without a wedge of this many degrees, only the result is clipped.
+_WEDGE = 45
+_ADVICE = (
+    "First check the geometry: a fan beam needs --source-distance, and its angles negated if it "
+    "turns the other way. Views over less than half a turn leave some edges unmeasured."
+)
 
 
 def ct_scan(
-    sinogram: np.ndarray, axes: Axes, angles: np.ndarray, centre: float | None = None
+    sinogram: np.ndarray,
+    axes: Axes,
+    angles: np.ndarray,
+    centre: float | None = None,
+    source_distance: float | None = None,
+    white: np.ndarray | Literal["air"] | None = None,
+    dark: np.ndarray | None = None,
 ) -> Scan:
-    """The scan for line integrals, with one of ``angles`` for each view.
+    """The scan for line integrals, or for counts beside those of the open beam, ``white``.
 
-    Each picture is as wide as the detector, and has the axis of rotation at [W // 2, W // 2].
+    With "air", those are read at the detector's ends. There is one of ``angles`` for each view.
+    Each picture has the axis of rotation at [W // 2, W // 2]. It is as wide as the detector, or as
+    what an offset one sees in a full turn.
     """
-    if np.iscomplexobj(sinogram) or np.iscomplexobj(angles):
+    if any(np.iscomplexobj(np.asarray(each)) for each in (sinogram, angles, white, dark)):
         raise InputError("A sinogram and its angles must be real, but complex numbers were given.")
     degrees = _degrees(angles)
     _check_axes(sinogram, axes, len(degrees))
     stack = axes.arrange(sinogram, SINOGRAM)
-    slices, width = stack.shape[:-2], stack.shape[-1]
-    mean = stack.mean(tuple(range(len(slices))), np.float64)  # The mean slice's sinogram.
-    _check_line_integrals(mean)
-    centre = find_centre(mean, degrees) if centre is None else centre
-    radon, count = Radon((width, width), degrees, centre, pixels="means"), math.prod(slices)
-    pieces = (Piece(index, single_precision(stack[index]), radon) for index in np.ndindex(slices))
-    text = (
-        f"{count_of(count, 'slice')} of {len(degrees):,} views by {width:,} detectors, with the "
-        f"axis of rotation at detector {centre:.1f}"
+    slices, width, count = stack.shape[:-2], stack.shape[-1], math.prod(stack.shape[:-2])
+    sampled = list(np.ndindex(slices))[:: math.ceil(count / _SAMPLED_SLICES)]
+    typical = sampled[len(sampled) // 2]
+    if white is None:
+        _check_line_integrals(np.mean([stack[index] for index in sampled], 0))
+    elif isinstance(white, str):
+        white = np.array(np.nanmedian(end_readings(stack[typical]), 0).max())
+    whites = None if white is None else _for_each_ray("white", white, axes)
+    darks = _for_each_ray("dark", np.zeros(()) if dark is None else dark, axes)
+
+    def views(index: tuple[int, ...]) -> Views:
+        beam = None if whites is None else whites[index]
+        return prepare_views(stack[index], beam, darks[index], centre)
+
+    samples = np.stack([views(index).integrals for index in sampled])
+    if centre is None:
+        centre = find_centre(samples.mean(0), degrees, source_distance is not None)
+    side, shown = _picture_sides(samples.max(0), degrees, centre)
+    profile = samples.mean((0, 1))
+    is_signed = np.quantile(samples, 0.02) < -4 * AIR * profile.max()
+    folded = np.sort(degrees % 180)
+    radon = RadonWithOffsets(
+        float(np.median([trust_in_means(each) for each in samples])),
+        (side, side),
+        degrees,
+        centre,
+        detectors=width,
+        source_distance=source_distance,
+        pixels="means",
+        nonnegative=not is_signed and bool(np.diff(folded, append=folded[0] + 180).max() > _WEDGE),
     )
-    return Scan(slices, (width, width), False, count, pieces, text)
+    middle = (slice(side // 2 - shown // 2, side // 2 - shown // 2 + shown),) * 2
+
+    def finish(x: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        return (x if is_signed else x.relu())[middle], variance[middle]
+
+    def piece(index: tuple[int, ...]) -> Piece:
+        y, weights = map(single_precision, views(index)[:2])
+        return Piece(index, radon.whiten(y), radon, finish, weights)
+
+    _, weights, air = views(typical)
+    faulty = np.flatnonzero(~weights.any(0))
+    findings = {
+        f"the axis of rotation at detector {centre:.1f}": True,
+        f"a fan beam from {source_distance} pixels away": source_distance is not None,
+        f"air that reads {air:.2g}": abs(air) > AIR / 5 * profile.max(),
+        f"faulty detectors left out ({', '.join(map(str, faulty))})": len(faulty) > 0,
+        "uneven detectors, whose rings are removed": radon.trust < 0.3,
+        "an object that reaches past the detector's ends": side > width,
+        "negative values, which are kept": is_signed,
+    }
+    text = (
+        f"{count_of(count, 'slice')} of {len(degrees):,} views by {width:,} detectors"
+        f"{'' if white is None else ', as counts'}, with "
+        f"{'; '.join(finding for finding, holds in findings.items() if holds)}"
+    )
+    pieces = map(piece, np.ndindex(slices))
+    return Scan(slices, (shown, shown), False, count, pieces, text, advice=_ADVICE)
+
+
+def _for_each_ray(name: str, field: np.ndarray, axes: Axes) -> np.ndarray:
+    """A white or dark field, arranged as the counts are.
+
+    It has their axes, with frames to be averaged in place of the angles, or with no such axis. Or
+    it is one number, or one for each detector.
+    """
+    *_, angle, detector = axes.positions(SINOGRAM)
+    given, rank = field.shape, len(axes.shape)
+    if field.ndim < 2:
+        field = field.reshape([-1 if axis == detector else 1 for axis in range(rank)])
+    elif field.ndim == rank - 1:
+        field = np.expand_dims(field, angle)
+    if field.ndim == rank and field.shape[angle] != axes.shape[angle]:
+        field = field.mean(angle, keepdims=True)
+    if field.ndim != rank or not broadcasts_to(field.shape, axes.shape):
+        raise InputError(
+            f"{axes}, but the {name} field has shape {describe_shape(given)}. It needs the same "
+            "axes, with any number of frames in place of the angles."
+        )
+    return axes.arrange(np.broadcast_to(field, axes.shape), SINOGRAM)
+
+
+def _picture_sides(sinogram: np.ndarray, degrees: np.ndarray, centre: float) -> tuple[int, int]:
+    """The side of a picture that holds the whole object, and of the part that the views determine.
+
+    A uniform disc of radius R has the shadow √(1 − s²/R²) at s, relative to its peak. So what an
+    end of the detector reads tells roughly how far the object reaches past it.
+    """
+    width, ends = sinogram.shape[1], end_shadows(sinogram)
+    if ends.max() < AIR:
+        return width, width
+    arms = np.array([centre, width - 1 - centre])
+    widening = (1 + 2 * AIR) / np.sqrt(1 - ends.clip(0, 0.99) ** 2)
+    reach = np.where(ends < AIR, 1, widening.clip(max=_MOST_WIDENING)) * arms
+    is_full_turn = np.ptp(degrees) * (1 + 2 / len(degrees)) >= 360
+    shown = max(width, round(2 * arms.max())) if is_full_turn else width
+    return max(shown, math.ceil(2 * reach.max())), shown
 
 
 def _degrees(angles: np.ndarray) -> np.ndarray:
@@ -100,81 +209,6 @@ def _check_line_integrals(sinogram: np.ndarray) -> None:
     if sinogram.min() >= 0 and ends > max(middle.mean(), 1.1 * middle.min()):
         raise InputError(
             "The sinogram is brightest at the detector's ends, so it holds intensities, not line "
-            "integrals. Give -log((data - dark) / (white - dark))."
+            "integrals. Give the open beam's counts as --white FILE, or --white air to take them "
+            "from the detector's ends."
         )
-
-
-def find_centre(sinogram: np.ndarray, degrees: np.ndarray) -> float:
-    """The detector under the axis of rotation: the middle one, unless the views show another.
-
-    >>> degrees = np.arange(0, 180, 10)
-    >>> places = 12.5 + 4 * np.cos(np.deg2rad(degrees))
-    >>> round(find_centre(np.exp(-((np.arange(32) - places[:, None]) ** 2) / 4), degrees), 2)
-    12.5
-    """
-    width = sinogram.shape[1]
-    edge = max(width // 64, 1)
-    ends = np.stack([sinogram[:, :edge].mean(1), sinogram[:, -edge:].mean(1)], 1)
-    air = np.median(ends)
-    is_whole = np.quantile(abs(ends - air), 0.9) < _AIR * (sinogram.max() - air)
-    if is_whole and abs(air) < 4 * _AIR * sinogram.max():
-        centre, margin = _from_centres_of_mass(sinogram - ends.mean(0).min(), degrees)
-    else:
-        centre, margin = _from_opposite_views(sinogram, degrees)
-    return centre if abs(centre - width // 2) > margin and 0 <= centre <= width - 1 else width // 2
-
-
-def _from_centres_of_mass(views: np.ndarray, degrees: np.ndarray) -> tuple[float, float]:
-    """The axis and its margin of error, where every view holds the whole object.
-
-    A view's centre of mass is then c + a cos θ + b sin θ, and least squares gives the axis c.
-    """
-    centres, radians = views @ np.arange(views.shape[1]) / views.sum(1), np.deg2rad(degrees)
-    design = np.stack([np.ones_like(radians), np.cos(radians), np.sin(radians)], 1)
-    inverse = np.linalg.pinv(design)
-    residual = centres - design @ (inverse @ centres)
-    deviation = np.linalg.norm(residual) / max(len(centres) - 3, 1e-9) ** 0.5
-    # The margin is three standard errors, and a tenth of a detector for the discretization.
-    return float(inverse[0] @ centres), 0.1 + 3 * float(deviation * np.linalg.norm(inverse[0]))
-
-
-def _from_opposite_views(sinogram: np.ndarray, degrees: np.ndarray) -> tuple[float, float]:
-    """The axis and its margin of error, which is 0 or infinite, for an object of any width.
-
-    Two views half a turn apart are mirror images about the axis.
-    """
-    order = np.argsort(degrees)
-    degrees, sinogram, width = degrees[order] - degrees.min(), sinogram[order], sinogram.shape[1]
-    last = int(abs(degrees - 180).argmin())
-    gap = 180 - degrees[last]
-    if abs(gap) > 20:
-        warnings.warn(
-            "The shadow reaches the detector's ends and no two views are opposite, so the axis of "
-            "rotation cannot be found. If it is not in the middle, give --centre.",
-            stacklevel=2,
-        )
-        return width // 2, 0.0
-    # The two views miss half a turn by the gap, so each is extrapolated over half of it.
-    first, opposite = (
-        sinogram[k] + (sinogram[k] - sinogram[near]) * min(gap / 2 / (step or math.inf), 1)
-        for k, near, step in (
-            (0, 1, degrees[1]),
-            (last, last - 1, degrees[last] - degrees[last - 1]),
-        )
-    )
-    # Misfit k is the mean of (first[j] − opposite[k − j])², which is least for an axis at k / 2.
-    overlap, squares, products = (
-        scipy.signal.convolve(a, b)
-        for a, b in (
-            (np.ones(width),) * 2,
-            (first**2 + opposite**2, np.ones(width)),
-            (first, opposite),
-        )
-    )
-    misfits = np.where(overlap > width / 3, (squares - 2 * products) / overlap, np.inf)
-    best = int(misfits.argmin())
-    # Features that move during the gap can look like a small offset of the axis, so a small offset
-    # must beat the middle by a larger factor. Both factors were chosen by experiment.
-    is_small = abs(best / 2 - width // 2) < width / 2 * abs(math.radians(gap))
-    is_clear = misfits[2 * (width // 2)] > (8 if is_small else 2) * misfits[best]
-    return best / 2, 0.0 if is_clear else math.inf

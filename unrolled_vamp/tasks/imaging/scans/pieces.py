@@ -55,6 +55,8 @@ class Scan(NamedTuple):
     description: str = ""
     axes: Axes | None = None
     """The axes of the measurements, if the pictures have the same ones, as in MRI."""
+    advice: str = ""
+    """What to check about this instrument if a picture is unreliable."""
 
 
 class Pictures(NamedTuple):

@@ -1,0 +1,111 @@
+"""CT scans with the flaws of real ones, against the exact shadows of discs."""
+
+import numpy as np
+import pytest
+import torch
+
+import unrolled_vamp as uvamp
+from tests.tasks.imaging.instruments import disc_means, disc_shadows, psnr
+from unrolled_vamp.io.conventions import Axes
+from unrolled_vamp.tasks.imaging.scans.ct import ct_scan
+from unrolled_vamp.tasks.imaging.scans.rotation_axis import find_centre
+from unrolled_vamp.tasks.imaging.scans.sinogram import prepare_views
+
+HALF_TURN, TURN, NO_DARK = np.arange(0, 180, 5.0), np.arange(0, 360, 8.0), np.zeros(())
+VIEWS = disc_shadows(48, HALF_TURN)
+
+
+def noisy(views):
+    return views + np.random.default_rng(0).normal(0, 0.05, views.shape)
+
+
+def scan_of(views, degrees=HALF_TURN, names=("angle", "detector"), **options):
+    return ct_scan(views, Axes(list(names), views.shape), degrees, **options)
+
+
+def picture(scan):
+    (piece,) = scan.pieces
+    x = uvamp.load("image")(piece.y, piece.operator, weights=piece.weights)
+    return piece.finish(x, x)[0].numpy()
+
+
+def test_faulty_detectors_and_missing_rays_get_no_weight_and_the_air_is_subtracted():
+    views = noisy(disc_shadows(96, HALF_TURN))
+    spoiled = views + 3
+    spoiled[:, 30], spoiled[18:, 70], spoiled[5, 40] = 0, 50, np.nan
+    spoiled[:, 55:57] *= 1.1
+    integrals, weights, air = prepare_views(spoiled, None, NO_DARK, 48)
+    assert np.flatnonzero(~weights.any(0)).tolist() == [30, 55, 56, 70]
+    assert (weights == 0).sum() == 4 * len(views) + 1
+    assert air == pytest.approx(3, abs=0.02)
+    np.testing.assert_allclose(integrals[weights > 0], views[weights > 0], atol=0.02)
+
+
+def test_the_air_is_also_subtracted_from_an_empty_slice():
+    assert prepare_views(noisy(0 * VIEWS + 2), None, NO_DARK, 24).air == pytest.approx(2, abs=0.02)
+    assert not prepare_views(0 * VIEWS, None, NO_DARK, 24).integrals.any()
+
+
+def test_a_thin_tube_and_a_wire_about_the_axis_are_no_faults():
+    discs = [(0, 0, 0.4, 1), (0, 0, 0.385, -1), (0, 0, 0.01, 3)]
+    views = noisy(disc_shadows(96, HALF_TURN, discs=discs))
+    assert prepare_views(views, None, NO_DARK, 48).weights.all()
+
+
+def test_uneven_detectors_leave_no_rings():
+    x, views = disc_means(64), noisy(disc_shadows(64, HALF_TURN))
+    views += np.random.default_rng(1).normal(0, 0.01 * views.max(), 64)
+    plain = uvamp.Radon(x.shape, HALF_TURN, pixels="means")
+    ringed = uvamp.load("image")(views.astype(np.float32), plain).numpy()
+    assert psnr(picture(scan_of(views)), x) > psnr(ringed, x) + 6
+
+
+@pytest.mark.parametrize("gain", [1, 0.003])
+def test_low_counts_in_any_unit_give_unbiased_integrals_that_are_weighted_by_their_precision(gain):
+    truth = np.tile(np.r_[np.zeros(8), np.linspace(0, 3, 8), np.full(32, 3.0)], (600, 1))
+    counts = np.random.default_rng(0).poisson(80 * np.exp(-truth))
+    integrals, weights, _ = prepare_views(
+        gain * counts + 7, np.full(counts.shape, gain * 80 + 7), NO_DARK + 7, 9
+    )
+    assert (counts == 0).any()
+    assert np.average(integrals[:, 20:], weights=weights[:, 20:]) == pytest.approx(3, abs=0.03)
+    assert weights[:, :6].mean() / weights[:, 20:].mean() == pytest.approx(np.exp(3), rel=0.1)
+
+
+@pytest.mark.parametrize("shape", [(), (48,), (2, 48), (5, 2, 48), (36, 2, 48)])
+def test_a_white_field_has_the_counts_axes_or_fewer(shape):
+    counts, names = np.stack([900 * np.exp(-VIEWS / 10)] * 2, 1), ("angle", "slice", "detector")
+    scan = scan_of(counts + 50, names=names, white=np.full(shape, 950), dark=np.full(shape, 50))
+    assert "air" not in scan.description
+    for piece in scan.pieces:
+        expected = piece.operator.whiten(piece.y.new_tensor(VIEWS / 10))
+        np.testing.assert_allclose(piece.y, expected, atol=5e-3)
+    with pytest.raises(uvamp.InputError, match="the white field has shape"):
+        scan_of(counts, names=names, white=np.ones((*shape[:-1], 47)))
+
+
+def test_the_inside_of_an_object_wider_than_the_detector_is_right_but_for_an_offset():
+    scan = scan_of(noisy(disc_shadows(64, HALF_TURN))[:, 16:48])
+    error = (picture(scan) - disc_means(64)[16:48, 16:48])[5:-5, 5:-5]
+    assert "past the detector's ends" in scan.description
+    assert error.std() < 0.025
+
+
+def test_a_full_turn_with_an_offset_detector_shows_the_whole_object():
+    x = picture(scan_of(noisy(disc_shadows(48, TURN))[:, 18:], TURN))
+    assert psnr(x, disc_means(48)[1:-1, 1:-1]) > 34
+
+
+@pytest.mark.parametrize("distance", [1e9, 400])
+@pytest.mark.parametrize("part", [np.s_[70:], np.s_[:92]])
+def test_an_axis_near_an_end_of_the_detector_is_found(distance, part):
+    centre = find_centre(noisy(disc_shadows(160, TURN, distance))[:, part], TURN)
+    assert centre == pytest.approx(80 - (part.start or 0), abs=0.5)
+
+
+def test_only_a_sinogram_that_is_clearly_negative_may_give_a_negative_picture():
+    signed = disc_shadows(48, HALF_TURN, discs=[(0.2, 0, 0.1, 1), (-0.1, 0.1, 0.15, -0.3)])
+    for views, is_attenuation in ((VIEWS, True), (signed, False)):
+        (whole,), (wedge,) = (scan_of(noisy(views[:n]), HALF_TURN[:n]).pieces for n in (36, 20))
+        assert (whole.finish(*-torch.ones(2, 48, 48))[0] == (0 if is_attenuation else -1)).all()
+        assert (whole.operator.nonnegative, wedge.operator.nonnegative) == (False, is_attenuation)
