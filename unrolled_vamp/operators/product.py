@@ -168,7 +168,7 @@ class OrthonormalProduct(Product):
     def singular_spectrum(self) -> Spectrum:
         if isinstance(self.outer, Diagonal) and not self.batch_shape:
             gains = self.outer.squares(self.outer.gains.value).flatten().sqrt()
-            modes = gains[gains > 0]
+            modes: Tensor | None = gains[gains > 0]
         else:
             modes = self.outer.modes(torch.empty(0, dtype=torch.float64))
         if modes is None:
