@@ -12,14 +12,16 @@ from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.io.arrays import find_array, read_array, read_described, split_spec
 from unrolled_vamp.io.arrays.variables import describe_shape
 from unrolled_vamp.io.conventions import KSPACE, PICTURE, SINOGRAM, USUAL_NAMES, name_axes
-from unrolled_vamp.io.pictures import is_picture, read_picture
-from unrolled_vamp.tasks.imaging.scans.camera import blurred_scan, patterns_scan
+from unrolled_vamp.io.pictures import compression_noise, is_picture, read_picture
+from unrolled_vamp.networks.base import Network
+from unrolled_vamp.tasks.imaging.scans.camera import patterns_scan
 from unrolled_vamp.tasks.imaging.scans.ct import ct_scan
 from unrolled_vamp.tasks.imaging.scans.mri import mri_scan
+from unrolled_vamp.tasks.imaging.scans.photograph import Camera, photo_scan
 from unrolled_vamp.tasks.imaging.scans.pieces import Scan
 
 
-def read_scan(options: Mapping[str, Any]) -> Scan:
+def read_scan(options: Mapping[str, Any], network: Network) -> Scan:
     """Read the measurements, and the other arrays that their instrument needs."""
     kind = str(options["operator"] or "readings")
     spec = _pick(options["measurements"], kind)
@@ -33,10 +35,13 @@ def read_scan(options: Mapping[str, Any]) -> Scan:
         y = read_values(spec, kind, length=math.ceil(patterns.size / (rows * columns)))
         return patterns_scan(y, patterns, (rows, columns), options["layout"])
     y = read_values(spec, kind)
-    order = {"mri": KSPACE, "ct": SINOGRAM, "blur": PICTURE}[kind]
+    order = {
+        "mri": KSPACE,
+        "ct": SINOGRAM,
+    }.get(kind, PICTURE)
     axes = name_axes(spec, y.shape, order, options["axes"])
-    if kind == "blur":
-        return blurred_scan(y, axes, read_kernel(_file_of("kernel", options), is_picture(spec)))
+    if order == PICTURE:
+        return photo_scan(y, axes, _camera(spec, options), network)
     if kind == "mri":
         # K-space that is picked by name may be one of several, so the file's maps may be another's.
         is_named = split_spec(options["measurements"])[1] is not None
@@ -72,6 +77,17 @@ def _white_and_dark(spec: str, y: np.ndarray, options: Mapping[str, Any]) -> tup
     )
 
 
+def _camera(spec: str, options: Mapping[str, Any]) -> Camera:
+    """What the options and the file say of a photograph. An array holds linear values."""
+    kernel, is_file = None, is_picture(spec)
+    if options["operator"] == "blur":
+        kernel = np.atleast_2d(read_kernel(_file_of("kernel", options), is_file))
+    encoding = options["encoding"] or (None if is_file else "linear")
+    is_srgb = None if encoding is None else encoding == "srgb"
+    least_noise = compression_noise(spec) if is_file else 0.0
+    return Camera(kernel, is_srgb, least_noise, options["noise_variance"])
+
+
 def _find(spec: str, kind: str) -> str | None:
     """``file:name`` for the array in the file of ``spec`` that has a usual name for this kind."""
     return None if is_picture(spec) else find_array(spec, USUAL_NAMES[kind])
@@ -96,12 +112,12 @@ def _file_of(name: str, options: Mapping[str, Any], is_needed: bool = True) -> A
 def read_values(spec: str, kind: str, length: int | None = None) -> np.ndarray:
     """An array of a kind in ``USUAL_NAMES``, whose values are finite and not all zero.
 
-    A picture file is read as grey, unless it is the blurred photograph. ``length`` is the number of
+    A picture file is read as grey, unless it is the photograph. ``length`` is the number of
     readings of one picture, which settles an ambiguous text file. The checks make no copy of the
     array, which may be larger than memory.
     """
     if is_picture(spec):
-        array: np.ndarray = read_picture(spec, grey=kind != "blur", keep_zero=True)
+        array: np.ndarray = read_picture(spec, grey=kind not in ("blur", "noise"), keep_zero=True)
     else:
         array = np.atleast_1d(read_described(_pick(spec, kind), length)[0])
     if not np.isfinite(array.sum(dtype=np.complex128)):

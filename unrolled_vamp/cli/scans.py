@@ -79,7 +79,8 @@ def reconstruct_pictures(options: Mapping[str, Any], out: Path, error_map: Path 
     if len({path.resolve() for path in paths}) < len(paths):
         raise InputError("--out and --error-map name the same file. Give each its own.")
     source, given, device = options["measurements"], options["noise_variance"], options["device"]
-    network, scan = load_image_network(options["model"] or "image", device), read_scan(options)
+    network = load_image_network(options["model"] or "image", device)
+    scan = read_scan(options, network)._replace(keeps_measured=bool(options["keep_measured"]))
     for path in paths:
         _check_holds(path, scan)
     if not options["as_json"]:
@@ -88,7 +89,7 @@ def reconstruct_pictures(options: Mapping[str, Any], out: Path, error_map: Path 
     estimate, variance, noise, verdicts, missing, set_aside = pictures
 
     # A photograph keeps its own white, so that it is as bright as it was.
-    white = 1.0 if options["operator"] == "blur" and is_picture(source) else None
+    white = 1.0 if options["operator"] in ("blur", "noise") and is_picture(source) else None
     bart_axes = scan.axes if split_spec(source)[0].suffix.lower() == ".cfl" else None
     with contextlib.ExitStack() as files:
         written = [

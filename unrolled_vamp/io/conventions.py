@@ -21,6 +21,7 @@ USUAL_NAMES = {
     "mri": ("kspace", "k_space", "ksp", "kdata", "data", "y"),
     "ct": ("sinogram", "sino", "projections", "counts", "data", "y"),
     "blur": ("blurred", "photo", "y"),
+    "noise": ("noisy", "photo", "y"),
     "readings": ("measurements", "readings", "y"),
     "maps": ("maps", "sens", "smaps", "mps", "sensitivities"),
     "angles": ("angles", "theta", "rotation_angle"),

@@ -1,7 +1,8 @@
 """Picture files as arrays in [0, 1]: (H, W) when grey, (3, H, W) in colour."""
 
+import contextlib
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -98,6 +99,21 @@ def _upright(values: np.ndarray, orientation: int) -> np.ndarray:
     """Undo one of the eight orientations of TIFF and Exif, which are numbered from 1."""
     down, across = (-1 if orientation in flipped else 1 for flipped in ((3, 4, 7, 8), (2, 3, 6, 7)))
     return (values.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else values)[::down, ::across]
+
+
+def compression_noise(path: PathLike) -> float:
+    """The variance of a JPEG file's error in brightness, where white is 1. Other files give 0.
+
+    Rounding to a step Δ adds Δ²/12. A blur leaves mostly the lowest frequencies, so their steps
+    count. In simulations, deblurring did best with twice that variance, as the error is not white.
+    """
+    with (
+        contextlib.suppress(Image.UnidentifiedImageError),
+        Image.open(expand_home(path), formats=["JPEG"]) as picture,
+    ):
+        table = next(iter(cast(Any, picture).quantization.values()))
+        return float(np.mean((np.reshape(table, (8, 8))[:3, :3] / 255) ** 2) / 6)
+    return 0.0
 
 
 def is_picture(path: PathLike) -> bool:

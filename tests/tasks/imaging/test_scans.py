@@ -9,7 +9,7 @@ import torch
 from tests.tasks.imaging.instruments import coils, kspace, phantom, sinogram
 from unrolled_vamp import InputError
 from unrolled_vamp.io.conventions import Axes
-from unrolled_vamp.tasks.imaging.scans import camera, ct, mri, pieces
+from unrolled_vamp.tasks.imaging.scans import camera, ct, mri, photograph, pieces
 from unrolled_vamp.tasks.imaging.scans.rotation_axis import find_centre
 
 SHAPE = (32, 24)
@@ -136,9 +136,11 @@ def test_a_sinogram_that_would_give_a_wrong_picture_is_refused(views, angles, ca
 
 @pytest.mark.parametrize("kernel", [np.ones((1, 1)), np.ones((4, 5)) / 20])
 def test_overlapping_tiles_are_put_back_in_place(kernel, monkeypatch):
-    monkeypatch.setattr(camera, "TILE", 1)
+    monkeypatch.setattr(photograph, "TILE", 1)
     photo = np.random.default_rng(0).random((90, 170, 3))
-    scan = camera.blurred_scan(photo, Axes(["y", "x", "colour"], photo.shape), kernel)
+    scan = photograph.photo_scan(
+        photo, Axes(["y", "x", "colour"], photo.shape), photograph.Camera(kernel)
+    )
     result = np.zeros((3, 90, 170))
     for place, y, blur, finish, *_ in scan.pieces:
         x = torch.zeros(3, *blur.input_shape)

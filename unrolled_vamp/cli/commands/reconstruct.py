@@ -19,7 +19,8 @@ from unrolled_vamp.cli.console import print_reconstruction, warn
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.io.atomic import atomic_write
 
-Instrument = enum.StrEnum("Instrument", "mri ct blur")
+Instrument = enum.StrEnum("Instrument", "mri ct blur noise")
+Encoding = enum.StrEnum("Encoding", "srgb linear")
 
 # The options that apply to only some kinds of measurements, and what each goes with.
 _GOES_WITH = {
@@ -27,7 +28,8 @@ _GOES_WITH = {
     **{
         name: ["--operator ct"] for name in ("angles", "centre", "white", "dark", "source_distance")
     },
-    "kernel": ["--operator blur"],
+    **{name: ["--operator blur"] for name in ("kernel", "encoding")},
+    "keep_measured": ["--operator", "--shape"],
     "axes": ["--operator"],
     "error_map": ["--operator", "--shape"],
     "shape": ["--matrix"],
@@ -71,13 +73,13 @@ def reconstruct(
     ] = None,
     operator: Annotated[
         Instrument | None,
-        typer.Option(case_sensitive=False, help="For k-space, a sinogram or a blurred photograph."),
+        typer.Option(case_sensitive=False, help="For k-space, a sinogram or a photograph."),
     ] = None,
     axes: Annotated[
         str | None,
         typer.Option(
             help="The array's axes, if they are not in its format's order or the standard one: "
-            "slice,coil,y,x for mri; slice,angle,detector for ct; slice,colour,y,x for blur."
+            "slice,coil,y,x for mri; slice,angle,detector for ct; slice,colour,y,x for others."
         ),
     ] = None,
     maps: Annotated[
@@ -99,6 +101,18 @@ def reconstruct(
         float | None, typer.Option(help="ct: for a fan beam, the pixels from source to axis.")
     ] = None,
     kernel: Annotated[str | None, typer.Option(help="blur: a picture or an array of it.")] = None,
+    encoding: Annotated[
+        Encoding | None,
+        typer.Option(
+            case_sensitive=False,
+            help="blur: how the blurred light was stored. By default an array is linear, and both "
+            "are tried on a picture file.",
+        ),
+    ] = None,
+    keep_measured: Annotated[
+        bool | None,
+        typer.Option("--keep-measured", help="Make the picture agree with y, noise included."),
+    ] = None,
     shape: Annotated[
         str | None, typer.Option(help="Such as 64x64: x is a picture, and --matrix its patterns.")
     ] = None,

@@ -13,8 +13,10 @@ from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Bounds, Message
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import TensorLike, abs2, as_tensor, full_precision, is_concrete
+from unrolled_vamp.core.tensors import TensorLike, abs2, full_precision, is_concrete
 from unrolled_vamp.core.values import Tunable
+from unrolled_vamp.evaluation.assessment import assess
+from unrolled_vamp.evaluation.result import Assessment
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.layers.lmmse import LMMSEStage
 from unrolled_vamp.layers.onsager import Onsager, Relaxation
@@ -27,11 +29,13 @@ from unrolled_vamp.networks.error_estimate import ErrorEstimate
 from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.iterative import WarmStart, feasible, warm_started, with_budget
-from unrolled_vamp.operators.transforms.fast import dct, inverse_dct
 from unrolled_vamp.operators.transforms.fourier import MaskedFourier
+from unrolled_vamp.tasks.imaging.colour import in_rgb, opponent_colours, opponent_problem
 from unrolled_vamp.tasks.imaging.error_map import ErrorMap
 from unrolled_vamp.tasks.imaging.input_checks import check_measurements
+from unrolled_vamp.tasks.imaging.linearization import linearized, on_tangent
 from unrolled_vamp.tasks.imaging.noise import PictureNoiseFinder, noise_network
+from unrolled_vamp.tasks.imaging.noise_curve import found_weights, only_denoises
 from unrolled_vamp.tasks.imaging.operator_features import OperatorFeatures, features_of
 from unrolled_vamp.tasks.imaging.realness import as_real, merged, shows_real_pictures
 from unrolled_vamp.tasks.imaging.rotated import Rotated, SelfEnsemble
@@ -124,20 +128,58 @@ class ImageNetwork(VAMP):
         return operator is self.operator
 
     def colour(
-        self, y: TensorLike, operator: Any = None, noise_variance: float | None = None
+        self,
+        y: TensorLike,
+        operator: Any = None,
+        noise_variance: float | None = None,
+        *,
+        weights: TensorLike | None = None,
     ) -> Tensor:
         """Recover (*batch, 3, H, W) pictures whose channels were each measured by the operator.
 
         A plain call recovers the channels one by one. This recovers brightness and two colour
         differences, which are far smoother.
         """
-        operator = self.operator_for(operator)
-        y = operator.check_measurements(as_tensor(y, "y"))
-        axis = -1 - len(operator.output_shape)
-        if y.ndim < -axis or y.shape[axis] != 3:
-            raise InputError(f"y must end in {(3, *operator.output_shape)}, not {tuple(y.shape)}.")
-        x = self(opponent_colours(y, axis), operator, noise_variance)
+        y, operator = self.checked(y, operator)
+        finds = self._finds_weights(y, operator, noise_variance)
+        y, noise, weights = opponent_problem(y, operator, noise_variance, weights, finds)
+        x = self(y, operator, noise, weights=weights)
         return opponent_colours(x, -1 - len(operator.input_shape), inverse=True)
+
+    def assess_colour(
+        self,
+        y: TensorLike,
+        operator: Any = None,
+        noise_variance: float | None = None,
+        *,
+        weights: TensorLike | None = None,
+    ) -> Assessment:
+        """:meth:`colour` with its error map. A picture's verdict and noise are its brightness's."""
+        y, operator = self.checked(y, operator)
+        finds = self._finds_weights(y, operator, noise_variance)
+        y, noise, weights = opponent_problem(y, operator, noise_variance, weights, finds)
+        return in_rgb(assess(self, y, operator, noise, weights=weights))
+
+    def _finds_weights(self, y: Tensor, operator: Operator, noise: TensorLike | None) -> bool:
+        """Whether to look for shot noise. A network with an operator of its own reads no values."""
+        is_unknown = noise is None and self.noise_variance is None and self.likelihood is None
+        return is_unknown and not self._owns(operator) and only_denoises(operator, y)
+
+    def make_problem(
+        self,
+        y: TensorLike,
+        operator: Any = None,
+        noise_variance: TensorLike | None = None,
+        *,
+        weights: TensorLike | None = None,
+    ) -> Problem:
+        problem = super().make_problem(y, operator, noise_variance, weights=weights)
+        if weights is None and self._finds_weights(problem.y, problem.operator, noise_variance):
+            weights, noise = found_weights(problem.y)
+            if noise.any():  # Where some pictures' σ² is still unknown, the others' is a floor.
+                problem = super().make_problem(y, operator, noise, weights=weights)
+                return problem._replace(noise_is_known=bool(noise.all()))
+        return problem
 
     def problem_for(
         self, y: Tensor, operator: Operator, noise_variance: TensorLike | None
@@ -174,6 +216,8 @@ class ImageNetwork(VAMP):
                 _check_smooth_start(features, problem, message)
                 layers = list(self.splitting_layers)
                 start = functools.partial(smooth_start, features, self.learned_schedule)
+        if hasattr(operator.unweighted, "tangent"):
+            layers = [functools.partial(on_tangent, layer) for layer in layers]
         count = self.depth // 3 if isinstance(self.denoiser, UNetDenoiser) else 0
         averaged = list(range(self.depth - count, self.depth))
         read = Readout(functools.partial(self._read, message), averaged)
@@ -181,6 +225,7 @@ class ImageNetwork(VAMP):
 
     def _read(self, start: Message | None, solution: Solution, last: Sequence[State]) -> Solution:
         """The readout. A U-Net errs differently in each orientation, so it averages ``last``."""
+        solution = solution._replace(problem=linearized(solution.problem, solution.state.denoised))
         problem, state, operator = solution.problem, solution.state, solution.problem.operator
         estimate, earlier = state.estimate, solution.earlier
         if len(last) > 1:
@@ -206,14 +251,6 @@ class ImageNetwork(VAMP):
         assert isinstance(last, Denoiser)
         variance = self.error_map(run, last.posterior(state.noisy).variance)
         return ErrorEstimate(variance, is_calibrated=True)
-
-
-def opponent_colours(values: Tensor, axis: int, inverse: bool = False) -> Tensor:
-    """From red, green and blue along an axis to brightness and two colour differences, or back.
-
-    The change of basis is a DCT. It is orthogonal, so it leaves white noise white.
-    """
-    return (inverse_dct if inverse else dct)(values.movedim(axis, -1)).movedim(-1, axis)
 
 
 def _views(denoiser: Denoiser, index: int, is_learned: bool) -> tuple[Denoiser, Denoiser]:

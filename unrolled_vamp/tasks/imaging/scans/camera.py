@@ -1,73 +1,14 @@
-"""Blurred photographs, and the readings of a single-pixel camera."""
+"""The readings of a single-pixel camera."""
 
-import itertools
 import math
-from typing import Any
 
 import numpy as np
 
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.io.arrays import orient
 from unrolled_vamp.io.arrays.variables import describe_shape
-from unrolled_vamp.io.conventions import PICTURE, Axes
 from unrolled_vamp.operators.transforms.blockwise import Blockwise
-from unrolled_vamp.tasks.imaging.operators.blur import Blur
-from unrolled_vamp.tasks.imaging.scans.pieces import (
-    TILE,
-    Piece,
-    Scan,
-    count_of,
-    single_precision,
-    tiles,
-)
-
-# Each tile is recovered with a margin of the kernel's length plus this many pixels, which hides
-# the seams. The value was chosen by experiment.
-_MARGIN = 16
-
-
-def blurred_scan(photo: np.ndarray, axes: Axes, kernel: np.ndarray) -> Scan:
-    """The scan for a blurred picture or a stack of them. Colours come before the rows."""
-    is_colour, kernel = "colour" in axes.names, np.atleast_2d(kernel)
-    order = PICTURE if is_colour else PICTURE[1:]
-    photo = axes.arrange(photo, order)
-    stack, shape, size = photo.shape[: -len(order)], photo.shape[-len(order) :], photo.shape[-2:]
-    if min(size) <= 4 or (is_colour and shape[0] != 3):
-        raise InputError(
-            f"{axes}, but a photograph has sides over 4 pixels, and three colours or none. Leave "
-            "out any channel for opacity. For pictures along a last axis, give --axes y,x,slice."
-        )
-    if kernel.size > math.prod(size):
-        raise InputError(
-            f"The kernel, {describe_shape(kernel.shape)}, is larger than the photograph, "
-            f"{describe_shape(size)}. Are the two swapped?"
-        )
-    Blur(kernel, (1, 1))  # This refuses a bad kernel before the work starts.
-    margins = [_MARGIN + length for length in kernel.shape]
-    places = list(itertools.product(np.ndindex(stack), tiles(size, max(TILE, 4 * max(margins)))))
-
-    def piece(index: tuple[int, ...], tile: tuple[slice, ...]) -> Piece:
-        spans = zip(tile, margins, strict=True)
-        seen: Any = [
-            slice(max(span.start - margin, 0), span.stop + margin) for span, margin in spans
-        ]
-        rows, columns = (
-            slice(inner.start - outer.start, inner.stop - outer.start)
-            for inner, outer in zip(tile, seen, strict=True)
-        )
-        y = single_precision(photo[index][..., *seen])
-        blur = Blur(kernel, y.shape[-2:])
-        return Piece(
-            (*index, ..., *tile),
-            y,
-            blur,
-            lambda *results: [blur.crop(result)[..., rows, columns] for result in results],
-        )
-
-    what = count_of(math.prod(stack), "colour picture" if is_colour else "picture")
-    text = f"{what} of {describe_shape(size)}, under a kernel of {describe_shape(kernel.shape)}"
-    pieces = itertools.starmap(piece, places)
-    return Scan(stack, shape, np.iscomplexobj(photo), len(places), pieces, text)
+from unrolled_vamp.tasks.imaging.scans.pieces import Piece, Scan, count_of, single_precision
 
 
 def patterns_scan(

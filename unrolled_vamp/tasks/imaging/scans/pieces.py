@@ -19,7 +19,8 @@ from unrolled_vamp.io.arrays.variables import MAP_ABOVE_BYTES
 from unrolled_vamp.io.conventions import Axes
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.operators.base import Operator
-from unrolled_vamp.tasks.imaging.network import opponent_colours
+from unrolled_vamp.operators.consistency import keep_measured
+from unrolled_vamp.tasks.imaging.colour import in_rgb, opponent_colours
 
 TILE = 512  # The side of a tile. The network's memory grows with its square.
 
@@ -38,6 +39,8 @@ class Piece(NamedTuple):
     operator: Operator
     finish: Callable[[Tensor, Tensor], Sequence[Tensor]] = lambda x, variance: (x, variance)
     weights: Tensor | None = None
+    noise_variance: float | None = None
+    """σ², if the file shows it. One that the user gives comes first."""
 
 
 class Scan(NamedTuple):
@@ -57,6 +60,8 @@ class Scan(NamedTuple):
     """The axes of the measurements, if the pictures have the same ones, as in MRI."""
     advice: str = ""
     """What to check about this instrument if a picture is unreliable."""
+    keeps_measured: bool = False
+    """Whether the pictures are to agree with the measurements, noise included."""
 
 
 class Pictures(NamedTuple):
@@ -86,23 +91,25 @@ def recover(
 
     def assess_piece(y: Tensor, weights: Tensor | None) -> Assessment:
         nonlocal calibration
-        run = network.run(network.make_problem(y, operator, noise_variance, weights=weights))
+        run = network.run(network.make_problem(y, operator, known, weights=weights))
         # A simulation costs as much as a piece, and the pieces are measured alike. So only pieces
         # 1, 2, 4, 8, ... get one, and the others use the latest.
         if count.bit_count() == 1:
             calibration = simulate_errors(network, run)
         return assess_run(network, run, calibration)
 
-    for count, (place, y, operator, finish, weights) in enumerate(scan.pieces, 1):  # noqa: B007
+    for count, (place, y, operator, finish, weights, known) in enumerate(scan.pieces, 1):  # noqa: B007
+        known = known if noise_variance is None else noise_variance
         y, operator = (opponent_colours(y, 0) if is_colour else y).to(device), operator.to(device)
         estimator = network_estimator(network, operator)
-        result = with_weights(assess_piece, operator, y, weights, estimator, noise_variance)
+        result = with_weights(assess_piece, operator, y, weights, estimator, known)
         tallies += torch.stack([result.missing.max(), result.set_aside.max()]).cpu()
-        x, v = result.estimate.cpu(), result.variance.cpu()
-        if is_colour:  # The channels' errors are independent, so their variances mix by squares.
-            x = opponent_colours(x, 0, inverse=True)
-            v = torch.tensordot(opponent_colours(torch.eye(3), 0, inverse=True).square(), v, 1)
-        estimate[place], variance[place] = finish(x, v)
+        if scan.keeps_measured:  # Gaps and outliers are not put back.
+            x = result.estimate
+            result.estimate = keep_measured(x, y.where(result.weights > 0, operator(x)), operator)
+            result.variance = result.variance + (result.estimate - x).abs().square()
+        shown = in_rgb(result) if is_colour else result
+        estimate[place], variance[place] = finish(shown.estimate.cpu(), shown.variance.cpu())
         noises.append(float(result.noise_variance.mean()))
         # A dark tile or a faint colour difference has a large relative error without spoiling the
         # picture. So accuracy is judged for each whole picture, below.
