@@ -30,6 +30,14 @@ def test_a_forward_pass_reads_no_value_and_stays_on_its_device(name):
     assert estimate.is_meta and estimate.shape == (3, *net.operator.input_shape)
 
 
+@pytest.mark.parametrize("name", ["lvamp", "complex", "mixture", "self-tuning", "generalized"])
+def test_a_forward_pass_with_weights_reads_no_value(name):
+    net = NETWORKS[name]().to("meta")
+    y = torch.empty(3, *net.operator.output_shape, device="meta")
+    for weights in (torch.empty_like(y), torch.empty_like(y[0])):
+        assert net(y, weights=weights).shape == (3, *net.operator.input_shape)
+
+
 @needs_cuda
 @pytest.mark.parametrize("name", NETWORKS)
 @torch.no_grad()

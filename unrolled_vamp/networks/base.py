@@ -29,7 +29,7 @@ from unrolled_vamp.networks.error_estimate import ErrorEstimate, denoiser_error
 from unrolled_vamp.networks.health import has_settled, health
 from unrolled_vamp.networks.problems import linear_problem
 from unrolled_vamp.networks.trace import Trace, record
-from unrolled_vamp.networks.weights import check_weights, whitened
+from unrolled_vamp.networks.weights import check_weights, warn_if_per_measurement, whitened
 from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.convert import as_operator
 
@@ -270,6 +270,7 @@ class Network(nn.Module):
     ) -> Problem:
         """Check one call's arguments and do the work that its layers share."""
         y, operator = self.checked(y, operator)
+        warn_if_per_measurement(noise_variance, y, operator)
         if weights is None:
             return self.problem_for(y, operator, noise_variance)
         if not self.takes_weights:

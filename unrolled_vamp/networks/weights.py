@@ -1,17 +1,20 @@
 """A weight for each measurement: yᵢ has the noise variance σ²/wᵢ, and is missing where wᵢ = 0."""
 
+import warnings
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from unrolled_vamp.core.checks import check_detached
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.shapes import broadcasts_to
-from unrolled_vamp.core.tensors import TensorLike, abs2, is_concrete, is_eager_on_cpu, real_dtype
+from unrolled_vamp.core.tensors import TensorLike, abs2, is_eager_on_cpu, real_dtype
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.matrices.randomness import uneven_columns
-from unrolled_vamp.operators.product import formed, stored_matrix
-from unrolled_vamp.operators.transforms.diagonal import Diagonal
+from unrolled_vamp.operators.product import formed, stored_matrix, with_gains
 
 
 def check_weights(weights: TensorLike, y: Tensor) -> Tensor:
@@ -29,6 +32,19 @@ def check_weights(weights: TensorLike, y: Tensor) -> Tensor:
             f"{tuple(y.shape)}."
         )
     return weights.detach().to(y.device, real_dtype(y))
+
+
+def warn_if_per_measurement(noise_variance: Any, y: Tensor, operator: Operator) -> None:
+    """Warn of M noise variances for M signals, which may be meant for the M measurements."""
+    if isinstance(noise_variance, int | float | None) or operator.batch_shape:
+        return
+    if len(operator.output_shape) == 1 < y.shape[-1] and y.shape == 2 * np.shape(noise_variance):
+        warnings.warn(
+            "noise_variance is read as one variance for each signal, as the shape (count, 1) "
+            "would say. For a variance v of each measurement, pass noise_variance=1 and "
+            "weights=1 / v.",
+            stacklevel=3,
+        )
 
 
 def with_missing(y: Tensor, weights: TensorLike | None) -> tuple[Tensor, Tensor | None]:
@@ -50,7 +66,7 @@ def whitened(
     """√w · y and Diagonal(√w) @ A: the same problem, with one noise variance for all of y.
 
     Under a matrix, weights that all signals share give a new matrix, and its rows with the weight 0
-    are dropped from it and from y.
+    are dropped from it and from y. That reads them, so it is done only on a CPU.
     """
     axes = len(operator.output_shape)
     y, weights = y.where(weights != 0, 0), _least_batch(weights, axes)
@@ -59,11 +75,15 @@ def whitened(
     is_empty = operator.per_measurement(is_unmeasured(full, operator))
     gains = weights.where(~is_empty, 1).sqrt()
     y = gains * y if likelihood is None else likelihood.with_gains(y, gains)
-    if gains.ndim == 1 and (matrix := stored_matrix(operator)) is not None:
+    if (
+        gains.ndim == 1
+        and is_eager_on_cpu(gains)
+        and (matrix := stored_matrix(operator)) is not None
+    ):
         gains = gains.expand(operator.output_shape)
         kept = gains != 0
         return y[..., kept], formed(gains[kept, None] * matrix[kept], operator)
-    return y, Diagonal(gains, operator.output_shape) @ operator
+    return y, with_gains(gains, operator)
 
 
 def _own_shape(operator: Operator) -> tuple[int, ...]:
@@ -95,7 +115,7 @@ def row_gains(matrix: Tensor) -> Tensor | None:
 
 def with_even_rows(y: Tensor, operator: Operator) -> tuple[Tensor, Operator]:
     """y and a matrix, both scaled by its :func:`row_gains`, if it has any."""
-    matrix = stored_matrix(operator) if is_concrete(y) else None
+    matrix = stored_matrix(operator) if is_eager_on_cpu(y) else None
     if matrix is None or (gains := row_gains(matrix)) is None:
         return y, operator
     return y * gains.to(y.real), formed(gains.unsqueeze(1) * matrix, operator)

@@ -15,7 +15,7 @@ from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.iterative import IterativeOperator
 from unrolled_vamp.operators.matrices.balanced import Balanced
 from unrolled_vamp.operators.matrices.dense import Dense, PlainMatrix
-from unrolled_vamp.operators.matrices.matrix import Matrix
+from unrolled_vamp.operators.matrices.matrix import Matrix, eigenbasis
 from unrolled_vamp.operators.random.ensembles import Spectrum
 from unrolled_vamp.operators.transforms.diagonal import Diagonal
 from unrolled_vamp.operators.transforms.mask import Mask
@@ -28,7 +28,11 @@ _LARGEST_PER_SIGNAL = 2**17
 def compose(outer: Operator, inner: Operator) -> Operator:
     """``outer @ inner``, which applies ``inner`` first."""
     if isinstance(outer, Diagonal):
-        return _with_gains(outer.gains.value.to(inner.device), inner)
+        gains = outer.gains.value.to(inner.device)
+        if gains.ndim == 1 and (matrix := stored_matrix(inner)) is not None:
+            gains = Diagonal(gains, inner.output_shape).gains.value  # This checks their number.
+            return formed(gains.unsqueeze(-1) * matrix, inner)
+        return with_gains(gains, inner)
     if outer.input_shape != inner.output_shape:
         raise InputError(
             f"In B @ A, A gives the shape {inner.output_shape}, but B takes {outer.input_shape}."
@@ -48,25 +52,23 @@ def compose(outer: Operator, inner: Operator) -> Operator:
     return IterativeProduct(outer, inner)
 
 
-def _with_gains(gains: Tensor, inner: Operator) -> Operator:
-    """Diagonal(gains) @ inner, for gains that broadcast against its measurements."""
+def with_gains(gains: Tensor, inner: Operator) -> Operator:
+    """Diagonal(gains) @ inner, for gains that broadcast against y. It reads no value."""
     outer = Diagonal(gains, inner.output_shape)
     if isinstance(inner, Diagonal):
         every_entry = Mask(gains.new_ones(inner.shape, dtype=torch.bool))
-        return _with_gains(gains * inner.gains.value, every_entry)
+        return with_gains(gains * inner.gains.value, every_entry)
     if isinstance(inner, Product) and isinstance(inner.outer, Diagonal):
-        return _with_gains(gains * inner.outer.gains.value, inner.inner)
-    if not outer.batch_shape and (matrix := stored_matrix(inner)) is not None:
-        return formed(gains.unsqueeze(-1) * matrix, inner)
+        return with_gains(gains * inner.outer.gains.value, inner.inner)
     if isinstance(inner, Balanced):
-        return Balanced(_with_gains(gains, inner.operator), inner.scales.value)
+        return Balanced(with_gains(gains, inner.operator), inner.scales.value)
     if inner.has_orthonormal_rows and not (inner.real_signals or inner.batch_shape):
         mask = inner.measured(gains)
         return OrthonormalProduct(
             Diagonal(gains * (1 if mask is None else mask), outer.shape), inner
         )
-    is_small = isinstance(inner, Dense) and inner.rows * inner.columns <= _LARGEST_PER_SIGNAL
-    if isinstance(inner, Matrix) or (is_small and not inner.real_signals):
+    is_cheap = not outer.batch_shape or inner.rows * inner.columns <= _LARGEST_PER_SIGNAL
+    if isinstance(inner, Matrix) or (type(inner) is Dense and is_cheap):
         return MatrixProduct(outer, inner)
     return IterativeProduct(outer, inner)
 
@@ -194,16 +196,13 @@ class MatrixProduct(Product):
 
     def prepare(self, y: Tensor) -> Any:
         gains = self.outer.product(y.real.new_ones(self.output_shape))
-        matrix = Matrix(gains.unsqueeze(-1) * self._entries(y))
-        return matrix, matrix.prepare(y)
+        return eigenbasis(gains.unsqueeze(-1) * self._entries(y), y)
 
     def observe(self, prepared: Any, y: Tensor) -> Any:
-        matrix, eigenbasis = prepared
-        return matrix, matrix.observe(eigenbasis, y)
+        return prepared.observing(y)
 
     def solve(self, message: Message, prepared: Any, noise_variance: Tensor) -> Correction:
-        matrix, eigenbasis = prepared
-        return matrix.solve(message, eigenbasis, noise_variance)
+        return prepared.solve(message, noise_variance)
 
 
 @register

@@ -26,6 +26,8 @@ class Batch(NamedTuple):
     noise_variance: Tensor | float | None = None
     side: Tensor | None = None
     """What else is known of each signal, for a loss that passes it on."""
+    weights: Tensor | None = None
+    """The measurements' weights, which go to the network's call."""
 
 
 class Data(TaggedSection):

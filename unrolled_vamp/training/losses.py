@@ -40,7 +40,10 @@ def _estimates(network: nn.Module, batch: Batch, every_layer: bool = True) -> li
     if not isinstance(network, Network):
         return [network(batch.y)]
     problem = batch.y, batch.operator, batch.noise_variance
-    estimates = network.estimates(*problem) if every_layer else [network(*problem)]
+    if every_layer:
+        estimates = list(network.estimates(*problem, weights=batch.weights))
+    else:
+        estimates = [network(*problem, weights=batch.weights)]
     return [network.aligned(estimate, batch.x) for estimate in estimates]
 
 

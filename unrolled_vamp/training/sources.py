@@ -16,6 +16,7 @@ from unrolled_vamp.core.tensors import as_tensor, to_complex, to_precision
 from unrolled_vamp.io.arrays import read_signals
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.networks.base import Network
+from unrolled_vamp.networks.weights import check_weights
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.training.data import Batch, Data
@@ -36,8 +37,14 @@ def _array_or_file(value: Any) -> Path | Tensor:
 Signals = Annotated[Path | Tensor, BeforeValidator(_array_or_file)]
 
 
-def simulate(network: nn.Module, x: Tensor, variance: float, generator: torch.Generator) -> Batch:
-    """Measure ``x`` with the network's own operator: y = A x + N(0, variance).
+def simulate(
+    network: nn.Module,
+    x: Tensor,
+    variance: float,
+    generator: torch.Generator,
+    weights: Tensor | None = None,
+) -> Batch:
+    """Measure ``x`` with the network's own operator: y = A x + N(0, variance/weights).
 
     A module that is no network has no operator, and gets the noisy signals y = x + N(0, variance).
     """
@@ -48,7 +55,10 @@ def simulate(network: nn.Module, x: Tensor, variance: float, generator: torch.Ge
     # A network that has a noise variance keeps it, since that may be a guess that it is to improve.
     told = variance if getattr(network, "noise_variance", None) is None else None
     noise = torch.randn(clean.shape, generator=generator, dtype=clean.dtype).to(clean.device)
-    return Batch(x, clean + math.sqrt(variance) * noise, noise_variance=told)
+    if weights is not None:
+        weights = check_weights(weights, clean)
+        noise = noise * weights.rsqrt().where(weights > 0, 0)
+    return Batch(x, clean + math.sqrt(variance) * noise, noise_variance=told, weights=weights)
 
 
 def _own_operator(network: nn.Module) -> Operator:
@@ -78,7 +88,44 @@ def _validation_count(data: Data, shape: tuple[int, ...]) -> int:
     return min(data.validation_size, max(16, _VALIDATION_ENTRIES // math.prod(shape)))
 
 
-class PriorData(Data):
+class _Measured(Data):
+    """Data that may be given as arrays or files, and whose measurements may have ``weights``.
+
+    Those are one row, shaped as a y, or several. Each example gets one of them.
+    """
+
+    weights: Signals | None = None
+    layout: Literal["rows", "columns"] | None = None
+    _tables: dict[tuple[str, tuple[int, ...] | None], Tensor] = PrivateAttr(default_factory=dict)
+
+    def _table(self, name: str, shape: tuple[int, ...] | None) -> Tensor:
+        """The named field as (count, *shape), read and checked once. None keeps its own shape."""
+        if (name, shape) not in self._tables:
+            source = getattr(self, name)
+            label = str(source) if isinstance(source, Path) else name
+            if isinstance(source, Path):
+                source = read_signals(source, math.prod(shape) if shape else None, self.layout)
+                source = source.reshape(-1, *shape) if shape else source
+            table = check_finite(label, source)
+            if shape and table.shape[-len(shape) :] != shape:
+                raise InputError(
+                    f"{label} has shape {tuple(table.shape)}, but for this matrix it must end in "
+                    f"{shape}. If each example is a column, transpose it."
+                )
+            self._tables[name, shape] = table.reshape(-1, *shape) if shape else table
+        return self._tables[name, shape]
+
+    def _drawn_weights(
+        self, network: nn.Module, count: int, generator: torch.Generator
+    ) -> Tensor | None:
+        """Rows of the weights for ``count`` examples, chosen at random."""
+        if self.weights is None:
+            return None
+        table = self._table("weights", _own_operator(network).output_shape)
+        return table[torch.randint(len(table), (count,), generator=generator)]
+
+
+class PriorData(_Measured):
     """Fresh draws of x from the true ``prior``, measured with noise of the true variance.
 
     >>> import unrolled_vamp as uvamp
@@ -97,7 +144,8 @@ class PriorData(Data):
         _check_batch_size(count, operator.input_shape)
         dtype = to_complex(like).dtype if operator.is_complex else like.dtype
         x = self.prior.sample((count, *operator.input_shape), generator, dtype)
-        return simulate(network, x, self.noise_variance, generator)
+        weights = self._drawn_weights(network, len(x), generator)
+        return simulate(network, x, self.noise_variance, generator, weights)
 
     def validation(self, network: nn.Module, generator: torch.Generator) -> list[Batch]:
         count = _validation_count(self, _own_operator(network).input_shape)
@@ -118,41 +166,23 @@ class LikelihoodData(PriorData):
     kind = "likelihood"
     likelihood: Built[Likelihood]
     noise_variance: float = Field(default=0.0, ge=0, le=0)  # The likelihood has its own.
+    weights: None = None
 
     def draw(self, network: Any, count: int, generator: torch.Generator) -> Batch:
         clean = super().draw(network, count, generator)
         return Batch(clean.x, self.likelihood.sample(clean.y, generator))
 
 
-class _Examples(Data):
+class _Examples(_Measured):
     """A finite set of examples, of which `split_examples` keeps some for validation."""
 
     signals: Signals
     validation_fraction: float = Field(default=0.1, gt=0, lt=1)
-    layout: Literal["rows", "columns"] | None = None
-    _tables: dict[tuple[str, tuple[int, ...] | None], Tensor] = PrivateAttr(default_factory=dict)
     _splits: dict[tuple[int, ...] | None, Split] = PrivateAttr(default_factory=dict)
 
     @abstractmethod
     def _pairs(self, network: nn.Module, rows: Tensor, generator: torch.Generator) -> Batch:
         """The examples in these rows, with their measurements."""
-
-    def _table(self, name: str, shape: tuple[int, ...] | None) -> Tensor:
-        """The named field as (count, *shape), read and checked once. None keeps its own shape."""
-        if (name, shape) not in self._tables:
-            source = getattr(self, name)
-            label = str(source) if isinstance(source, Path) else name
-            if isinstance(source, Path):
-                source = read_signals(source, math.prod(shape) if shape else None, self.layout)
-                source = source.reshape(-1, *shape) if shape else source
-            table = check_finite(label, source)
-            if shape and table.shape[-len(shape) :] != shape:
-                raise InputError(
-                    f"{label} has shape {tuple(table.shape)}, but for this matrix it must end in "
-                    f"{shape}. If each example is a column, transpose it."
-                )
-            self._tables[name, shape] = table.reshape(-1, *shape) if shape else table
-        return self._tables[name, shape]
 
     def _split(self, operator: Operator | None) -> Split:
         shape = None if operator is None else operator.input_shape
@@ -194,7 +224,8 @@ class SignalData(_Examples):
 
     def _pairs(self, network: nn.Module, rows: Tensor, generator: torch.Generator) -> Batch:
         x = to_precision(self.split(network)[0][rows], _like(network))
-        return simulate(network, x, self.noise_variance, generator)
+        weights = self._drawn_weights(network, len(x), generator)
+        return simulate(network, x, self.noise_variance, generator, weights)
 
 
 class PairData(_Examples):
@@ -210,4 +241,8 @@ class PairData(_Examples):
             raise InputError(
                 f"There are {len(x)} signals but {len(y)} measurements. They must come in pairs."
             )
-        return Batch(to_precision(x[rows], _like(network)), to_precision(y[rows], _like(network)))
+        weights = None if self.weights is None else self._table("weights", shape)
+        if weights is not None and len(weights) not in (1, len(y)):
+            raise InputError(f"Give one row of weights or {len(y)}, not {len(weights)}.")
+        x, y = (to_precision(table[rows], _like(network)) for table in (x, y))
+        return Batch(x, y, weights=None if weights is None else weights[rows % len(weights)])

@@ -48,6 +48,53 @@ class Eigenbasis(NamedTuple):
     change: Tensor | None
     observed: Tensor
 
+    def observing(self, y: Tensor) -> "Eigenbasis":
+        """The same factorization for another y."""
+        return self._replace(observed=adjoint_times(self.left, y))
+
+    def solve(self, message: Message, noise_variance: Tensor) -> Correction:
+        """As :meth:`Operator.solve`."""
+        left, right, squares, change, observed = self
+        columns = right.shape[-1]
+        ratio = noise_variance / message.variance
+        inverse = (squares + ratio).reciprocal()
+        predicted = times(right, message.value)
+        if left.shape[-2] > columns:
+            perturbation = 0 if change is None else times(change, predicted)
+            predicted = squares * predicted + perturbation
+        solution = first = inverse * (observed - predicted)
+        unexplained, explained = ratio * inverse, squares * inverse
+        if change is not None:
+            # Expand the inverse, and its diagonal, to second order in `change` (Neumann series).
+            for _ in range(2):
+                solution = first - inverse * times(change, solution)
+            expansion = change.diagonal(dim1=-2, dim2=-1).real - times(abs2(change), inverse)
+            moved = unexplained * (inverse * expansion)
+            unexplained, explained = unexplained - moved, explained + moved
+        unseen = columns - squares.shape[-1]
+        return Correction(
+            adjoint_times(right, solution),
+            (unseen + unexplained.sum(-1, keepdim=True)) / columns,
+            explained.sum(-1, keepdim=True) / columns,
+        )
+
+
+def eigenbasis(entries: Tensor, y: Tensor) -> Eigenbasis:
+    """The factorization of matrices (*batch, M, N), in the precision of y and with y observed."""
+    tall = entries.shape[-2] > entries.shape[-1]
+    wide = to_double(entries.mH if tall else entries)
+    basis = torch.linalg.eigh(wide.detach() @ wide.detach().mH).eigenvectors
+    scaled = basis.mH @ wide
+    # The row norms give small singular values more accurately than the eigenvalues do.
+    squares = to_precision(abs2(scaled.detach()).sum(-1), y)
+    change = None
+    if may_be_differentiated(wide):
+        gram = scaled @ scaled.mH
+        change = to_precision(gram - gram.detach(), y)
+    left, right = (scaled.mH, basis.mH) if tall else (basis, scaled)
+    modes = Eigenbasis(to_precision(left, y), to_precision(right, y), squares, change, y)
+    return modes.observing(y)
+
 
 @register
 class Matrix(Operator):
@@ -118,45 +165,13 @@ class Matrix(Operator):
         return Balanced(Matrix(self.entries / scales.unsqueeze(-2)), scales)
 
     def prepare(self, y: Tensor) -> Any:
-        tall = self.rows > self.columns
-        wide = to_double(self.entries.mH if tall else self.entries)
-        basis = torch.linalg.eigh(wide.detach() @ wide.detach().mH).eigenvectors
-        scaled = basis.mH @ wide
-        # The row norms give small singular values more accurately than the eigenvalues do.
-        squares = to_precision(abs2(scaled.detach()).sum(-1), y)
-        if is_concrete(squares) and not squares.any(-1).all():
+        modes = eigenbasis(self.entries, y)
+        if is_concrete(modes.squares) and not modes.squares.any(-1).all():
             raise InputError("A matrix is all zero, so its y says nothing about x. Leave it out.")
-        change = None
-        if may_be_differentiated(wide):
-            gram = scaled @ scaled.mH
-            change = to_precision(gram - gram.detach(), y)
-        left, right = (scaled.mH, basis.mH) if tall else (basis, scaled)
-        modes = Eigenbasis(to_precision(left, y), to_precision(right, y), squares, change, y)
-        return self.observe(modes, y)
+        return modes
 
     def observe(self, prepared: Any, y: Tensor) -> Any:
-        return prepared._replace(observed=adjoint_times(prepared.left, y))
+        return prepared.observing(y)
 
     def solve(self, message: Message, prepared: Any, noise_variance: Tensor) -> Correction:
-        _, right, squares, change, observed = prepared
-        ratio = noise_variance / message.variance
-        inverse = (squares + ratio).reciprocal()
-        predicted = times(right, message.value)
-        if self.rows > self.columns:
-            perturbation = 0 if change is None else times(change, predicted)
-            predicted = squares * predicted + perturbation
-        solution = first = inverse * (observed - predicted)
-        unexplained, explained = ratio * inverse, squares * inverse
-        if change is not None:
-            # Expand the inverse, and its diagonal, to second order in `change` (Neumann series).
-            for _ in range(2):
-                solution = first - inverse * times(change, solution)
-            expansion = change.diagonal(dim1=-2, dim2=-1).real - times(abs2(change), inverse)
-            moved = unexplained * (inverse * expansion)
-            unexplained, explained = unexplained - moved, explained + moved
-        unseen = self.columns - squares.shape[-1]
-        return Correction(
-            adjoint_times(right, solution),
-            (unseen + unexplained.sum(-1, keepdim=True)) / self.columns,
-            explained.sum(-1, keepdim=True) / self.columns,
-        )
+        return prepared.solve(message, noise_variance)

@@ -8,7 +8,7 @@ from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Correction, Message
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.shapes import Shape, broadcasts_to, check_shape
-from unrolled_vamp.core.tensors import TensorLike, abs2
+from unrolled_vamp.core.tensors import TensorLike, abs2, is_eager_on_cpu
 from unrolled_vamp.core.values import FixedArray
 from unrolled_vamp.operators.base import Operator
 
@@ -27,7 +27,9 @@ class Diagonal(Operator):
     """
 
     def __init__(self, gains: TensorLike, shape: Shape | None = None) -> None:
-        gains = check_finite("gains", check_detached("gains", gains))
+        gains = check_detached("gains", gains)
+        if is_eager_on_cpu(gains):  # A call with weights makes one of these, and must not stall.
+            check_finite("gains", gains)
         shape = check_shape("shape", tuple(gains.shape) if shape is None else shape)
         if not broadcasts_to(gains.shape[-len(shape) :], shape):
             raise InputError(f"gains of shape {tuple(gains.shape)} do not fit the shape {shape}.")

@@ -195,7 +195,7 @@ class ImageNetwork(VAMP):
     def _real_pictures(self, problem: Problem) -> Tensor | None:
         """Which pictures are real though their operator does not say so, if y can show that."""
         operator = problem.operator
-        may_be = isinstance(operator, MaskedFourier) and not operator.real
+        may_be = isinstance(operator.unweighted, MaskedFourier) and not operator.real_signals
         if self._owns(operator) or not (may_be and is_concrete(problem.y)):
             return None
         return shows_real_pictures(problem)

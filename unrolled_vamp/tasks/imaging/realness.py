@@ -8,6 +8,7 @@ from torch import Tensor
 from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.layers.solver import Solution
 from unrolled_vamp.operators.base import Operator, Problem
+from unrolled_vamp.operators.product import Product
 from unrolled_vamp.operators.transforms.fourier import MaskedFourier
 from unrolled_vamp.operators.transforms.patterns import mirror
 
@@ -18,28 +19,36 @@ _TWINS: weakref.WeakKeyDictionary[Operator, Operator] = weakref.WeakKeyDictionar
 def shows_real_pictures(problem: Problem) -> Tensor:
     """Whether y(−k) is the conjugate of y(k), to within the noise or 1%. Shaped (*batch, 1)."""
     operator, y = problem.operator, problem.y.detach()
-    axes, mask = len(operator.input_shape), operator.measured(y)
-    assert mask is not None
-    paired, noise = mask * mirror(mask, axes) > 0, problem.noise_variance
-    if paired.sum() < _LEAST_PAIRS:
-        return torch.zeros_like(noise, dtype=torch.bool)
-    real, imaginary = (abs2(y + sign * mirror(y, axes).conj())[..., paired] / 4 for sign in (1, -1))
-    power = (real + imaginary).mean(-1, keepdim=True)
+    axes, noise = len(operator.input_shape), problem.noise_variance
+    gains = operator.check_measurements(y.real.new_ones(operator.batch_shape + y.shape[-axes:]))
+    gains = operator.outer.product(gains) if isinstance(operator, Product) else gains
+    other = mirror(gains, axes)
+    is_paired = gains * other != 0
+
+    def part(sign: int) -> Tensor:
+        """The power of the real or the imaginary part, as if both samples had a gain of 1."""
+        both = abs2(other.conj() * y + sign * gains * mirror(y, axes).conj())
+        return (both / (2 * (abs2(gains) + abs2(other)))).where(is_paired, torch.nan).flatten(-axes)
+
+    real, imaginary = part(1), part(-1)
+    power = (real + imaginary).nanmean(-1, keepdim=True)
     if not problem.noise_is_known:
         # A picture's own imaginary part fades with its spectrum, so faint samples show the noise.
-        faint = real.topk(real.shape[-1] // 2, largest=False).indices
-        noise = (2 * imaginary.gather(-1, faint).mean(-1, keepdim=True)).minimum(0.05 * power)
-    return imaginary.mean(-1, keepdim=True) <= noise + 1e-4 * power
+        faint = imaginary.where(real <= real.nanmedian(-1, keepdim=True).values, torch.nan)
+        noise = (2 * faint.nanmean(-1, keepdim=True)).minimum(0.05 * power)
+    is_real = imaginary.nanmean(-1, keepdim=True) <= noise + 1e-4 * power
+    return is_real & (operator.sum_measurements(is_paired) >= _LEAST_PAIRS)
 
 
 def as_real(problem: Problem) -> Problem:
-    """The problem under a ``MaskedFourier`` with ``real=True``."""
-    given = problem.operator
+    """The problem under a ``MaskedFourier`` with ``real=True``, and any gains that it had."""
+    operator, given = problem.operator, problem.operator.unweighted
     assert isinstance(given, MaskedFourier)
     if given not in _TWINS or _TWINS[given].device != given.device:
         with torch.inference_mode(False):
             _TWINS[given] = MaskedFourier(given.mask.value, real=True)
-    return problem._replace(operator=_TWINS[given])
+    real = operator.outer @ _TWINS[given] if isinstance(operator, Product) else _TWINS[given]
+    return problem._replace(operator=real, prepared=real.prepare(problem.y))
 
 
 def merged(is_real: Tensor, real: Solution, other: Solution) -> Solution:

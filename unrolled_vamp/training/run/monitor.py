@@ -60,7 +60,8 @@ def draw_shrinkers(network: Network, batch: Batch) -> "Figure | None":
     figure = Figure(figsize=(5.5, 4), layout="constrained")
     axes = figure.subplots()
     shades = cm.ScalarMappable(colors.Normalize(1, network.depth), "viridis")
-    states = network.states(network.make_problem(batch.y, batch.operator, batch.noise_variance))
+    problem = batch.y, batch.operator, batch.noise_variance
+    states = network.states(network.make_problem(*problem, weights=batch.weights))
     for number, (denoiser, state) in enumerate(zip(separable, states, strict=True), start=1):
         variance = state.noisy.variance.nanmedian().reshape(1)
         sizes = torch.linspace(-8, 8, 401).to(variance)
