@@ -55,6 +55,23 @@ def test_unreliable_signals_are_counted_and_listed(run, source):
     assert [row["reliable"] for row in rows] == ["True", "False", "False", "True"]
 
 
+@pytest.mark.parametrize("source", ["--matrix A.npy", "--model net.safetensors"])
+def test_weights_gaps_and_outliers_are_reported(run, source):
+    y, weights = Y[:2].copy(), np.ones(120)
+    y[0, 5], y[1, 9], y[:, 30], weights[30] = np.nan, 3.0, 50.0, 0
+    np.save("y.npy", y)
+    np.save("w.npy", weights)
+    printed = run(f"y.npy {source} --weights w.npy --out x.npy --details d.npz").out
+    assert "Missing measurements: 3." in printed and "noisy: 1." in printed
+    assert np.argwhere(np.load("d.npz")["weights"] == 0).tolist() == [
+        [0, 5],
+        [0, 30],
+        [1, 9],
+        [1, 30],
+    ]
+    assert decibels(nmse(read_array("x.npy"), X[:2]).mean()) < -40
+
+
 def test_a_model_flags_other_units_and_offsets(run):
     np.save("y.npy", np.stack([Y[0], 1000 * Y[1], Y[2] / 1000, Y[3] + 0.5]))
     report = json.loads(run("y.npy --model net.safetensors --out x.npy --json").out)

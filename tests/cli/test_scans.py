@@ -143,7 +143,7 @@ def test_a_tiff_of_signed_measurements_keeps_its_zero(dtype, unit, tmp_path):
 
 def test_kspace_may_be_pairs_of_real_numbers_and_must_be_finite(tmp_path):
     k, file = kspace(X, MAPS), f"{tmp_path}/k.npz"
-    spoiled = np.where(k[2, 4, 5] == k, np.nan, k)
+    spoiled = np.where(k[2, 4, 5] == k, np.inf, k)
     np.savez(file, kspace=np.stack([k.real, k.imag], -1), real=abs(k), spoiled=spoiled)
     np.testing.assert_array_equal(read_values(file, "mri"), k)
     for name, cause in {"real": "real numbers", "spoiled": r"first at \[2, 4, 5\]"}.items():

@@ -71,19 +71,18 @@ def test_each_signal_has_weights_of_its_own(operator):
 
 
 def test_gaps_do_not_count_as_measurements_of_the_noise():
-    operator, x = uvamp.ScrambledDCT(2048, 1.0), PRIOR.sample((2, 2048), generator=1)
-    y = operator(x) + NOISE**0.5 * torch.randn(x.shape, generator=GENERATOR)
+    matrix = torch.randn(200, 10, generator=GENERATOR).double()
+    y = uniform(2, 10) @ matrix.T + NOISE**0.5 * torch.randn(2, 200, generator=GENERATOR)
     y[0, ::2] = torch.nan
-    result = uvamp.assess(uvamp.VAMP(operator, PRIOR, depth=25, self_tuning=True), y)
-    torch.testing.assert_close(result.noise_variance, torch.full((2,), NOISE), rtol=0.2, atol=0)
-    assert result.missing.tolist() == [1024, 0] and "Missing measurements: 1,024" in str(result)
+    result = uvamp.assess(uvamp.VAMP(matrix, uvamp.Gaussian(), depth=20, self_tuning=True), y)
+    misfit = np.linalg.lstsq(matrix[1::2], y[0, 1::2])[1]
+    assert float(result.noise_variance[0]) == pytest.approx(float(misfit[0]) / 90, rel=0.01)
+    assert result.missing.tolist() == [100, 0] and "Missing measurements: 100" in str(result)
 
 
 def test_every_way_to_mark_a_gap_gives_one_result():
-    net, (y, weights) = (
-        uvamp.VAMP(uvamp.ScrambledDCT(128, 0.6), PRIOR, NOISE),
-        measured(uvamp.ScrambledDCT(128, 0.6)),
-    )
+    operator = uvamp.ScrambledDCT(128, 0.6)
+    net, (y, _) = uvamp.VAMP(operator, PRIOR, NOISE), measured(operator)
     y[3] = torch.nan
     is_kept, filled = ~y.isnan(), y.nan_to_num(9.0)
     expected = uvamp.assess(net, filled, weights=is_kept)

@@ -11,7 +11,7 @@ import numpy as np
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.io.arrays import find_array, read_array, read_described, split_spec
 from unrolled_vamp.io.arrays.variables import describe_shape
-from unrolled_vamp.io.conventions import KSPACE, PICTURE, SINOGRAM, USUAL_NAMES, name_axes
+from unrolled_vamp.io.conventions import KSPACE, PICTURE, SINOGRAM, USUAL_NAMES, Axes, name_axes
 from unrolled_vamp.io.pictures import compression_noise, is_picture, read_picture
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.tasks.imaging.scans.camera import patterns_scan
@@ -19,6 +19,8 @@ from unrolled_vamp.tasks.imaging.scans.ct import ct_scan
 from unrolled_vamp.tasks.imaging.scans.mri import mri_scan
 from unrolled_vamp.tasks.imaging.scans.photograph import Camera, photo_scan
 from unrolled_vamp.tasks.imaging.scans.pieces import Scan
+
+_MAY_HAVE_GAPS = ("mri", "ct", "blur", "readings")  # In these, NaN is a missing measurement.
 
 
 def read_scan(options: Mapping[str, Any], network: Network) -> Scan:
@@ -46,7 +48,7 @@ def read_scan(options: Mapping[str, Any], network: Network) -> Scan:
         # K-space that is picked by name may be one of several, so the file's maps may be another's.
         is_named = split_spec(options["measurements"])[1] is not None
         maps = options["maps"] if is_named else _file_of("maps", options, is_needed=False)
-        return mri_scan(y, axes, read_values(maps, "maps") if maps else None)
+        return mri_scan(_without_gaps(y, axes), axes, read_values(maps, "maps") if maps else None)
     angles, distance = (
         read_values(_file_of("angles", options), "angles"),
         options["source_distance"],
@@ -56,13 +58,23 @@ def read_scan(options: Mapping[str, Any], network: Network) -> Scan:
     return ct_scan(y, axes, angles, options["centre"], distance, *_white_and_dark(spec, y, options))
 
 
+def _without_gaps(kspace: np.ndarray, axes: Axes) -> np.ndarray:
+    """K-space that is 0, and so not sampled, in all coils wherever one of them holds NaN."""
+    if not np.isnan(kspace.sum(dtype=np.complex128)):
+        return kspace
+    coils = tuple(axis for axis, name in enumerate(axes.names) if name == "coil")
+    is_gap = np.isnan(kspace).any(coils, keepdims=True)
+    logging.getLogger(__name__).info("Missing samples of k-space: %d.", is_gap.sum())
+    return np.where(is_gap, 0, kspace)
+
+
 def _white_and_dark(spec: str, y: np.ndarray, options: Mapping[str, Any]) -> tuple[Any, Any]:
     """The fields that go with counts, or None twice for line integrals."""
     white = options["white"] or _find(spec, "white")
     if white is None and (split_spec(spec)[1] or "").lower().endswith("counts"):
         white = "air"
     # Line integrals are logarithms, and so are far smaller than the counts of the open beam.
-    elif white and not options["white"] and y.max() < read_array(white).mean() / 20:
+    elif white and not options["white"] and np.nanmax(y) < read_array(white).mean() / 20:
         white = None
     if white is None:
         if options["dark"]:
@@ -110,7 +122,7 @@ def _file_of(name: str, options: Mapping[str, Any], is_needed: bool = True) -> A
 
 
 def read_values(spec: str, kind: str, length: int | None = None) -> np.ndarray:
-    """An array of a kind in ``USUAL_NAMES``, whose values are finite and not all zero.
+    """An array of a kind in ``USUAL_NAMES``, whose values are finite, but for gaps, and not all 0.
 
     A picture file is read as grey, unless it is the photograph. ``length`` is the number of
     readings of one picture, which settles an ambiguous text file. The checks make no copy of the
@@ -121,9 +133,11 @@ def read_values(spec: str, kind: str, length: int | None = None) -> np.ndarray:
     else:
         array = np.atleast_1d(read_described(_pick(spec, kind), length)[0])
     if not np.isfinite(array.sum(dtype=np.complex128)):
-        row = next(index for index, part in enumerate(array) if not np.isfinite(part).all())
-        place = [row, *map(int, np.argwhere(~np.isfinite(array[row]))[0])]
-        raise InputError(f"{spec} holds NaN or infinity, first at {place}. Repair those values.")
+        for row, part in enumerate(array):
+            is_bad = np.isinf(part) if kind in _MAY_HAVE_GAPS else ~np.isfinite(part)
+            if is_bad.any():
+                place = [row, *map(int, np.argwhere(is_bad)[0])]
+                raise InputError(f"{spec} holds {array[*place]}, first at {place}. Repair it.")
     if kind != "dark" and not array.any():
         raise InputError(f"{spec} is all zero.")
     if np.iscomplexobj(array):  # BART's files hold even real arrays as complex ones.

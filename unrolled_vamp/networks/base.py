@@ -27,15 +27,12 @@ from unrolled_vamp.layers.solver import Readout, Solution, Step, each_layer, ite
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.networks.error_estimate import ErrorEstimate, denoiser_error
 from unrolled_vamp.networks.health import has_settled, health
-from unrolled_vamp.networks.problems import linear_problem
+from unrolled_vamp.networks.problems import cache_sized_pieces, linear_problem
 from unrolled_vamp.networks.trace import Trace, record
 from unrolled_vamp.networks.weights import check_weights, warn_if_per_measurement, whitened
 from unrolled_vamp.operators.base import Operator, Problem
-from unrolled_vamp.operators.convert import as_operator
+from unrolled_vamp.operators.convert import as_operator, is_same_map
 
-# A piece of a batch holds about this many entries, so that its temporaries fit a CPU's cache, but
-# never fewer than this many signals, below which a matrix product waits for memory.
-_PIECE_ENTRIES, _PIECE_SIGNALS = 2**19, 256
 _ABOUT_OWN_MATRIX = ("measurements", "result")  # These entries of a recipe hold for no other.
 
 
@@ -164,10 +161,9 @@ class Network(nn.Module):
         """
         uses_own_settings = all(each is None for each in (operator, noise_variance, weights, start))
         runs = []
-        for piece in self._cache_sized_pieces(y) if uses_own_settings else [y]:
-            run = self.run(
-                self.make_problem(piece, operator, noise_variance, weights=weights), start
-            )
+        for piece in cache_sized_pieces(y, self.operator_for(None)) if uses_own_settings else [y]:
+            problem = self.make_problem(piece, operator, noise_variance, weights=weights)
+            run = self.run(problem, start)
             runs.append(run)
         estimate = run.state.estimate
         if len(runs) > 1:
@@ -200,16 +196,6 @@ class Network(nn.Module):
                 + (" If the signals are real, pass RealDense(A)." if may_be_real else ""),
                 stacklevel=5,
             )
-
-    def _cache_sized_pieces(self, y: TensorLike) -> Sequence[TensorLike]:
-        """On a CPU, a batch of many vectors runs faster in pieces whose temporaries stay cached."""
-        own = self.operator_for(None)
-        if not (isinstance(y, Tensor) and is_eager_on_cpu(y)) or own.batch_shape:
-            return [y]
-        if y.shape[1:] != own.output_shape:
-            return [y]
-        count = len(y) // max(_PIECE_SIGNALS, _PIECE_ENTRIES // own.columns)
-        return y.tensor_split(count) if count > 1 else [y]
 
     def estimates(
         self,
@@ -316,7 +302,7 @@ class Network(nn.Module):
         is_fitted = any(weight.any() for weight in self.matrix_weights())
         # The network's own form of a matrix, such as a balanced one, is more than its array says.
         is_richer = converted is not given and type(converted) is not type(own)
-        if (is_fitted or is_richer) and _same_map(own, operator):
+        if (is_fitted or is_richer) and is_same_map(own, operator):
             return own
         if is_fitted:
             raise InputError(
@@ -345,13 +331,3 @@ class Network(nn.Module):
                 "noise_variance is needed: give it to the network or to this call, 0 for no noise."
             )
         return 0.0 if value is None else value
-
-
-def _same_map(own: Operator, other: Operator) -> bool:
-    shapes = [(o.batch_shape, o.input_shape, o.output_shape) for o in (own, other)]
-    if shapes[0] != shapes[1]:
-        return False
-    probe = torch.randn(own.input_shape, generator=torch.Generator().manual_seed(0))
-    with torch.enable_grad():
-        mine, theirs = (o(probe.to(o.device)).cpu() for o in (own, other))
-    return not theirs.requires_grad and bool((mine - theirs).norm() <= 1e-4 * mine.norm())

@@ -1,5 +1,7 @@
 """From a call's y and noise variance to the :class:`Problem` that its layers share."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -18,6 +20,20 @@ from unrolled_vamp.core.tensors import (
 )
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.operators.base import Operator, Problem
+
+# A piece of a batch holds about this many entries, so that its temporaries fit a CPU's cache, but
+# never fewer than this many signals, below which a matrix product waits for memory.
+_PIECE_ENTRIES, _PIECE_SIGNALS = 2**19, 256
+
+
+def cache_sized_pieces(y: TensorLike, operator: Operator) -> Sequence[TensorLike]:
+    """On a CPU, a batch of many vectors runs faster in pieces whose temporaries stay cached."""
+    if not (isinstance(y, Tensor) and is_eager_on_cpu(y)) or operator.batch_shape:
+        return [y]
+    if y.shape[1:] != operator.output_shape:
+        return [y]
+    count = len(y) // max(_PIECE_SIGNALS, _PIECE_ENTRIES // operator.columns)
+    return y.tensor_split(count) if count > 1 else [y]
 
 
 def linear_problem(

@@ -62,3 +62,14 @@ def _is_small_matrix(matrix: Any) -> bool:
     is_flat = all(len(getattr(matrix, axes, ())) <= 1 for axes in ("dims", "dimsd"))
     is_complex_linear = getattr(matrix, "clinear", True)
     return is_flat and is_complex_linear and math.prod(matrix.shape) <= _LARGEST_TO_FORM
+
+
+def is_same_map(own: Operator, other: Operator) -> bool:
+    """Whether two operators agree on a random signal, and ``other`` needs no gradient."""
+    shapes = [(o.batch_shape, o.input_shape, o.output_shape) for o in (own, other)]
+    if shapes[0] != shapes[1]:
+        return False
+    probe = torch.randn(own.input_shape, generator=torch.Generator().manual_seed(0))
+    with torch.enable_grad():
+        mine, theirs = (o(probe.to(o.device)).cpu() for o in (own, other))
+    return not theirs.requires_grad and bool((mine - theirs).norm() <= 1e-4 * mine.norm())

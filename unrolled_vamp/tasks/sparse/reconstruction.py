@@ -1,11 +1,9 @@
 """Recover x from A and y alone."""
 
 import functools
-import math
 import warnings
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -126,7 +124,7 @@ class Reconstructor:
         weights: TensorLike | None = None,
     ) -> Recovery:
         """Recover each signal of y. A ``noise_variance`` is used as given, and never tuned."""
-        if math.prod(np.shape(noise_variance)) > 1:
+        if noise_variance is not None and as_tensor(noise_variance, "noise_variance").numel() > 1:
             raise InputError(
                 "noise_variance must be one number. For a variance v of each measurement or of "
                 "each signal, pass noise_variance=1 and weights=1 / v."
