@@ -190,6 +190,14 @@ def test_whitening_changes_nothing_if_the_noise_is_equal(deviation):
     torch.testing.assert_close(uvamp.whiten_coils(kspace, maps)[:2], (kspace, maps))
 
 
+@pytest.mark.parametrize("place", [(3, 5), (12, 30)])
+def test_a_spike_is_not_taken_for_the_coils_noise(place):
+    x, maps, _ = scan((128, 128))
+    kspace = centred_fft(maps * x) + 0.03 * normal(*maps.shape)
+    kspace[:, *place] += 10 * normal(4)
+    torch.testing.assert_close(uvamp.whiten_coils(kspace, maps).kspace, kspace)
+
+
 def test_a_dead_coil_does_no_harm():
     x, maps, inside = scan()
     alive = torch.tensor([1, 1, 1, 0])[:, None, None]

@@ -27,6 +27,7 @@ _GUESS_SPACING, _POWER_STEPS = 3, 4
 _MOST_COILS = 128
 # To estimate the noise, the samples are split by radius into this many rings of equal count.
 _RINGS = 5
+_SPIKE = 30  # A sample with this many times its ring's median power is no noise, and is left out.
 
 
 def coil_maps(kspace: TensorLike, sets: int = 1) -> Tensor:
@@ -232,6 +233,8 @@ def _noise_covariance(kspace: Tensor) -> Tensor:
     if len(radius) < _RINGS * (coils + 16):
         raise InputError(f"{len(radius)} samples are too few to show the noise of {coils} coils.")
     rings = radius.argsort(descending=True, stable=True).tensor_split(_RINGS)[:2]
+    power = abs2(to_double(samples)).sum(0)
+    rings = tuple(ring[power[ring] <= _SPIKE * power[ring].median()] for ring in rings)
     outer, inner = (z @ z.mH / z.shape[1] for z in (to_double(samples[:, ring]) for ring in rings))
     # The signal's power falls as 1 / frequency² and the noise's does not, so the difference
     # between the two rings estimates the signal in the outer one.
