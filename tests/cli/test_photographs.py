@@ -53,9 +53,11 @@ def test_a_clipped_lamp_in_blurred_values(deblur):
     assert "blurred the values" in printed and psnr(x, scene[3:-3, 3:-3].clip(0, 1)) > 28
 
 
-def test_a_turned_kernel_is_named(deblur):
-    np.save("y.npy", blurred(SCENE) + NOISE)
-    assert "turned by 180 degrees" in deblur("y.npy", np.flip(KERNEL))[1]
+def test_a_turned_kernel_is_refused_unless_it_is_to_be_correlated(command_line, deblur):
+    np.savez("y.npz", photo=blurred(SCENE) + NOISE, kernel=np.flip(KERNEL))
+    code, _, error = command_line("reconstruct y.npz --operator blur --out x.npy")
+    assert code == 1 and "--correlate" in error
+    assert psnr(deblur("y.npz --correlate", np.flip(KERNEL))[0], X) > 33
 
 
 def test_a_jpegs_tables_set_a_floor_under_the_noise(deblur):

@@ -94,10 +94,13 @@ def _camera(spec: str, options: Mapping[str, Any]) -> Camera:
     kernel, is_file = None, is_picture(spec)
     if options["operator"] == "blur":
         kernel = np.atleast_2d(read_kernel(_file_of("kernel", options), is_file))
+        kernel = np.flip(kernel).copy() if options["correlate"] else kernel
     encoding = options["encoding"] or (None if is_file else "linear")
     is_srgb = None if encoding is None else encoding == "srgb"
     least_noise = compression_noise(spec) if is_file else 0.0
-    return Camera(kernel, is_srgb, least_noise, options["noise_variance"])
+    return Camera(
+        kernel, is_srgb, options["correlate"] is None, least_noise, options["noise_variance"]
+    )
 
 
 def _find(spec: str, kind: str) -> str | None:

@@ -88,6 +88,7 @@ VOLUME = phantom((16, 16))[:, :, None] * np.hanning(16)
         ((kspace(np.fft.fftshift(SLICES[0]), np.fft.fftshift(MAPS, (1, 2))),), "shift is missing"),
         ((without(range(1, 32, 2)),), "fully sampled centre"),
         ((without(range(10, 22)), MAPS), "centre of k-space was not sampled"),
+        ((kspace(SLICES[0] * 1j ** np.arange(32)[:, None], MAPS),), r"echo peaks at \[24, 12\]"),
         ((KSPACE, MAPS.conj()), "unexplained"),
         ((KSPACE, MAPS[:3]), "maps have shape 3×32×24"),
         ((np.fft.fftshift(np.fft.fftn(VOLUME)),), "three axes are frequencies"),

@@ -28,7 +28,7 @@ _GOES_WITH = {
     **{
         name: ["--operator ct"] for name in ("angles", "centre", "white", "dark", "source_distance")
     },
-    **{name: ["--operator blur"] for name in ("kernel", "encoding")},
+    **{name: ["--operator blur"] for name in ("kernel", "correlate", "encoding")},
     "keep_measured": ["--operator", "--shape"],
     "axes": ["--operator"],
     "error_map": ["--operator", "--shape"],
@@ -101,6 +101,13 @@ def reconstruct(
         float | None, typer.Option(help="ct: for a fan beam, the pixels from source to axis.")
     ] = None,
     kernel: Annotated[str | None, typer.Option(help="blur: a picture or an array of it.")] = None,
+    correlate: Annotated[
+        bool | None,
+        typer.Option(
+            "--correlate/--convolve",
+            help="blur: how the kernel applies. By default it is convolved, and checked.",
+        ),
+    ] = None,
     encoding: Annotated[
         Encoding | None,
         typer.Option(

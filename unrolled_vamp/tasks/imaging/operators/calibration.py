@@ -123,17 +123,21 @@ def _check_scan(kspace: TensorLike, maps: TensorLike) -> tuple[Tensor, Tensor]:
     return kspace, maps.to(kspace)
 
 
-def find_echo(kspace: Tensor) -> tuple[int, int]:
+def strongest_sample(kspace: Tensor) -> tuple[int, int]:
     """The row and column where a slice's k-space peaks. A linear phase moves that off the middle.
 
     Each sample's size is multiplied by that of its neighbours, so that a lone spike does not win.
-    Unless all those neighbours were sampled, the true peak may be missing, and the middle is given.
     """
     size = abs2(to_double(kspace)).sum(0).sqrt()
     neighbours = functional.avg_pool2d(size[None], 3, 1, 1, divisor_override=1)[0] - size
-    row, column = divmod(int((size * neighbours).argmax()), size.shape[1])
-    is_seen = size[row - 1 : row + 2, column - 1 : column + 2].count_nonzero() == 9
-    return (row, column) if is_seen else (size.shape[0] // 2, size.shape[1] // 2)
+    return divmod(int((size * neighbours).argmax()), size.shape[1])
+
+
+def find_echo(kspace: Tensor) -> tuple[int, int]:
+    """The strongest sample, or the middle if a neighbour is missing and may be the true peak."""
+    row, column = strongest_sample(kspace)
+    is_seen = kspace[:, row - 1 : row + 2, column - 1 : column + 2].any(0).sum() == 9
+    return (row, column) if is_seen else (kspace.shape[1] // 2, kspace.shape[2] // 2)
 
 
 def sampled_centre(kspace: Tensor) -> tuple[slice, slice]:

@@ -11,6 +11,7 @@ from unrolled_vamp.tasks.imaging.operators.calibration import (
     low_resolution,
     middle_and_corners,
     sampled_centre,
+    strongest_sample,
 )
 from unrolled_vamp.tasks.imaging.scans.pieces import single_precision
 
@@ -132,6 +133,12 @@ def check_pictures(y: Tensor, maps: Tensor) -> None:
     """Refuse a slice whose low-resolution pictures are shifted, or do not fit the sets of maps."""
     if not _has_centre(y):
         return
+    peak = strongest_sample(y)
+    if not all(s.start <= n < s.stop for n, s in zip(peak, sampled_centre(y), strict=True)):
+        raise InputError(
+            f"The echo peaks at {list(peak)}, outside the fully sampled centre of k-space, so the "
+            "strongest samples are missing. Are the lines in their right places?"
+        )
     pictures = low_resolution(y / y.abs().max())
     if _is_in_corners(abs2(pictures).sum(0), times=100):
         raise InputError(

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +43,8 @@ class Camera(NamedTuple):
     """The blur, or None if there is only noise."""
     is_srgb: bool | None = False
     """Whether the blurred light was stored on the sRGB curve. None means that a trial decides."""
+    may_be_turned: bool = False
+    """Whether the kernel may be meant for a correlation, so that a trial should check it."""
     least_noise: float = 0.0
     """The noise variance that compression has added to the brightness."""
     noise_variance: float | None = None
@@ -168,14 +169,11 @@ def _tried(network: Network, picture: np.ndarray, camera: Camera) -> Camera:
     if camera.is_srgb is None:
         camera = camera._replace(is_srgb=cost(True) < cost(False) + _PLAIN_LEAD)
     turned = np.flip(kernel).copy()
-    if (
-        not np.allclose(turned, kernel)
-        and run(kernel=turned)[0] < cost(camera.is_srgb) - _TURNED_LEAD
-    ):
-        warnings.warn(
-            "The kernel explains the photograph better when it is turned by 180 degrees. It is "
-            "convolved, so it must look as a bright point does in the photograph.",
-            stacklevel=2,
+    is_in_doubt = camera.may_be_turned and not np.allclose(turned, kernel)
+    if is_in_doubt and run(kernel=turned)[0] < cost(camera.is_srgb) - _TURNED_LEAD:
+        raise InputError(
+            "The kernel explains the photograph better when it is turned by 180 degrees. Give "
+            "--correlate to turn it, or --convolve to keep it as it is."
         )
     return camera
 
