@@ -20,7 +20,7 @@ from unrolled_vamp.tasks.imaging.scans.mri import mri_scan
 from unrolled_vamp.tasks.imaging.scans.photograph import Camera, photo_scan
 from unrolled_vamp.tasks.imaging.scans.pieces import Scan
 
-_MAY_HAVE_GAPS = ("mri", "ct", "blur", "readings")  # In these, NaN is a missing measurement.
+_MAY_HAVE_GAPS = ("mri", "ct", "blur", "noise", "readings")  # Here NaN is a missing measurement.
 
 
 def read_scan(options: Mapping[str, Any], network: Network) -> Scan:
