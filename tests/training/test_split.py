@@ -48,6 +48,19 @@ def test_windows_that_were_changed_after_cutting_do_not_leak(change):
     assert_shares_no_sample(change(recording[places]), places, 0.7)
 
 
+@pytest.mark.parametrize("hop", [2, 16, 40])
+def test_shuffled_windows_do_not_leak(hop):
+    rng = np.random.default_rng(0)
+    recording = (20 * rng.normal(size=1000 * hop).cumsum()).round()
+    places = rng.permutation(sliding_window_view(np.arange(len(recording)), 64)[::hop])
+    assert_shares_no_sample(recording[places], places, 0.4)
+
+
+def test_windows_of_a_known_reach_validate_on_the_last_stretch():
+    training, validation = split_examples(torch.zeros(100, 8), 0.1, reach=5)
+    assert training.tolist() == [*range(85)] and validation.tolist() == [*range(90, 100)]
+
+
 def test_patches_and_interleaved_leads_do_not_leak():
     picture, places = np.random.default_rng(0).random(200**2), np.arange(200**2)
     patches = sliding_window_view(places.reshape(200, 200), (8, 8))[::4, ::4]
@@ -60,6 +73,12 @@ def test_a_real_recording_does_not_leak(shared_data):
     x = np.load(shared_data / "ecg" / "train.npz")["x"]
     assert np.array_equal(x[1:, :-16], x[:-1, 16:])
     assert_shares_no_sample(x, 16 * np.arange(len(x))[:, None] + np.arange(256), 0.8)
+
+
+def test_a_shuffled_real_recording_does_not_leak(shared_data):
+    x = np.load(shared_data / "ecg" / "train.npz")["x"]
+    order = np.random.default_rng(0).permutation(len(x))
+    assert_shares_no_sample(x[order], 16 * order[:, None] + np.arange(256), 0.7)
 
 
 def test_each_of_several_recordings_trains_and_validates():

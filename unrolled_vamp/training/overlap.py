@@ -7,33 +7,40 @@ experiment.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 import scipy.signal
+import scipy.sparse.csgraph
 
-# These bound the cost: the pairs of neighbours that are compared, the rows whose last entries are
-# searched for, and the entries that are searched on each side of such a row.
-_PAIRS, _PROBES, _SEARCHED_ENTRIES = 256, 64, 2**19
-_ENDING = 8
-"""A row's last entries must recur in this number to count as a copy."""
+# These bound the cost: the pairs of neighbours whose slopes are compared, and their entries.
+_PAIRS, _COMPARED_ENTRIES = 256, 2**19
 
 
-def overlap_reach(examples: np.ndarray) -> int:
-    """How many rows apart two of ``examples`` (count, N) may lie and still share samples.
+def overlap_order(examples: np.ndarray) -> tuple[np.ndarray, int]:
+    """An order of ``examples`` (count, N), and how far apart in it two may lie and share samples.
+
+    It is the file's order, unless the examples are windows that have been shuffled.
 
     >>> recording = np.random.default_rng(0).normal(size=2000)
     >>> windows = np.lib.stride_tricks.sliding_window_view(recording, 64)
-    >>> overlap_reach(windows[::4]), overlap_reach(windows[::64])
-    (16, 0)
+    >>> overlap_order(windows[::4])[1], overlap_order(windows[::64])[1]
+    (17, 0)
     """
-    if len(examples) < 2 or examples.shape[1] < 4:
-        return 0
-    return max(_reach_of_hop(examples), _reach_of_copies(examples))
-
-
-def _random_rows(count: int, most: int) -> np.ndarray:
-    """Up to ``most`` of ``count`` rows. A regular step could coincide with the file's order."""
-    return np.random.default_rng(0).choice(count, min(count, most), replace=False)
+    (count, length), order = examples.shape, np.arange(len(examples))
+    if count < 2 or length < 4:
+        return order, 0
+    (first, second), reach = _continuations(examples), _reach_of_hop(examples)
+    if len(first) < max(10, count / 10):  # So few copies may be chance.
+        return order, reach
+    if not reach and np.median(abs(first - second)) > count / 5:
+        # This ordering keeps linked rows close, which puts the windows back in a row.
+        links = scipy.sparse.csr_array((np.ones(len(first)), (first, second)), (count, count))
+        order = scipy.sparse.csgraph.reverse_cuthill_mckee(links).astype(np.int64)
+    place = order.argsort()
+    furthest = np.quantile(abs(place[first] - place[second]), 0.99, method="higher")
+    # Rows a little further on still overlap, by fewer entries than were searched for.
+    return order, max(reach, int(furthest + 1) * length // (length - _copy_size(length)))
 
 
 def _reach_of_hop(x: np.ndarray) -> int:
@@ -42,7 +49,9 @@ def _reach_of_hop(x: np.ndarray) -> int:
     The signs of each row's slopes are correlated with the next row's. The hop is the shift at which
     they agree most, if they agree significantly more than at the opposite shift.
     """
-    rows = _random_rows(len(x) - 1, min(_PAIRS, max(64, _SEARCHED_ENTRIES // x.shape[1])))
+    # The pairs are drawn at random, since a regular step could coincide with the file's order.
+    pairs = min(len(x) - 1, _PAIRS, max(16, _COMPARED_ENTRIES // x.shape[1]))
+    rows = np.random.default_rng(0).choice(len(x) - 1, pairs, replace=False)
     first, second = (np.sign(np.diff(x[rows + k])).astype(np.complex128) for k in (0, 1))
 
     def by_shift(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -62,34 +71,27 @@ def _reach_of_hop(x: np.ndarray) -> int:
     return (x.shape[1] - 1) // abs(best - len(shares) // 2)
 
 
-def _reach_of_copies(x: np.ndarray) -> int:
-    """The reach of unchanged windows at any hops, and of a picture's patches.
+def _continuations(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The pairs of rows (i, j) in which row j begins with a copy of the end of row i.
 
-    A row's last entries then recur inside later rows only, or inside earlier rows only.
+    These are unchanged windows at any hops, or a picture's patches, in any order.
     """
-    length, radius = x.shape[1], max(2, _SEARCHED_ENTRIES // x.shape[1])
-    size, found = min(_ENDING, length // 2), []
-    for row in _random_rows(len(x), _PROBES):
-        first, ending = max(0, row - radius), x[row, -size:]
-        if (ending != ending[0]).any():  # Zeros and flat stretches recur anywhere.
-            found.append(first + _rows_that_hold(x[first : row + radius + 1], ending) - row)
-    found = [lags for lags in found if len(lags)]
-    later = [lags.max() for lags in found if lags.min() > 0]
-    earlier = [-lags.min() for lags in found if lags.max() < 0]
-    more = max(later, earlier, key=len)
-    if len(more) < 10 + 3 * (len(found) - len(more)):
-        return 0
-    # Rows a little further on still overlap, by fewer entries than were searched for.
-    furthest = np.quantile(more, 0.75, method="higher")
-    return int(furthest + 1) * (length - 1) // (length - size + 1)
+    length, size = x.shape[1], _copy_size(x.shape[1])
+    places = length - size + 1
+    # A random combination of each run of entries serves as its hash.
+    weights = np.random.default_rng(0).normal(size=size)
+    runs: Any = sum(weight * x[:, k : k + places].real for k, weight in enumerate(weights))
+    # Zeros, flat stretches and patterns of two values recur anywhere.
+    varies = np.count_nonzero(np.diff(np.sort(x[:, :size].real)), axis=1) >= 2
+    beginnings, rows = np.unique(runs[varies, 0], return_index=True)
+    first, hop = np.nonzero(np.isin(runs[:, 1:], beginnings))
+    hop = hop + 1
+    second = np.flatnonzero(varies)[rows[np.searchsorted(beginnings, runs[first, hop])]]
+    goes_on = runs[first, -1] == runs[second, -1 - hop]
+    is_rotation = (x[first, 0] == x[second, -hop]) & (x[first, hop - 1] == x[second, -1])
+    return first[goes_on & ~is_rotation], second[goes_on & ~is_rotation]
 
 
-def _rows_that_hold(x: np.ndarray, ending: np.ndarray) -> np.ndarray:
-    """The rows in which these entries stand, anywhere but at the end."""
-    places = x.shape[1] - len(ending)
-    matches = np.ones((len(x), places), bool)
-    for offset, entry in enumerate(ending):
-        matches &= x[:, offset : offset + places] == entry
-        if not matches.any():
-            break
-    return np.flatnonzero(matches.any(1))
+def _copy_size(length: int) -> int:
+    """How many entries two rows must share to count as overlapping."""
+    return min(length // 2, max(8, min(32, length // 8)))

@@ -178,6 +178,7 @@ class _Examples(_Measured):
 
     signals: Signals
     validation_fraction: float = Field(default=0.1, gt=0, lt=1)
+    reach: int | None = Field(default=None, ge=0)
     _splits: dict[tuple[int, ...] | None, Split] = PrivateAttr(default_factory=dict)
 
     @abstractmethod
@@ -188,7 +189,7 @@ class _Examples(_Measured):
         shape = None if operator is None else operator.input_shape
         if shape not in self._splits:
             table = self._table("signals", shape)
-            self._splits[shape] = split_examples(table, self.validation_fraction)
+            self._splits[shape] = split_examples(table, self.validation_fraction, self.reach)
         return self._splits[shape]
 
     def split(self, network: nn.Module) -> tuple[Tensor, Split]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.tensors import to_precision
-from unrolled_vamp.training.overlap import overlap_reach
+from unrolled_vamp.training.overlap import overlap_order
 
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
@@ -20,11 +20,14 @@ class Split(NamedTuple):
     validation: Tensor
 
 
-def split_examples(examples: Tensor, fraction: float = 0.1) -> Split:
+def split_examples(examples: Tensor, fraction: float = 0.1, reach: int | None = None) -> Split:
     """Hold out ``fraction`` of ``examples`` (count, ...), from all over the file.
 
     So a file that is sorted by class has every class on both sides. Overlapping windows are held
     out in blocks, and those that share samples with a block do not train.
+
+    A ``reach`` says that the examples are windows in the order of time, which overlap up to so many
+    rows apart. The last ones are then held out, since a model is used on what comes later.
 
     >>> split_examples(torch.eye(20)[:, :3], fraction=0.2).validation
     tensor([ 0,  8, 11, 19])
@@ -33,7 +36,10 @@ def split_examples(examples: Tensor, fraction: float = 0.1) -> Split:
     if total < 2:
         raise InputError(f"Training needs at least 2 example signals, not {total}.")
     held = min(total - 1, math.ceil(fraction * total))
-    reach = overlap_reach(to_precision(examples, examples).reshape(total, -1).numpy(force=True))
+    if reach is not None:
+        return Split(torch.arange(max(2, total - held - reach)), torch.arange(total - held, total))
+    rows = to_precision(examples, examples).reshape(total, -1).numpy(force=True)
+    order, reach = overlap_order(rows)
     # If nearly all the windows overlap, the gaps shrink until a fifth of the windows can train.
     reach = max(0, min(reach, total - held - max(2, total // 5)))
     # Each block loses ``reach`` rows on either side. Up to ten blocks may each be as short as one
@@ -50,4 +56,5 @@ def split_examples(examples: Tensor, fraction: float = 0.1) -> Split:
         start = held * block // blocks + through - early
         validates[start : start + size] = True
         trains[max(0, start - reach) : start + size + reach] = False
-    return Split(trains.nonzero()[:, 0], validates.nonzero()[:, 0])
+    place = torch.from_numpy(order.argsort())
+    return Split(trains[place].nonzero()[:, 0], validates[place].nonzero()[:, 0])
