@@ -1,5 +1,6 @@
 """A Gaussian mixture over whole vectors."""
 
+from collections.abc import Callable
 from typing import Self
 
 import torch
@@ -106,6 +107,23 @@ class VectorMixture(Denoiser):
             along = matmul(white, bases.mH) * (self.variances.like(x)[k].sqrt() - floor)
             x[chosen == k] = self.means.like(x)[k] + floor * white + matmul(along, bases)
         return x
+
+    def eigenvalues(self) -> Tensor:
+        """All N eigenvalues of the first covariance: those of its bases, then its floor."""
+        rest = self.floors.value[:1].expand(self.length - self.rank)
+        return torch.cat([self.variances.value[0], rest])
+
+    def energies(self, x: Tensor) -> Tensor:
+        """The energy of x (*batch, N) at each of those eigenvalues, evenly over the floor's."""
+        inside, others = abs2(matmul(x, self.bases.like(x)[0].mH)), self.length - self.rank
+        rest = (abs2(x).sum(-1, True) - inside.sum(-1, True)).relu() / max(others, 1)
+        return torch.cat([inside, rest.expand(*rest.shape[:-1], others)], -1)
+
+    def filtered(self, x: Tensor, gain: Callable[[Tensor], Tensor]) -> Tensor:
+        """gain(C) x for the first covariance C. x is (*batch, N), and ``gain`` maps eigenvalues."""
+        bases, gains = self.bases.like(x)[0], gain(self.variances.like(x)[0])
+        floor = gain(self.floors.like(x)[0]) if self.rank < self.length else 0.0
+        return floor * x + matmul(matmul(x, bases.mH) * (gains - floor), bases)
 
     def diagonals(self) -> Tensor:
         """The diagonal of each Cₖ, shaped (K, N)."""

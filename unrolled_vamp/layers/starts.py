@@ -36,6 +36,10 @@ class Start(nn.Module):
         """Each entry's posterior variance, for a start whose state ``is_exact``."""
         raise NotImplementedError
 
+    def corrected(self, variance: Tensor, state: State, problem: Problem) -> Tensor:
+        """The variances that the last layer claims in this state, as the start corrects them."""
+        return variance
+
 
 class SignalModel(Denoiser):
     """A prior that was learned on whole signals, and supplies the defaults of its network."""
@@ -73,6 +77,7 @@ def moment_start(moments: tuple[Tensor, Tensor] | None, problem: Problem, bounds
         value = value.new_zeros(operator.input_shape)
     if moments is not None:
         mean, spread = (to_precision(moment, variance) for moment in moments)
+        mean = mean.reshape(operator.input_shape) if mean.shape == (operator.columns,) else mean
         value, variance = value + mean, spread.expand(variance.shape)
     first = bounds.clip_variance(Message(value, variance, operator.groups), problem.power)
     return State.before(first, problem)

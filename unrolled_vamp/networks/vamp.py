@@ -287,9 +287,13 @@ class VAMP(Network):
         return super().outside_theory(operator)
 
     def error_estimate(self, run: Solution) -> ErrorEstimate | None:
-        if run.state.is_exact and (start := self._start_for(run.problem.operator)):
+        start = self._start_for(run.problem.operator)
+        if run.state.is_exact and start:
             return ErrorEstimate(start.variance(run.state, run.problem))
-        return super().error_estimate(run)
+        own = super().error_estimate(run)
+        if own and isinstance(start, Start) and self.likelihood is None:
+            return ErrorEstimate(start.corrected(own.variance, run.state, run.problem))
+        return own
 
 
 @register

@@ -22,6 +22,7 @@ from unrolled_vamp.io.atomic import atomic_write
 Instrument = enum.StrEnum("Instrument", "mri ct blur noise")
 Encoding = enum.StrEnum("Encoding", "srgb linear")
 
+_RECORDING = "a learned prior alone"
 # The options that apply to only some kinds of measurements, and what each goes with.
 _GOES_WITH = {
     "maps": ["--operator mri"],
@@ -31,10 +32,12 @@ _GOES_WITH = {
     **{name: ["--operator blur"] for name in ("kernel", "correlate", "encoding")},
     "keep_measured": ["--operator", "--shape"],
     "axes": ["--operator"],
-    "error_map": ["--operator", "--shape"],
+    "error_map": ["--operator", "--shape", _RECORDING],
     "shape": ["--matrix"],
-    **{name: ["signals", "--shape"] for name in ("matrix", "layout")},
-    **{name: ["signals"] for name in ("prior", "basis", "details", "weights")},
+    "matrix": ["signals", "--shape"],
+    "layout": ["signals", "--shape", _RECORDING],
+    "weights": ["signals", _RECORDING],
+    **{name: ["signals"] for name in ("prior", "basis", "details")},
 }
 # The results that are one number for each signal.
 _PER_SIGNAL = ("predicted_nmse", "verdict", "noise_variance", "iterations", "missing", "set_aside")
@@ -124,15 +127,23 @@ def reconstruct(
         str | None, typer.Option(help="Such as 64x64: x is a picture, and --matrix its patterns.")
     ] = None,
     error_map: Annotated[
-        Path | None, typer.Option(help="Also write each pixel's predicted squared error.")
+        Path | None, typer.Option(help="Also write each entry's predicted squared error.")
     ] = None,
     layout: options.SignalLayout = None,
     device: options.Device = "cpu",
     as_json: options.Json = False,
 ) -> None:
-    """Recover signals or pictures from measurements, and say how far to trust them."""
+    """Recover signals or pictures from measurements, and say how far to trust them.
+
+    With a learned prior as --model and no --matrix, the file is a recording of any length. Its gaps
+    (NaN or empty cells) are filled, and its noise is removed.
+    """
     task = "--matrix and --shape" if shape is not None else "signals"
     task = f"--operator {operator}" if operator else task
+    if task == "signals" and model is not None and matrix is None:
+        from unrolled_vamp.cli.recordings import fill_recording, holds_a_prior
+
+        task = _RECORDING if holds_a_prior(model) else task
     for name, owners in _GOES_WITH.items():
         if context.params[name] is not None and not any(owner in task for owner in owners):
             raise InputError(
@@ -141,6 +152,8 @@ def reconstruct(
             )
     if task == "signals":
         _reconstruct_signals(context.params, out, details)
+    elif task == _RECORDING:
+        fill_recording(context.params)
     else:
         from unrolled_vamp.cli.scans import reconstruct_pictures
 

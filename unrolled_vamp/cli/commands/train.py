@@ -4,6 +4,7 @@ import contextlib
 import enum
 import functools
 import itertools
+import math
 import shlex
 import sys
 from collections.abc import Callable
@@ -41,6 +42,13 @@ def train(
     ] = None,
     matrix: Annotated[str | None, typer.Option(help="A file with the matrix A.")] = None,
     signals: Annotated[str | None, typer.Option(help="A file with example signals x.")] = None,
+    channels: Annotated[
+        bool, typer.Option("--channels", help="The first axis of each example holds channels.")
+    ] = False,
+    window: Annotated[
+        int | None,
+        typer.Option(min=2, help="--signals is one recording: cut it into windows of this length."),
+    ] = None,
     noise_variance: Annotated[
         float | None, options.noise_option("The variance of each measurement's noise; 0 for none.")
     ] = None,
@@ -70,13 +78,17 @@ def train(
     """Train a network or a prior, and write OUT/model.safetensors.
 
     With no arguments, this trains learned VAMP on the standard sparse problem. From --signals it
-    learns a prior, which serves any matrix; with --matrix and --noise-variance too, a network.
+    learns a prior, which serves any operator; with --matrix and --noise-variance too, a network.
     From --matrix and --measurements it learns a prior with no examples at all. Beside a recipe,
     those options replace the recipe's own.
     """
     automatic = recipe is None and bool(signals or measurements)
     if measurements and not signals and not automatic:
         raise InputError("Beside a recipe, --measurements needs --signals: the true x of each.")
+    if (channels or window) and not (automatic and signals and not measurements):
+        raise InputError(
+            "--window and --channels go with --signals, and no recipe or measurements."
+        )
     if automatic and not matrix and (measurements or noise_variance is not None):
         given = "--measurements" if measurements else "--noise-variance"
         raise InputError(f"{given} needs --matrix. For a prior, give --signals alone.")
@@ -102,7 +114,8 @@ def train(
         steps=steps,
     )
     if automatic:
-        source, start = split_spec(signals or measurements or "")[0], _automatic(changes)
+        source = split_spec(signals or measurements or "")[0]
+        start = _automatic(changes, channels, window)
     else:
         plan = read_recipe(recipe or "lvamp", changes)
         source, start = Path(recipe or "lvamp"), plan.train
@@ -166,27 +179,50 @@ def train_pictures(
     _run(start, out, data.folder.resolve().name, resume, seed=seed, progress=progress)
 
 
-def _automatic(files: Any) -> Callable[..., Any]:
+def _automatic(files: Any, channels: bool, window: int | None) -> Callable[..., Any]:
     """The function that trains on the user's files with no recipe. It takes `fit`'s options."""
+    from unrolled_vamp.cli.recordings import read_recording
     from unrolled_vamp.core.checks import check_finite
     from unrolled_vamp.io.arrays import read_matrix, read_signals
     from unrolled_vamp.tasks.signals.training.learning import learning_run
 
     matrix = read_matrix(files.matrix) if files.matrix else None
-    lengths = (None, None) if matrix is None else matrix.shape[::-1]
-    x, y = (
-        check_finite(file, read_signals(file, length, files.layout)).numpy() if file else None
-        for file, length in zip((files.signals, files.measurements), lengths, strict=True)
+    x = y = None
+    if window is not None:
+        x = read_recording(files.signals, files.layout)
+    elif files.signals:
+        x = _read_examples(files.signals, None if matrix is None else matrix.shape[1], files.layout)
+    if files.measurements and matrix is not None:
+        y = check_finite(
+            files.measurements, read_signals(files.measurements, len(matrix), files.layout)
+        )
+    noise, steps, depth = files.noise_variance, files.steps, files.depth
+    return lambda **settings: learning_run(
+        x, y, matrix, noise, steps, True, cast(Any, settings), depth, channels, window
     )
-    if matrix is None and x is not None and files.layout is None:
+
+
+def _read_examples(spec: str, length: int | None, layout: str | None) -> Any:
+    """A file's example signals (count, *shape), of ``length`` entries each if that is known."""
+    import numpy as np
+
+    from unrolled_vamp.cli.recordings import refuse_a_recording
+    from unrolled_vamp.core.checks import check_finite
+    from unrolled_vamp.io.arrays import orient, read_described
+    from unrolled_vamp.io.arrays.variables import describe_shape
+
+    x, name = read_described(spec, length)
+    if layout is None and length is None:
+        refuse_a_recording(spec, x)
         print(
-            f"Note: read {len(x):,} signals of {x.shape[1]:,} entries, one in each row. If they "
-            "are columns, give --layout columns.",
+            f"Note: read {len(x):,} signals of {describe_shape(x.shape[1:])} entries. If they lie "
+            "along the last axis, give --layout columns. If this is a recording, give --window.",
             file=sys.stderr,
         )
-    return lambda **settings: learning_run(
-        x, y, matrix, files.noise_variance, files.steps, True, cast(Any, settings), files.depth
-    )
+    check_finite(spec, x)
+    if length is not None and (x.ndim < 3 or math.prod(x.shape[1:]) != length):
+        return orient(x, length, layout, name)
+    return np.moveaxis(x, -1, 0) if layout == "columns" else x
 
 
 def _run(
@@ -239,6 +275,7 @@ def _report(run: Any) -> None:
     else:
         print(f"{recipe['choice']}: the {error_name} is {run.nmse_db[-1]:.1f} dB.")
         advice = f"Use it with: unrolled-vamp reconstruct Y --model {path} --matrix A --out X"
+        advice += "\nWithout --matrix, Y is the signal itself, with noise, and NaN in its gaps."
     if run.skipped:
         warn(
             f"{run.skipped} steps had no finite gradient and were skipped. Lower the learning rate."

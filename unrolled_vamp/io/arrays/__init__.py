@@ -12,10 +12,12 @@ import numpy as np
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.io.arrays.bart import find_in_any_case, read_cfl
 from unrolled_vamp.io.arrays.binary import open_npz, open_pt, open_safetensors, read_npy
+from unrolled_vamp.io.arrays.gaps import TableWithGaps
 from unrolled_vamp.io.arrays.hdf5 import open_hdf5
 from unrolled_vamp.io.arrays.matlab import open_mat
-from unrolled_vamp.io.arrays.text import read_text
+from unrolled_vamp.io.arrays.text import TextTable, read_text
 from unrolled_vamp.io.arrays.variables import Variables, check_size, describe_shape, pick
+from unrolled_vamp.io.arrays.wav import read_wav
 from unrolled_vamp.io.arrays.writing import (
     TEXT_SEPARATORS,
     check_writable,
@@ -39,7 +41,7 @@ __all__ = [
 ]
 
 TEXT_FORMATS = (*TEXT_SEPARATORS, ".dat")
-_SINGLE_READERS = {".npy": read_npy, ".cfl": read_cfl}
+_SINGLE_READERS = {".npy": read_npy, ".cfl": read_cfl, ".wav": read_wav}
 _SINGLE_FORMATS = (*_SINGLE_READERS, *TEXT_FORMATS)
 """The formats that hold one array, which has no name."""
 _OPENERS = {
@@ -91,11 +93,14 @@ def find_array(spec: PathLike, names: Sequence[str]) -> str | None:
     return None
 
 
-def read_described(spec: PathLike, length: int | None = None) -> tuple[np.ndarray, str]:
+def read_described(
+    spec: PathLike, length: int | None = None, gaps: bool = False
+) -> tuple[np.ndarray, str]:
     """The array, and what to call it in a message: the file's name, with any lines it skipped.
 
     ``length`` is the number of entries in a signal, if that is known. A text file is refused if
-    it can be read in two ways and signals of this length make the less usual way plausible.
+    it can be read in two ways and signals of this length make the less usual way plausible. With
+    ``gaps``, its empty cells are NaN and no error.
     """
     path, name = split_spec(spec)
     suffix = path.suffix.lower()
@@ -103,7 +108,7 @@ def read_described(spec: PathLike, length: int | None = None) -> tuple[np.ndarra
         raise InputError(f"{path} holds one unnamed array. Leave out ':{name}'.")
     with _reading(path):
         if suffix in TEXT_FORMATS:
-            return read_text(path, length)
+            return read_text(path, length, TableWithGaps if gaps else TextTable)
         if suffix in _SINGLE_READERS:
             return _as_floating(path, _SINGLE_READERS[suffix](path)), str(spec)
         with _open_variables(path, name) as variables:

@@ -40,7 +40,7 @@ _SURELY_DECIMAL = re.compile(r"\s*(-0,\d|-?[\d.]+,(0\d|\d+[eE])|-?\d,\d{7})")
 _TWO_OR_ONE = "may be two numbers, or one. Name two columns in a header, or write decimal points."
 
 
-def read_text(path: Path, length: int | None = None) -> tuple[np.ndarray, str]:
+def read_text(path: Path, length: int | None, reader: type["TextTable"]) -> tuple[np.ndarray, str]:
     """The numbers in a text file, and the file's name together with what was skipped in it.
 
     Lines such as 21,5 with no header are two columns, unless they could just as well be signals of
@@ -48,7 +48,7 @@ def read_text(path: Path, length: int | None = None) -> tuple[np.ndarray, str]:
     """
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise InputError(f"{path} is over the limit of 1 GiB for text. Save it as a .npy file.")
-    table = TextTable(path)
+    table = reader(path)
     values, skipped = table.values(), table.describe_skipped()
     if table.may_be_one_column and length in (1, len(values)):
         raise table.error(table.top, f"{','.join(table.sample[table.top])!r} {_TWO_OR_ONE}")
@@ -79,7 +79,7 @@ class TextTable:
         last = last[-max(3, 2**18 // len(last[-1][1])) :] if last else []
         self.separator = cells.find_separator(texts := [text for _, text in last])
         self.separator = "\t" if self._is_one_column(texts) else self.separator
-        self.sample = {line: split(text, self.separator) for line, text in last}
+        self.sample = {line: self._cells(text) for line, text in last}
         # The span from a row's first number to its last votes, with its length as its weight.
         signatures = map(signature, self.sample.values())
         spans = (re.search("[nm?](.*[nm?])?", row) for row in signatures if "n" in row)
@@ -95,6 +95,10 @@ class TextTable:
         with self.path.open(encoding=encoding, errors="replace") as stream:
             for line, text in islice(enumerate(stream, 1), start - 1, None):
                 yield line, text.rstrip("\n\x1a")  # DOS programs end a file with \x1a.
+
+    def _cells(self, text: str) -> list[str]:
+        """The cells of a line that stands among the data."""
+        return split(text, self.separator)
 
     def error(self, line: int, problem: str, column: int | None = None) -> InputError:
         """An error that names the file and the place in it."""
@@ -249,7 +253,7 @@ class TextTable:
         """Each row's line and cells, once the row is seen to be as long as the others."""
         bottom = max(self.sample)
         for line, text in self._lines(self.top):
-            row = self.sample.get(line) or split(text, self.separator)
+            row = self._cells(text)
             if self._is_comment(text):
                 self.skipped["comment"].append(line)
             elif row:

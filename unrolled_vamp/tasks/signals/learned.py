@@ -1,5 +1,6 @@
 """A prior that was learned from signals, and serves any matrix and noise level."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Estimate, Message, Posterior
 from unrolled_vamp.core.registry import register
+from unrolled_vamp.core.shapes import Shape, check_shape
 from unrolled_vamp.denoisers.vector_mixture import VectorMixture
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.layers.starts import SignalModel, Start
@@ -21,17 +23,32 @@ from unrolled_vamp.operators.transforms.fourier import MaskedFourier
 from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.tasks.signals.levels import gain_of_white_signals
 from unrolled_vamp.tasks.signals.neural import NeuralDenoiser
+from unrolled_vamp.tasks.signals.per_call import EachExactStart, WienerStart
 from unrolled_vamp.tasks.signals.starts import ExactStart, GaussianStart, limit_start
+from unrolled_vamp.tasks.signals.stationary import StationaryGaussian
+
+# An operator is formed as a matrix if its signals have at most this many entries: the first number
+# for vectors, and the second for other shapes. The same limits hold for a dense covariance.
+MAX_LENGTH, _MAX_SHAPED = 8192, 2048
+
+
+def is_small(shape: tuple[int, ...]) -> bool:
+    """Whether an N×N matrix is affordable for signals of this shape."""
+    return math.prod(shape) <= (MAX_LENGTH if len(shape) == 1 else _MAX_SHAPED)
 
 
 @register
 class LearnedPrior(SignalModel):
-    """A ``model`` of whole signals of this ``length``, as a denoiser: what `learn_prior` returns.
+    """A ``model`` of whole signals, as a denoiser: what `learn_prior` returns.
 
-    ``VAMP(A, prior, noise_variance)`` takes its start, its damping and its depth from it.
+    ``VAMP(A, prior, noise_variance)`` takes its start, its damping and its depth from it. The model
+    sees each signal as a flat vector of ``length`` entries, which a :class:`VectorMixture` knows
+    itself. A may take signals of their own ``shape``, or such vectors. With ``channels``, the first
+    axis of that shape holds channels.
+
     ``levels`` holds the least, the median and the greatest mean square of an example. A signal far
     beyond them is taken to be c x, with x like the examples, and is denoised as c g(r/c, t/c²).
-    Without ``levels`` no signal is rescaled. A :class:`VectorMixture` knows its own length.
+    Without ``levels`` no signal is rescaled.
 
     >>> from unrolled_vamp import VAMP, BernoulliGaussian, IIDGaussian
     >>> prior = LearnedPrior(BernoulliGaussian(0.1), length=200, levels=(0.05, 0.1, 0.2))
@@ -43,17 +60,25 @@ class LearnedPrior(SignalModel):
     tied = is_posterior_mean = True
 
     def __init__(
-        self, model: Denoiser, length: int | None = None, levels: Sequence[float] | None = None
+        self,
+        model: Denoiser,
+        length: int | None = None,
+        levels: Sequence[float] | None = None,
+        shape: Shape | None = None,
+        channels: bool = False,
     ) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.channels = model, channels
         self.length = check_count("length", length or getattr(model, "length", None))
+        self.shape = check_shape("shape", shape or self.length)
+        if math.prod(self.shape) != self.length:
+            raise InputError(f"The shape {self.shape} does not hold {self.length} entries.")
         self.levels = (
             None if levels is None else tuple(check_vector("levels", levels, low=0).tolist())
         )
         self.is_complex, self.separable = model.is_complex, model.separable
-        self.is_exact = isinstance(model, VectorMixture)
-        self.has_start = isinstance(model, VectorMixture | NeuralDenoiser)
+        self.is_exact = isinstance(model, VectorMixture | StationaryGaussian)
+        self.has_start = self.is_exact or isinstance(model, NeuralDenoiser)
         # These were chosen by experiment. Undamped, VAMP fails on a few signals in a thousand.
         self.depth, self.damping = 16 if self.has_start else 40, 0.8
 
@@ -62,10 +87,12 @@ class LearnedPrior(SignalModel):
         return self.model.takes_entry_variances
 
     def check_shape(self, shape: tuple[int, ...]) -> None:
-        if shape != (self.length,):
+        if shape not in (self.shape, (self.length,)):
+            own = f"shape {self.shape}" if len(self.shape) > 1 else f"length {self.length}"
             raise InputError(
-                f"This prior was learned on signals of length {self.length}, but the matrix takes "
-                f"{' × '.join(map(str, shape))} entries. Give it a matrix of {self.length} columns."
+                f"This prior was learned on signals of {own}, but the operator takes "
+                f"{' × '.join(map(str, shape))} entries. Give it one of that {own.split()[0]}, or "
+                f"a matrix of {self.length} columns."
             )
 
     def adapt(self, operator: Operator) -> Operator:
@@ -82,19 +109,22 @@ class LearnedPrior(SignalModel):
         # A mixture's start finds the gain itself, and the CNN does so in every layer.
         if self.has_start or self.levels is None:
             return None
-        moments = self.moments() or (problem.power.new_zeros(()), torch.tensor(self.levels[1]))
-        return gain_of_white_signals(self.levels, moments, problem)
+        mean, variance = self.moments() or (torch.zeros(()), torch.tensor(self.levels[1]))
+        mean = mean.reshape(problem.operator.input_shape) if mean.ndim else mean
+        return gain_of_white_signals(self.levels, (mean, variance), problem)
 
     def start(self, operator: Operator) -> Start:
-        if operator.batch_shape:
-            raise InputError(
-                "This prior takes one matrix for all signals. Call it once per matrix."
-            )
         self.check_shape(operator.input_shape)
-        if isinstance(self.model, VectorMixture):
-            return ExactStart(self.model, operator, self.levels)
-        assert isinstance(self.model, NeuralDenoiser)
-        return GaussianStart(self.model.gaussian, operator)
+        gaussians: Any = self.model if self.is_exact else self.model.gaussian
+        # Weights may differ from call to call, so they do not repay forming the operator either.
+        is_fixed = not operator.batch_shape and operator.unweighted is operator
+        if is_fixed and isinstance(gaussians, VectorMixture) and is_small(self.shape):
+            if self.is_exact:
+                return ExactStart(gaussians, operator, self.levels)
+            return GaussianStart(gaussians, operator)
+        if gaussians.count > 1:
+            return EachExactStart(gaussians, self.levels)
+        return WienerStart(gaussians, operator, self.is_exact)
 
     def limit_start(
         self, problem: Problem, x: Tensor, gaussian: Tensor, noise_variance: float
@@ -106,9 +136,10 @@ class LearnedPrior(SignalModel):
         return self.model.moments()
 
     def sample(self, count: int, generator: torch.Generator | int | None = None) -> Tensor:
-        """Draw signals like the examples, shaped (count, N), from a CPU generator or a seed."""
+        """Draw signals like the examples, shaped (count, *shape), from a CPU generator or seed."""
         model: Any = self.model
-        return model.sample((count, self.length) if isinstance(model, Prior) else count, generator)
+        size = (count, self.length) if isinstance(model, Prior) else count
+        return model.sample(size, generator).unflatten(1, self.shape)
 
     def kinks(self, variance: Tensor) -> Tensor:
         return self.model.kinks(variance)
@@ -118,13 +149,26 @@ class LearnedPrior(SignalModel):
 
     def forward(self, message: Message, gain: Tensor | float = 1.0) -> Estimate:
         """g(r, t), for signals that are ``gain`` times as large as the examples."""
-        value, divergence = self.model(_divided(message, gain))
-        return Estimate(gain * value, divergence)
+        value, divergence = self.model(self._for_model(message, gain))
+        if not self.separable:
+            divergence = _shaped_as(message, divergence)
+        return Estimate(gain * value.reshape(message.value.shape), divergence)
 
     def posterior(self, message: Message, gain: Tensor | float = 1.0) -> Posterior:
-        mean, variance = self.model.posterior(_divided(message, gain))
-        return Posterior(gain * mean, gain**2 * variance)
+        shape = message.value.shape
+        mean, variance = self.model.posterior(self._for_model(message, gain))
+        return Posterior(gain * mean.reshape(shape), gain**2 * variance.reshape(shape))
+
+    def _for_model(self, message: Message, gain: Tensor | float) -> Message:
+        """The message in the examples' units. A model of whole signals gets flat vectors."""
+        r, t, groups = message.value / gain, message.variance / gain**2, message.groups
+        if self.separable or (
+            groups.axes == 1 and (t.shape[-1] == 1 or self.takes_entry_variances)
+        ):
+            return Message(r, t, groups)
+        return Message(r.flatten(-groups.axes), t.flatten(-groups.axes).mean(-1, keepdim=True))
 
 
-def _divided(message: Message, gain: Tensor | float) -> Message:
-    return Message(message.value / gain, message.variance / gain**2, message.groups)
+def _shaped_as(message: Message, statistic: Tensor) -> Tensor:
+    """A statistic (*batch, 1) of flat vectors, with an axis for each of the signals' own."""
+    return statistic.unflatten(-1, (-1, *(1,) * (message.groups.axes - 1)))

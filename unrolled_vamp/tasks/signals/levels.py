@@ -68,16 +68,19 @@ def gain_of_white_signals(
     The estimate is the LMMSE stage's step W y, so that one strong mode of A does not speak for all.
     For the examples its mean square is ⟨|W A μ|²⟩ + (1 − α) v, where α is the stage's divergence.
     """
-    operator, noise = problem.operator, problem.noise_variance
+    operator, noise = problem.operator, problem.operator.per_signal(problem.noise_variance)
     mean, variance = (to_precision(moment.detach(), noise) for moment in moments)
-    power, row_energy = abs2(mean).mean() + variance.mean(), operator.energy(noise) / operator.rows
+    power = abs2(mean).mean() + variance.mean()
+    row_energy = operator.per_signal(operator.energy(noise) / operator.measurement_count(noise))
     # The stage gets a first guess of the gain, or it would take a loud signal for noise.
     scale = ((problem.power - noise / row_energy) / power).clamp_min(1)
     t = scale * variance.mean()
     if not problem.noise_is_known:
         noise = noise.maximum(_ASSUMED_NOISE * t * row_energy)
     (step, divergence, share), (step_from_mean, _, _) = (
-        operator.solve(Message(r, t, operator.groups), problem.prepared, noise)
+        operator.solve(
+            Message(r, t, operator.groups), problem.prepared, operator.signal_mean(noise)
+        )
         for r in (problem.zeros(), problem.zeros() + scale.sqrt() * mean)
     )
     # Where A's columns differ in length, the step at each entry is weighted by its precision. A

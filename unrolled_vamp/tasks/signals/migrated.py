@@ -20,7 +20,7 @@ from unrolled_vamp.layers.solver import Solution
 from unrolled_vamp.layers.starts import Start
 from unrolled_vamp.operators.base import Problem
 from unrolled_vamp.priors.base import Prior
-from unrolled_vamp.tasks.signals.neural import ModulatedCNN
+from unrolled_vamp.tasks.signals.cnn import ModulatedCNN
 from unrolled_vamp.tasks.signals.posterior import MeasuredMixture
 
 

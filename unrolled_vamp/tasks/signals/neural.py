@@ -1,12 +1,10 @@
-"""A neural posterior for one-dimensional signals: each entry's mean and variance, at any noise."""
+"""A neural posterior for whole signals: each entry's mean and variance, at any noise."""
 
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from unrolled_vamp.core.checks import check_count
@@ -14,62 +12,23 @@ from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Estimate, Message, Posterior
 from unrolled_vamp.core.registry import register
+from unrolled_vamp.core.shapes import Shape, check_shape
 from unrolled_vamp.core.tensors import abs2, full_precision, seeded
 from unrolled_vamp.core.values import FixedArray
 from unrolled_vamp.denoisers.vector_mixture import VectorMixture
 from unrolled_vamp.likelihoods.base import normal_like
+from unrolled_vamp.tasks.signals.cnn import SUMMARY, ModulatedCNN
+from unrolled_vamp.tasks.signals.stationary import StationaryGaussian
 
-# Neighbouring entries are paired into channels, which halves the work.
-_STRIDE = 2
-# The number of hidden channels whose means the spectral CNN passes on to the CNN in time.
-_SUMMARY = 8
+# The dilations of the CNN on signals of one, two and three axes. Each kernel has three entries
+# along each axis, so the layers are fewer where the axes are more.
+_DILATIONS = (1, 2, 4, 8, 16, 1, 2, 1), (1, 2, 4, 1, 1), (1, 2, 1)
+# A divergence may exceed its bound by this much, so that chance leaves a sound run alone.
+_DIVERGENCE_SLACK = 0.25
 # Sampling goes from 6 down to 1e-4 times the signals' variance, in this many geometric steps.
 _SAMPLING_LEVELS = math.log10(6), -4.0, 24
 # Shorter signals leave a CNN too little to convolve, so none is tried on them.
 MIN_LENGTH = 16
-
-
-class ModulatedCNN(nn.Module):
-    """Residual dilated convolutions along a signal, whose channels a context vector modulates.
-
-    It maps features (count, length, inputs) and a context (count, context) to (count, length,
-    outputs). The last layer starts at zero, so the untrained output is zero.
-    """
-
-    def __init__(
-        self, inputs: int, outputs: int, context: int, channels: int, dilations: Sequence[int]
-    ) -> None:
-        super().__init__()
-        self.head = nn.Conv1d(_STRIDE * inputs, channels, 3)
-        self.blocks = nn.ModuleList(nn.Conv1d(channels, channels, 3, dilation=d) for d in dilations)
-        self.tail = nn.Conv1d(channels, _STRIDE * outputs, 3)
-        self.context = nn.Sequential(nn.Linear(context, 32), nn.SiLU())
-        self.modulation = nn.Linear(32, channels * (len(dilations) + 1))
-        for weight in (*self.tail.parameters(), *self.modulation.parameters()):
-            nn.init.zeros_(weight)
-
-    def forward(self, features: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
-        """The outputs, and a summary: the means along the signal of a few last hidden channels."""
-        length, dtype = features.shape[1], features.dtype
-        features = functional.pad(features.to(self.head.weight.dtype), (0, 0, 0, -length % _STRIDE))
-        # The signals become pictures one row high with channels last, which CPUs convolve fastest.
-        pairs = features.unflatten(1, (-1, _STRIDE)).flatten(2).unsqueeze(1).permute(0, 3, 1, 2)
-        modulation = self.modulation(self.context(context.to(features.dtype)))
-        shift, *gains = modulation[..., None, None].chunk(len(self.blocks) + 1, 1)
-        hidden = _convolve(self.head, pairs) + shift
-        for block, gain in zip(self.blocks, gains, strict=True):
-            hidden = hidden + _convolve(block, functional.silu(hidden * (1 + gain)))
-        output = _convolve(self.tail, hidden).squeeze(2).transpose(1, 2)
-        output = output.unflatten(2, (_STRIDE, -1)).flatten(1, 2)[:, :length]
-        return output.to(dtype), hidden[:, :_SUMMARY].mean((2, 3)).to(dtype)
-
-
-def _convolve(layer: Any, rows: Tensor) -> Tensor:
-    """Apply a ``Conv1d`` to pictures of one row, with padding that keeps their length."""
-    step = layer.dilation[0]
-    return functional.conv2d(
-        rows, layer.weight.unsqueeze(2), layer.bias, padding=(0, step), dilation=(1, step)
-    )
 
 
 @register
@@ -84,8 +43,10 @@ class NeuralDenoiser(Denoiser):
     Both read only ratios, so the signals' units do not matter. v is each entry's posterior
     variance, and the divergence is ⟨v⟩/t. Untrained, it is the Wiener filter.
 
-    r is (*batch, N), and t is (*batch, 1). The constants that compress the CNNs' inputs bring them
-    to a size of about 1. Trained weights depend on them.
+    r is (*batch, N), and t is (*batch, 1). Those N entries are a signal of the ``shape`` (channels,
+    *lengths), by default (1, N). Signals of two or three lengths get the second CNN alone.
+    ``channels`` and ``spectral_channels`` are the CNNs' widths. The constants that compress their
+    inputs bring those to a size of about 1. Trained weights depend on them.
 
     >>> white = VectorMixture.from_covariances([1.0], torch.zeros(1, 4), torch.eye(4)[None])
     >>> r = torch.full((4,), 2**0.5)  # as large as a signal and a noise of variance 1 each
@@ -96,23 +57,41 @@ class NeuralDenoiser(Denoiser):
     tied = is_posterior_mean = True
 
     def __init__(
-        self, gaussian: VectorMixture, channels: int = 32, spectral_channels: int = 16
+        self,
+        gaussian: VectorMixture | StationaryGaussian,
+        channels: int = 32,
+        spectral_channels: int = 16,
+        shape: Shape | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(gaussian, VectorMixture) or gaussian.count != 1:
-            raise InputError("NeuralDenoiser starts from a VectorMixture of one Gaussian.")
+        if not isinstance(gaussian, VectorMixture | StationaryGaussian) or gaussian.count != 1:
+            raise InputError("NeuralDenoiser starts from one Gaussian, such as a VectorMixture.")
+        self.shape = check_shape("shape", shape or (1, gaussian.length))
+        if math.prod(self.shape) != gaussian.length or len(self.shape) not in (2, 3, 4):
+            raise InputError(
+                f"shape must be the channels and one to three lengths of {gaussian.length} entries."
+            )
         self.gaussian, self.is_complex = gaussian, gaussian.is_complex
-        self.channels = check_count("channels", channels, low=_SUMMARY, high=512)
+        self.channels = check_count("channels", channels, low=SUMMARY, high=512)
         self.spectral_channels = check_count(
-            "spectral_channels", spectral_channels, low=_SUMMARY, high=512
+            "spectral_channels", spectral_channels, low=SUMMARY, high=512
         )
         mean, power = gaussian.moments()
         self.mean, self.power = FixedArray(mean), FixedArray(power)
         self.spread = FixedArray((gaussian.diagonals()[0] / power).sqrt())
-        parts = 1 + self.is_complex
-        self.in_frequency = ModulatedCNN(5, 2, 4, spectral_channels, (1, 2, 4, 8))
+        parts, count, axes = 1 + self.is_complex, self.shape[0], len(self.shape) - 1
+        self.in_frequency = (
+            ModulatedCNN(3 * count + 2, 2 * count, 4, spectral_channels, (1, 2, 4, 8))
+            if axes == 1
+            else None
+        )
         self.in_time = ModulatedCNN(
-            4 * parts + 1, parts + 1, 4 + _SUMMARY, channels, (1, 2, 4, 8, 16, 1, 2, 1)
+            count * (4 * parts + 1),
+            count * (parts + 1),
+            4 + SUMMARY * (axes == 1),
+            channels,
+            _DILATIONS[axes - 1],
+            axes,
         )
 
     def check_shape(self, shape: tuple[int, ...]) -> None:
@@ -126,8 +105,16 @@ class NeuralDenoiser(Denoiser):
             (mean, variance), wiener_divergence = self._posterior(message)
         # On signals unlike the examples ⟨v⟩/t can come near 1, where the Onsager step would blow
         # up the error. So it is kept below the midpoint of 1 and the Wiener filter's divergence.
-        ceiling = message.groups.mean((1 + wiener_divergence).expand(mean.shape) / 2)
-        return Estimate(mean, (message.groups.mean(variance) / message.variance).minimum(ceiling))
+        average, centre = message.groups.mean, self.mean.like(mean)
+        ceiling = average((1 + wiener_divergence).expand(mean.shape) / 2)
+        # Nor does a posterior mean err more than the best multiple of r, so its divergence is at
+        # most the share of r that it keeps. A larger one would feed −r back, and grow each layer.
+        r = message.value - centre
+        kept = average((r.conj() * (mean - centre)).real) / average(abs2(r)).maximum(
+            message.variance
+        )
+        ceiling = ceiling.minimum(kept.relu() + _DIVERGENCE_SLACK)
+        return Estimate(mean, (average(variance) / message.variance).minimum(ceiling))
 
     def posterior(self, message: Message) -> Posterior:
         with full_precision(message.value):
@@ -183,21 +170,29 @@ class NeuralDenoiser(Denoiser):
             *(abs2(f).mean(-1, keepdim=True).log1p() / 3 for f in (kept, removed)),
         ]
         context = torch.cat(levels, -1).clamp(-4, 5)
-        change, summary = self._filter(kept, removed, context)
-        kept, removed = kept + change, removed - change
+        kept, removed, mean, spread = (
+            f.unflatten(-1, self.shape)
+            for f in (kept, removed, mean[None], self.spread.like(t)[None])
+        )
+        change = torch.zeros_like(kept)
+        if self.in_frequency is not None:
+            change, summary = self._filter(kept, removed, context)
+            context = torch.cat([context, summary], -1)
+        kept, removed, lengths = kept + change, removed - change, tuple(range(2, kept.ndim))
         # The CNN in time also reads the Gaussian's mean and deviation at each entry, which tell it
         # where in the signal it is.
-        size = (abs2(kept).mean(-1, keepdim=True) + 1).sqrt()
-        differences = kept - torch.cat([kept[:, :1], kept[:, :-1]], -1)
-        profile = ((mean - mean.mean()) / power.sqrt()).expand(kept.shape)
+        size = (abs2(kept).mean(lengths, keepdim=True) + 1).sqrt()
+        differences = kept - torch.cat([kept[..., :1], kept[..., :-1]], -1)
+        profile = ((mean - mean.mean(lengths, keepdim=True)) / power.sqrt()).expand(kept.shape)
         features = torch.stack([kept / size, _compand(differences), _compand(removed), profile], -1)
         if self.is_complex:
             features = torch.view_as_real(features).flatten(-2)
-        spread = self.spread.like(t).expand(kept.shape)
-        features = torch.cat([features, spread.unsqueeze(-1)], -1)
-        output, _ = self.in_time(features, torch.cat([context, summary], -1))
+        features = torch.cat([features, spread.expand(kept.shape).unsqueeze(-1)], -1)
+        # The CNN sees the features of all channels side by side.
+        output, _ = self.in_time(features.movedim(1, -2).flatten(-2), context)
+        output = output.unflatten(-1, (self.shape[0], -1)).movedim(-2, 1).flatten(1, -2)
         step = torch.complex(output[..., 1], output[..., 2]) if self.is_complex else output[..., 1]
-        correction = deviation * change + error.sqrt() * step
+        correction = deviation * change.flatten(1) + error.sqrt() * step
         # The tanh bounds the exponent, so that a bad training step cannot overflow.
         variance = error * (8 * torch.tanh(output[..., 0] / 8)).exp()
         return Posterior(wiener + correction.reshape(shape), variance.reshape(shape)), divergence
@@ -205,7 +200,8 @@ class NeuralDenoiser(Denoiser):
     def _filter(self, kept: Tensor, removed: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
         """w′ − w, and the spectral CNN's summary.
 
-        The signals are padded to twice their length, so that the filter does not wrap around.
+        The signals are (count, channels, length). They are padded to twice their length, so that
+        the filter does not wrap around.
         """
         length = kept.shape[-1]
         transform, inverse = (
@@ -221,12 +217,12 @@ class NeuralDenoiser(Denoiser):
         energies = [
             (pair.square().sum(-1) + 0.1).log() / 3 for pair in (first, second, first + second)
         ]
-        frequency = torch.linspace(0, 1, first.shape[1], dtype=context.dtype, device=context.device)
-        positions = [
-            (4 * frequency - 2).expand(first.shape[:2]),
-            (frequency + 0.01).log().expand(first.shape[:2]) / 2,
-        ]
-        gains, summary = self.in_frequency(torch.stack([*energies, *positions], -1), context)
+        frequency = torch.linspace(0, 1, first.shape[2], dtype=context.dtype, device=context.device)
+        positions = torch.stack([4 * frequency - 2, (frequency + 0.01).log() / 2])
+        features = torch.cat([*energies, positions.expand(kept.shape[0], -1, -1)], 1)
+        assert self.in_frequency is not None
+        gains, summary = self.in_frequency(features.mT, context)
+        gains = gains.unflatten(-1, (-1, 2)).transpose(1, 2)
         # A gain on a strong band is scaled down, so that every output changes w by about the noise.
         gains = (
             gains
@@ -234,7 +230,7 @@ class NeuralDenoiser(Denoiser):
             * torch.stack([torch.ones_like(energies[0]), 2 + energies[1].relu() * 3], -1)
         )
         spectrum = torch.view_as_complex(gains[..., :1] * first + gains[..., 1:] * second)
-        return inverse(spectrum)[:, :length] * math.sqrt(length), summary
+        return inverse(spectrum)[..., :length] * math.sqrt(length), summary
 
 
 def _compand(values: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from unrolled_vamp.operators.matrices.dense import factorize
 from unrolled_vamp.operators.matrices.randomness import looks_haar
 from unrolled_vamp.tasks.signals.levels import Levels, gain_beyond
 from unrolled_vamp.tasks.signals.posterior import MeasuredMixture
+from unrolled_vamp.tasks.signals.stationary import StationaryGaussian
 from unrolled_vamp.theory.evolution.stand_in import StandIn
 
 # The first damping of r₁ under an operator that does not mix. Chosen by experiment.
@@ -92,14 +93,8 @@ class ExactStart(_MixtureStart):
         y, noise = y / gain, noise / gain.square()
         if not problem.noise_is_known:
             noise = self.posterior.likeliest_noise(y, 1.0, noise)
-        estimate = (gain * self.posterior(y, noise)[0]).reshape(problem.zeros().shape)
-        return State(
-            estimate=estimate,
-            noisy=Message(estimate, problem.power, problem.operator.groups),
-            denoised=estimate,
-            is_exact=True,
-            noise_variance=(noise * gain.square() / self.noise_share).reshape(problem.power.shape),
-        )
+        estimate = gain * self.posterior(y, noise)[0]
+        return exact_state(estimate, noise * gain.square() / self.noise_share, problem)
 
     def variance(self, state: State, problem: Problem) -> Tensor:
         gain = self._gain(*self.equations(problem), problem.noise_is_known)
@@ -110,10 +105,16 @@ class ExactStart(_MixtureStart):
         return (gain.square() * variance).reshape(state.estimate.shape).to(noise)
 
 
-def eigenvalues(gaussian: VectorMixture) -> Tensor:
-    """All N eigenvalues of a Gaussian's covariance: those of its bases, then its floor."""
-    rest = gaussian.floors.value.expand(gaussian.length - gaussian.rank)
-    return torch.cat([gaussian.variances.value[0], rest])
+def exact_state(estimate: Tensor, noise_variance: Tensor, problem: Problem) -> State:
+    """The state that ends a run at this posterior mean. Both tensors may have any shape."""
+    estimate = estimate.reshape(problem.zeros().shape)
+    return State(
+        estimate=estimate,
+        noisy=Message(estimate, problem.power, problem.operator.groups),
+        denoised=estimate,
+        is_exact=True,
+        noise_variance=noise_variance.reshape(problem.noise_variance.shape),
+    )
 
 
 class GaussianStart(_MixtureStart):
@@ -130,16 +131,13 @@ class GaussianStart(_MixtureStart):
 
     def __init__(self, gaussian: VectorMixture, operator: Operator) -> None:
         super().__init__(gaussian, operator)
-        self.eigenvalues = FixedArray(eigenvalues(gaussian))
+        self.eigenvalues = FixedArray(gaussian.eigenvalues())
         self.reach = FixedArray(
             abs2(matmul(self.posterior.modes.value[0].mH, self.matrix.value)).sum(1)
         )
         _, singular_values, right = factorize(self.matrix.value)
         self.mixes = operator.isotropic or looks_haar(singular_values, right)
-        ones = torch.ones(operator.input_shape, device=operator.device)
-        is_complex = operator.is_complex and not operator.real_signals
-        mean_mode = MeanMode(operator, to_complex(ones) if is_complex else ones)
-        self.mean_mode = mean_mode if mean_mode.is_strong(self.mixes) else None
+        self.mean_mode = strong_mean_mode(operator, self.mixes)
 
     def forward(self, problem: Problem) -> State:
         posterior, (y, noise) = self.posterior, self.equations(problem)
@@ -151,25 +149,50 @@ class GaussianStart(_MixtureStart):
             noise = posterior.likeliest_noise(y, scale, noise)
         linear, score = posterior(y, noise / scale)
         precision = (self.reach.like(y) / (variances + noise / scale)).sum(-1, keepdim=True)
-        t = _fixed_point(values, lambda _: precision / len(values))
-        offset = t * matmul(score, self.matrix.like(y).conj())
-        variance = abs2(offset).mean(-1, keepdim=True) / (t / (values + t)).mean(-1, keepdim=True)
-        shape, power = problem.zeros().shape, problem.power
-        noisy = Message(
-            (linear + offset).reshape(shape), variance.reshape(power.shape), problem.operator.groups
+        u, noise = matmul(score, self.matrix.like(y).conj()), noise / self.noise_share
+        return fixed_point_state(
+            linear, u, precision, values, noise, problem, self.mean_mode, self.mixes
         )
-        noisy, linear = Bounds().clip_variance(noisy, power), linear.reshape(shape)
-        weight = torch.full_like(power, 1.0 if self.mixes else _UNMIXED_WEIGHT)
-        state = State(
-            estimate=linear,
-            noisy=noisy,
-            denoised=linear,
-            noise_variance=(
-                None if problem.noise_is_known else noise.reshape(power.shape) / self.noise_share
-            ),
-            parts=(AdaptiveDamping(weight, torch.zeros_like(noisy.value)),),
-        )
-        return state if self.mean_mode is None else state.keeping(self.mean_mode)
+
+
+def strong_mean_mode(operator: Operator, mixes: bool) -> MeanMode | None:
+    """The operator's :class:`MeanMode`, if it measures the mean strongly enough to need one."""
+    ones = torch.ones((*operator.batch_shape, *operator.input_shape), device=operator.device)
+    is_complex = operator.is_complex and not operator.real_signals
+    mean_mode = MeanMode(operator, to_complex(ones) if is_complex else ones)
+    return mean_mode if mean_mode.is_strong(mixes) else None
+
+
+def fixed_point_state(
+    linear: Tensor,
+    u: Tensor,
+    trace: Tensor,
+    values: Tensor,
+    noise_variance: Tensor,
+    problem: Problem,
+    mean_mode: MeanMode | None,
+    mixes: bool = False,
+) -> State:
+    """The state of :class:`GaussianStart`, from the Wiener estimate, u and Tr(Aᴴ S⁻¹ A).
+
+    u is a flat vector for each signal, and ``values`` are the eigenvalues of the covariance.
+    """
+    operator, shape, power = problem.operator, problem.zeros().shape, problem.power
+    t = _fixed_point(values, lambda _: trace / len(values))
+    variance = abs2(t * u).mean(-1, keepdim=True) / (t / (values + t)).mean(-1, keepdim=True)
+    linear = linear.reshape(shape)
+    noisy = Message(linear + (t * u).reshape(shape), variance.reshape(power.shape), operator.groups)
+    weight = torch.full_like(power, 1.0 if mixes or operator.isotropic else _UNMIXED_WEIGHT)
+    state = State(
+        estimate=linear,
+        noisy=Bounds().clip_variance(noisy, power),
+        denoised=linear,
+        noise_variance=(
+            None if problem.noise_is_known else noise_variance.reshape(problem.noise_variance.shape)
+        ),
+        parts=(AdaptiveDamping(weight, torch.zeros_like(linear)),),
+    )
+    return state if mean_mode is None else state.keeping(mean_mode)
 
 
 def _fixed_point(values: Tensor, precision: Callable[[Tensor], Tensor]) -> Tensor:
@@ -186,7 +209,11 @@ def _fixed_point(values: Tensor, precision: Callable[[Tensor], Tensor]) -> Tenso
 
 
 def limit_start(
-    gaussian: VectorMixture, problem: Problem, x: Tensor, unit_noise: Tensor, noise_variance: float
+    gaussian: VectorMixture | StationaryGaussian,
+    problem: Problem,
+    x: Tensor,
+    unit_noise: Tensor,
+    noise_variance: float,
 ) -> State:
     """:class:`GaussianStart` for large N, on the stand-in for a random matrix.
 
@@ -196,12 +223,8 @@ def limit_start(
     operator, power = problem.operator, problem.power
     assert isinstance(operator, StandIn)
     # These are the true signal's energies along the eigenvectors of the covariance.
-    centred, average = x - gaussian.moments()[0], operator.groups.mean
-    inside = abs2(matmul(centred, gaussian.bases.value[0].to(x.dtype).mH))
-    others = gaussian.length - gaussian.rank
-    rest = (abs2(centred).sum(-1, True) - inside.sum(-1, True)).relu() / max(others, 1)
-    energies = torch.cat([inside, rest.expand(*rest.shape[:-1], others)], -1)
-    values, s = eigenvalues(gaussian).double(), operator.singular_values.value
+    energies, average = gaussian.energies(x - gaussian.moments()[0]), operator.groups.mean
+    values, s = gaussian.eigenvalues().double(), operator.singular_values.value
     scale = (average(energies) / values.mean()).clamp_min(1e-12)
 
     def iteration(t1: Tensor) -> tuple[Tensor, ...]:

@@ -20,9 +20,8 @@ from unrolled_vamp.evaluation.result import Recovery, describe_undetermined
 from unrolled_vamp.evaluation.weighting import with_weights
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.operators.base import Operator
-from unrolled_vamp.tasks.sparse.given_prior import (
-    GivenPrior,
-)
+from unrolled_vamp.tasks.signals.filling import fill
+from unrolled_vamp.tasks.sparse.given_prior import GivenPrior
 from unrolled_vamp.tasks.sparse.named_prior import NamedPrior
 
 
@@ -44,6 +43,8 @@ def reconstruct(
 
     Args:
         A: the (M, N) matrix, real or complex, dense or sparse, or an operator small enough to form.
+            None means that y is the signal itself, with noise, and NaN in its gaps. The prior must
+            then be a learned one, and the last axis of y may have any length.
         y: the measurements, shaped (*batch, M). Results have their precision and their device.
             An entry that is NaN or masked is missing.
         prior: "sparse" fits a Bernoulli-Gaussian, "mixture" zeros plus three Gaussians, and "auto"
@@ -62,6 +63,10 @@ def reconstruct(
     >>> torch.allclose(result.estimate, x, atol=1e-4), bool(result.reliable)
     (True, True)
     """
+    if A is None:
+        if basis is not None or likelihood is not None:
+            raise InputError("With no operator, reconstruct takes no basis and no likelihood.")
+        return fill(y, prior, noise_variance, weights)
     device = y.device if isinstance(y, Tensor) else None
     reconstructor = Reconstructor(A, prior=prior, basis=basis, likelihood=likelihood, device=device)
     result = reconstructor(y, noise_variance, weights=weights)

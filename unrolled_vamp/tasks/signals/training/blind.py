@@ -18,7 +18,7 @@ from unrolled_vamp.io.atomic import expand_home
 from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.operators.convert import as_operator
 from unrolled_vamp.operators.matrices.dense import Dense
-from unrolled_vamp.tasks.signals.learned import LearnedPrior
+from unrolled_vamp.tasks.signals.learned import MAX_LENGTH, LearnedPrior
 from unrolled_vamp.tasks.signals.levels import levels_of
 from unrolled_vamp.tasks.signals.neural import MIN_LENGTH
 from unrolled_vamp.tasks.signals.starts import equations_matrix
@@ -27,7 +27,6 @@ from unrolled_vamp.tasks.signals.training.denoising import (
     posterior_stage,
     untrained_cnn,
 )
-from unrolled_vamp.tasks.signals.training.examples import MAX_LENGTH
 from unrolled_vamp.tasks.signals.training.identification import (
     check_identifiable,
     fit_scalar,
@@ -151,8 +150,11 @@ def learn_from_measurements(
     )
     stages, turn = [], 0
     if length >= MIN_LENGTH and error > linear_error - _DECISIVE_DB:
-        cnn = LearnedPrior(untrained_cnn(gaussian, options.get("seed", 0)), length, levels)
-        stage = posterior_stage(length, steps, _ROUND_SHARE)
+        model = untrained_cnn(gaussian, options.get("seed", 0))
+        cnn, stage = (
+            LearnedPrior(model, length, levels),
+            posterior_stage(model, steps, _ROUND_SHARE),
+        )
         for turn in range(_ROUNDS - 1):  # The last round is the final run, below.
             data = recovered(cnn if turn else linear, gaussian_noise, turn)
             fit(cnn, data, stage, **_round_options(options, turn + 1))

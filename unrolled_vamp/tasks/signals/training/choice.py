@@ -1,5 +1,6 @@
 """Which prior suits a set of examples: a Gaussian, a scalar prior, a mixture or a CNN."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -14,8 +15,9 @@ from unrolled_vamp.denoisers.transformed import TransformedPrior
 from unrolled_vamp.denoisers.vector_mixture import VectorMixture
 from unrolled_vamp.operators.convert import as_operator
 from unrolled_vamp.operators.matrices.dense import Dense
-from unrolled_vamp.tasks.signals.learned import LearnedPrior
+from unrolled_vamp.tasks.signals.learned import LearnedPrior, is_small
 from unrolled_vamp.tasks.signals.neural import MIN_LENGTH, NeuralDenoiser
+from unrolled_vamp.tasks.signals.stationary import StationaryGaussian
 from unrolled_vamp.tasks.signals.training.denoising import posterior_stage, untrained_cnn
 from unrolled_vamp.tasks.signals.training.examples import Examples
 from unrolled_vamp.tasks.signals.training.gaussians import (
@@ -77,19 +79,22 @@ def choose_prior(
     for name, model in _other_models(examples, gaussian) if linear.error > exact_db else ():
         if (other := candidate(name, model)).error < best.error - margin:
             best = other
-    if tries_cnn and best.error > exact_db and _has_local_structure(x):
-        trial = examples.in_precision(untrained_cnn(gaussian, examples.seed))
-        stage = posterior_stage(gaussian.length, steps, _TRIAL_SHARE)
+    if tries_cnn and best.error > exact_db and _has_local_structure(x, examples.grid):
+        untrained = untrained_cnn(gaussian, examples.seed, examples.grid)
+        trial = examples.in_precision(copy.deepcopy(untrained))
+        stage = posterior_stage(trial, steps, _TRIAL_SHARE)
         fit(trial, examples.rescaled(), stage, seed=examples.seed, device=device, progress=False)
         cnn = candidate("CNN", trial)
         gain = linear.error - cnn.error
         if gain > margin and _FULL_TRAINING_FACTOR * gain > linear.error - best.error:
-            best = cnn._replace(prior=examples.as_prior(untrained_cnn(gaussian, examples.seed)))
+            best = cnn._replace(prior=examples.as_prior(untrained))
     say(f"Chosen: {best.name}.")
     return linear, best
 
 
-def _other_models(examples: Examples, gaussian: VectorMixture) -> Iterator[tuple[str, Denoiser]]:
+def _other_models(
+    examples: Examples, gaussian: VectorMixture | StationaryGaussian
+) -> Iterator[tuple[str, Denoiser]]:
     """Scalar priors for the entries and for their coefficients in two bases, and a mixture."""
     x = examples.signals
     mean, offset = mean_signal(x), median(x)
@@ -97,25 +102,29 @@ def _other_models(examples: Examples, gaussian: VectorMixture) -> Iterator[tuple
         yield "scalar prior", fit_prior(x)
     else:  # Each entry has a baseline of its own.
         yield "scalar prior", TransformedPrior(fit_prior(x - offset), offset)
-    for name, basis in stationary_bases(x).items():
+    if not is_small(examples.shape):  # The remaining models hold N×N matrices.
+        return
+    for name, basis in stationary_bases(examples.grid, x.is_complex()).items():
         coefficients = matmul(x, basis.mH)
         offset = median(coefficients)
         prior = fit_prior(coefficients - offset)
         if len(prior.components().weights) > 1:  # One Gaussian is no better than the linear model.
             yield f"scalar prior in the {name} basis", TransformedPrior(prior, offset, basis)
-    if (mixture := fit_mixture(examples, gaussian)) is not None:
+    # A recording's events fall anywhere in a window, so its windows form no classes.
+    if examples.reach is None and (mixture := fit_mixture(examples, gaussian)) is not None:
         yield f"mixture of {mixture.count} Gaussians", mixture
 
 
-def _has_local_structure(signals: Tensor) -> bool:
+def _has_local_structure(signals: Tensor, grid: tuple[int, ...]) -> bool:
     """Whether nearby entries, or their magnitudes, correlate. If not, a CNN has nothing to use."""
-    centred = signals - signals.mean(0)
+    centred = (signals - signals.mean(0)).unflatten(1, grid)
     # A correlation must exceed 0.03 by four standard errors, at one of the first four lags.
     threshold = 0.03 + 4 / centred.numel() ** 0.5
-    return signals.shape[1] >= MIN_LENGTH and any(
-        (field[:, lag:] * field[:, :-lag].conj()).mean().abs() > threshold * abs2(field).mean()
+    return math.prod(grid[1:]) >= MIN_LENGTH and any(
+        (field * field.roll(lag, axis).conj()).mean().abs() > threshold * abs2(field).mean()
         for field in (centred, centred.abs() - centred.abs().mean())
-        for lag in range(1, 5)
+        for axis in range(2, centred.ndim)
+        for lag in range(1, min(5, centred.shape[axis]))
     )
 
 
@@ -124,7 +133,7 @@ class FitGaussian(FittedPart):
 
     kind = "gaussian"
 
-    def __call__(self, model: dict[str, Any], data: Data) -> VectorMixture:
+    def __call__(self, model: dict[str, Any], data: Data) -> VectorMixture | StationaryGaussian:
         return fit_gaussian(_recipe_examples(model, data))
 
 

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import torch
-from pydantic import NonNegativeFloat
+from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from unrolled_vamp.core.denoiser import Denoiser
@@ -12,12 +12,15 @@ from unrolled_vamp.core.messages import Message
 from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.denoisers.vector_mixture import VectorMixture
 from unrolled_vamp.tasks.signals.neural import NeuralDenoiser
+from unrolled_vamp.tasks.signals.stationary import StationaryGaussian
 from unrolled_vamp.training.data import MODEL, Batch, Data, derive_seed
 from unrolled_vamp.training.losses import Loss
 from unrolled_vamp.training.stages import Stage
 
 # The CNN's training, chosen by experiment to take about two CPU-minutes.
 _BATCH_ENTRIES, _STEPS, _LEARNING_RATE = 2**13, 3000, 6e-3
+# However large the signals are, it gets this many steps, and so its trial gets a fifth of them.
+_LEAST_STEPS = 500
 
 
 class PosteriorLoss(Loss):
@@ -31,16 +34,18 @@ class PosteriorLoss(Loss):
     Attributes:
         snr_db: The range, in dB, of the ratio of each signal's own variance to t.
         rescaled: The share of the signals that are made up to 20 times louder or quieter.
+        channels: The number of channels in a flat signal. Each varies around a mean of its own.
     """
 
     kind = "posterior"
     error_name = "denoising NMSE"
     snr_db: tuple[float, float] = (-8.0, 40.0)
     rescaled: NonNegativeFloat = 0.1
+    channels: PositiveInt = 1
 
     def _noisy(self, x: Tensor, position: Tensor) -> Message:
         """Add noise at the SNR that lies at ``position``, from 0 to 1, within ``snr_db``."""
-        own = abs2(x - x.mean(-1, keepdim=True)).mean(-1, keepdim=True)
+        own = x.unflatten(-1, (self.channels, -1)).var(-1, correction=0).mean(-1, keepdim=True)
         own = own + 1e-4 * own.median() + 1e-8 * abs2(x).mean()  # Flat signals get noise too.
         low, high = self.snr_db
         variance = own * 10 ** (-(low + (high - low) * position) / 10)
@@ -64,11 +69,13 @@ class PosteriorLoss(Loss):
         return (torch.stack(errors) / abs2(x).mean() + 1e-30).log().mean(0, keepdim=True).exp()
 
 
-def untrained_cnn(gaussian: VectorMixture, seed: int) -> NeuralDenoiser:
+def untrained_cnn(
+    gaussian: VectorMixture | StationaryGaussian, seed: int, shape: tuple[int, ...] | None = None
+) -> NeuralDenoiser:
     """A CNN on this Gaussian, whose initial weights depend on the seed alone."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, MODEL))
-        return NeuralDenoiser(gaussian)
+        return NeuralDenoiser(gaussian, shape=shape)
 
 
 def batch_size(length: int, least: int) -> int:
@@ -76,18 +83,20 @@ def batch_size(length: int, least: int) -> int:
     return min(64, max(least, _BATCH_ENTRIES // length))
 
 
-def posterior_stage(length: int, steps: int | None, share: float = 1.0) -> Stage:
-    """The stage that trains a CNN for signals of this length, or a ``share`` of that stage."""
+def posterior_stage(cnn: NeuralDenoiser, steps: int | None, share: float = 1.0) -> Stage:
+    """The stage that trains this CNN, or a ``share`` of that stage."""
+    length = cnn.gaussian.length
     batch = batch_size(length, least=2)
     # Long signals get fewer steps, because each step sees more entries, and because beyond 1024
-    # entries the Wiener filter costs more than the CNN.
-    full = _STEPS * min(1.0, _BATCH_ENTRIES / (batch * length), math.sqrt(1024 / length))
+    # entries a dense Wiener filter costs more than the CNN.
+    filtering = math.sqrt(1024 / length) if isinstance(cnn.gaussian, VectorMixture) else 1.0
+    full = max(_LEAST_STEPS, _STEPS * min(1.0, _BATCH_ENTRIES / (batch * length), filtering))
     count = steps or round(full)
     return Stage(
         steps=min(count, round(share * full)) if share < 1 else count,
         batch_size=batch,
         learning_rate=_LEARNING_RATE,
         optimizer="muon",
-        loss=PosteriorLoss(),
+        loss=PosteriorLoss(channels=cnn.shape[0]),
         validate_every=max(250, count // 10),
     )

@@ -18,7 +18,7 @@ from unrolled_vamp.operators.matrices.dense import Dense
 from unrolled_vamp.operators.matrices.real_dense import RealDense
 from unrolled_vamp.operators.random.ensembles import IIDGaussian
 from unrolled_vamp.priors.mixtures import Gaussian
-from unrolled_vamp.tasks.signals.learned import LearnedPrior
+from unrolled_vamp.tasks.signals.learned import LearnedPrior, is_small
 from unrolled_vamp.tasks.signals.levels import levels_of
 from unrolled_vamp.tasks.signals.posterior import MeasuredMixture
 from unrolled_vamp.tasks.signals.training.denoising import PosteriorLoss
@@ -29,8 +29,8 @@ from unrolled_vamp.training.split import split_examples
 
 Module = TypeVar("Module", bound=nn.Module)
 
-# The longest signal, and the most eigenvectors kept of its covariance. Both bound the cost.
-MAX_LENGTH, MAX_RANK = 8192, 2048
+# The most eigenvectors that are kept of a covariance, which bounds the cost.
+MAX_RANK = 2048
 # The held-out entries that choose a model, and the fewer that say when its training should stop.
 _CHOOSING_ENTRIES, _STOPPING_ENTRIES = 2**18, 2**15
 
@@ -72,6 +72,9 @@ class Examples:
 
     Attributes:
         signals: the signals that models are fitted to, (count, N), in double precision.
+        shape: the shape of one signal, whose first axis holds ``channels`` if there are any.
+        grid: that shape as (channels, *lengths), where a signal without channels has one.
+        reach: for windows in the order of time, how many rows apart they may overlap.
         held_out: the other signals, with their measurements.
         data: all the signals, as the data that trains a network for the matrix.
         matrix: diag(s) Vᴴ, which maps x to the rotated measurements Uᴴy.
@@ -84,12 +87,17 @@ class Examples:
         noise_variance: float | None,
         measurements: TensorLike | None = None,
         seed: int = 0,
+        channels: bool = False,
+        reach: int | None = None,
     ) -> None:
         self.has_matrix, self.seed = matrix is not None, seed
         matrix = as_matrix(matrix).cpu() if self.has_matrix else None
-        self._all = x = _check_signals(signals, matrix)
+        x = _check_signals(signals, matrix, channels)
+        self.shape, self.channels, self.reach = tuple(x.shape[1:]), channels, reach
+        self.grid = self.shape if channels else (1, *self.shape)
+        self._all = x = x.flatten(1)
         if matrix is None:
-            rows = min(max(x.shape[1] // 3, 1), 256)
+            rows = min(max(x.shape[1] // 3, 1), 256) if is_small(self.shape) else 1
             matrix = IIDGaussian(rows, x.shape[1], is_complex=x.is_complex()).sample(seed)
             noise_variance = 1e-4 * float(abs2(x - x.mean(0)).sum(1).mean()) / rows
         self.operator = (RealDense if matrix.is_complex() and not x.is_complex() else Dense)(matrix)
@@ -98,9 +106,10 @@ class Examples:
         # A tenth is held out, or up to a fifth where that is needed to reach 30 signals.
         self._split: dict[str, Any] = {
             "validation_fraction": min(0.2, max(0.1, 30 / len(x))),
-            "validation_size": min(2000, _CHOOSING_ENTRIES // x.shape[1]),
+            "validation_size": min(2000, max(2, _CHOOSING_ENTRIES // x.shape[1])),
+            "reach": reach,
         }
-        training = split_examples(x, self._split["validation_fraction"]).training
+        training = split_examples(x, self._split["validation_fraction"], reach).training
         self.signals = x[training]
         deviations = abs2(self.signals - self.signals.mean(0)).mean(1).sqrt()
         if not deviations.max() > 1e-12 * x.abs().max():
@@ -160,7 +169,9 @@ class Examples:
 
     def as_prior(self, model: Denoiser) -> LearnedPrior:
         """The learned prior that holds this model of the signals."""
-        return LearnedPrior(model, self.signals.shape[1], levels_of(self.signals))
+        return LearnedPrior(
+            model, self.signals.shape[1], levels_of(self.signals), self.shape, self.channels
+        )
 
     def in_precision(self, module: Module) -> Module:
         """The module, converted in place to float64 if these signals need it."""
@@ -182,7 +193,9 @@ class Examples:
             return self.errors(VAMP(self.operator, prior, self.noise_variance))[-1]
         with torch.random.fork_rng(devices=[]):  # Every prior meets the same noise.
             torch.default_generator.manual_seed(self.seed)
-            error = decibels(PosteriorLoss().errors(prior, self.held_out, None))
+            error = decibels(
+                PosteriorLoss(channels=self.grid[0]).errors(prior, self.held_out, None)
+            )
         return float(error.nan_to_num(math.inf, math.inf))
 
     def mixture_error(self, weights: Tensor, means: Tensor, crosses: Tensor) -> float:
@@ -191,28 +204,27 @@ class Examples:
         return self._error_db(posterior(self._problem.prepared, self._problem.noise_variance)[0])
 
 
-def _check_signals(signals: TensorLike, matrix: Tensor | None) -> Tensor:
-    """The examples as a (count, N) tensor in double precision."""
+def _check_signals(signals: TensorLike, matrix: Tensor | None, channels: bool) -> Tensor:
+    """The examples as a (count, *shape) tensor in double precision."""
     x = to_double(check_finite("signals", signals).detach().cpu())
-    if matrix is None and (x.ndim != 2 or x.shape[1] < 2):
+    if matrix is not None and x.shape[1:].numel() != (length := matrix.shape[1]):
+        if x.shape[-1:] != (length,):
+            raise InputError(
+                f"signals has shape {tuple(x.shape)}, but the matrix has {length} columns, so it "
+                f"must be (count, {length}). If each example is a column, transpose it."
+            )
+        x = x.reshape(-1, length)
+    if x.ndim - channels not in (2, 3, 4) or x.shape[1:].numel() < 2:
         raise InputError(
-            f"The examples have shape {tuple(x.shape)}, but they must be (count, N): several "
-            "signals of 2 entries or more, one in each row. Cut a long recording into windows."
+            f"The examples have shape {tuple(x.shape)}, but they must be "
+            f"(count, {'channels, ' * channels}*lengths), with one to three lengths and 2 entries "
+            "or more. For an axis of channels give channels=True (--channels). To cut a recording "
+            "into windows, give recording= and window= (--window)."
         )
-    length = (x if matrix is None else matrix).shape[1]
-    if x.shape[-1:] != (length,):
+    if len(x) < 3:
         raise InputError(
-            f"signals has shape {tuple(x.shape)}, but the matrix has {length} columns, so it must "
-            f"be (count, {length}). If each example is a column, transpose it."
-        )
-    if (count := x.numel() // length) < 3:
-        raise InputError(
-            f"Choosing a model needs at least 3 example signals, not {count}. With none, "
+            f"Choosing a model needs at least 3 example signals, not {len(x)}. If they are the "
+            "channels of a recording, give recording= and window= (--window). With no examples, "
             "`reconstruct --matrix` recovers sparse signals untrained."
         )
-    if length > MAX_LENGTH:
-        raise InputError(
-            f"Signals of {length:,} entries are over the limit of {MAX_LENGTH:,} for choosing a "
-            "model. Measure shorter windows, or name the model in a recipe."
-        )
-    return x.reshape(count, length)
+    return x

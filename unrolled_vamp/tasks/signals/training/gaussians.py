@@ -4,22 +4,28 @@ A sample covariance from few examples is noisy. Each one is therefore shrunk tow
 target covariance, by the weight that gives the least error on the held-out signals.
 """
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import scipy.fft
+import scipy.ndimage
 import torch
 from torch import Tensor
 
 from unrolled_vamp.core.chunks import chunks
 from unrolled_vamp.core.tensors import abs2, matmul, seeded
 from unrolled_vamp.denoisers.vector_mixture import VectorMixture
+from unrolled_vamp.tasks.signals.learned import is_small
 from unrolled_vamp.tasks.signals.posterior import MeasuredMixture
+from unrolled_vamp.tasks.signals.stationary import BASES, StationaryGaussian, periodogram
 from unrolled_vamp.tasks.signals.training.examples import MAX_RANK, Examples
 
 # The weights of the target that are tried for one Gaussian.
 _SHRINKAGES = (1.0, 0.7, 0.4, 0.2, 0.05, 1e-2, 1e-3, 1e-5, 1e-8, 0.0)
+# The numbers of neighbouring frequencies over which a large signal's periodogram may be averaged,
+# and the most directions of its covariance of low rank.
+_SMOOTHINGS, _MAX_DIRECTIONS = (1, 3, 9, 27), 256
 # In a mixture the target counts as this many extra examples, so small components shrink more.
 _PSEUDO_COUNTS = (30.0, 5.0, 1.0, 0.1, 1e-3)
 # These bound a mixture's cost: the entries of all its covariances together, the signals that it is
@@ -38,49 +44,81 @@ class _Shrinkage(NamedTuple):
     weight: Any
 
 
-def mean_signal(signals: Tensor) -> Tensor:
-    """The examples' mean, or one constant for all entries if its pattern could be chance."""
+def mean_signal(signals: Tensor, channels: int = 1) -> Tensor:
+    """The examples' mean, or one constant for each channel if its pattern could be chance."""
     mean = signals.mean(0)
+    level = mean.view(channels, -1).mean(1).repeat_interleave(len(mean) // channels)
     # Chance alone gives the mean a pattern of 1/count of the variance. We ask for 20 times that.
     chance = min(0.5, 20 / len(signals)) * abs2(signals - mean).mean()
-    return mean if abs2(mean - mean.mean()).mean() > chance else mean.mean().expand_as(mean)
+    return mean if abs2(mean - level).mean() > chance else level
 
 
-def stationary_bases(signals: Tensor) -> dict[str, Tensor]:
+def stationary_bases(grid: tuple[int, ...], is_complex: bool) -> dict[str, Tensor]:
     """Bases, as orthonormal rows, in which a stationary signal's coefficients hardly correlate."""
-    identity = torch.eye(signals.shape[1], dtype=torch.float64)
-    waves = torch.fft.ifft(identity, norm="ortho")
-    return {
-        "cosine": torch.from_numpy(scipy.fft.idct(identity.numpy(), norm="ortho")),
-        # Hartley's cos + sin is the real form of the Fourier basis.
-        "Fourier": waves if signals.is_complex() else waves.real + waves.imag,
-    }
+    identity = torch.eye(math.prod(grid), dtype=torch.float64).unflatten(1, grid)
+    cosines, waves = (inverse(identity, len(grid) - 1).flatten(1) for _, inverse in BASES.values())
+    # Hartley's cos + sin is the real form of the Fourier basis.
+    return {"cosine": cosines, "Fourier": waves if is_complex else waves.real + waves.imag}
 
 
-def fit_gaussian(examples: Examples) -> VectorMixture:
+def fit_gaussian(examples: Examples) -> VectorMixture | StationaryGaussian:
     """The Gaussian whose linear estimator does best on the held-out signals.
 
     Its covariance is shrunk towards a white or a stationary one. With few examples that is several
-    dB better than the sample covariance.
+    dB better than the sample covariance. Large signals get a stationary covariance or one of low
+    rank, since neither takes an N×N matrix.
     """
-    mean = mean_signal(examples.signals)
+    mean = mean_signal(examples.signals, examples.grid[0])
     centred, one = examples.signals - mean, torch.ones(1, dtype=torch.float64)
+    if not is_small(examples.shape):
+        models: Iterable[VectorMixture | StationaryGaussian] = itertools.chain(
+            _stationary(examples, mean, _SMOOTHINGS), [_low_rank(centred, mean)]
+        )
+        return min(models, key=lambda model: examples.error(examples.as_prior(model)))
     sample = (centred.T @ centred.conj() / len(centred))[None]
     crosses = matmul(sample, examples.matrix.mH)
-    trials = _try_shrinkages(examples, one, mean[None], crosses, _targets(centred), _SHRINKAGES)
+    trials = _try_shrinkages(
+        examples, one, mean[None], crosses, _targets(examples, mean), _SHRINKAGES
+    )
     # Errors within 0.02 dB are decided for more shrinkage, which is safer on unseen signals.
     best = min(trials, key=lambda trial: trial.error - 0.02 * trial.weight**0.25)
     return _shrunk_mixture(examples, one, mean[None], sample, best)
 
 
-def _targets(centred: Tensor) -> Iterator[Tensor]:
-    """A white covariance, and one that is diagonal in each stationary basis."""
-    yield abs2(centred).mean() * torch.eye(centred.shape[1], dtype=torch.float64)
-    for basis in stationary_bases(centred).values():
-        yield (basis.T * abs2(matmul(centred, basis.mH)).mean(0)) @ basis.conj()
+def _stationary(
+    examples: Examples, mean: Tensor, widths: Sequence[int]
+) -> Iterator[StationaryGaussian]:
+    """The examples' periodogram in each basis, averaged over so many frequencies on each axis."""
+    centred, axes = (examples.signals - mean).unflatten(1, examples.grid), len(examples.grid) - 1
+    for basis, edges in (("cosine", "reflect"), ("Fourier", "wrap")):
+        spectrum = periodogram(centred, basis).numpy()
+        for width in widths:
+            smooth = spectrum
+            for axis in range(axes):
+                smooth = scipy.ndimage.convolve1d(smooth, [1 / width] * width, axis, mode=edges)
+            yield StationaryGaussian(mean, smooth, basis)
 
 
-def fit_mixture(examples: Examples, gaussian: VectorMixture) -> VectorMixture | None:
+def _low_rank(centred: Tensor, mean: Tensor) -> VectorMixture:
+    """Probabilistic PCA. Half of the examples give the directions, and the rest their variances."""
+    first, second = centred.tensor_split(2)
+    bases = torch.linalg.svd(first[:_MAX_DIRECTIONS], full_matrices=False).Vh
+    variances = abs2(matmul(second, bases.mH)).mean(0)
+    floor = (abs2(second).sum(1).mean() - variances.sum()).relu() / (len(mean) - len(bases))
+    return VectorMixture([1.0], mean[None], bases[None], variances[None], floor[None])
+
+
+def _targets(examples: Examples, mean: Tensor) -> Iterator[Tensor]:
+    """A white covariance, and a stationary one in each basis."""
+    identity = torch.eye(len(mean), dtype=mean.dtype)
+    yield abs2(examples.signals - mean).mean() * identity
+    for gaussian in _stationary(examples, mean, widths=[1]):
+        yield gaussian.covariances_times(identity)[0]
+
+
+def fit_mixture(
+    examples: Examples, gaussian: VectorMixture | StationaryGaussian
+) -> VectorMixture | None:
     """The mixture that does best on the held-out signals, or None if two components are too many.
 
     It tries 2, 4, 8, ... components until more stop helping, and then pools several clusterings

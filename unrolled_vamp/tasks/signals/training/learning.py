@@ -12,6 +12,7 @@ from unrolled_vamp.networks.parts import MAX_DEPTH
 from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.tasks.signals.learned import LearnedPrior
 from unrolled_vamp.tasks.signals.neural import NeuralDenoiser
+from unrolled_vamp.tasks.signals.recordings import training_windows
 from unrolled_vamp.tasks.signals.training.blind import learn_from_measurements
 from unrolled_vamp.tasks.signals.training.choice import TIE_DB, choose_prior
 from unrolled_vamp.tasks.signals.training.denoising import (
@@ -34,6 +35,9 @@ _SCALAR_STEPS, _SCALAR_LEARNING_RATE = 100, 1e-2
 def learn_prior(
     examples: TensorLike | None = None,
     *,
+    channels: bool = False,
+    recording: TensorLike | None = None,
+    window: int | None = None,
     measurements: TensorLike | None = None,
     operator: Any = None,
     noise_variance: float | None = None,
@@ -41,12 +45,18 @@ def learn_prior(
     verbose: bool | None = None,
     **options: Unpack[FitOptions],
 ) -> LearnedPrior:
-    """Learn a prior p(x) from ``examples``, shaped (count, N), to use as ``VAMP(A, prior, σ²)``.
+    """Learn a prior p(x) from ``examples`` (count, *shape), to use as ``VAMP(A, prior, σ²)``.
 
-    Held-out examples decide between a Gaussian, a scalar prior, a Gaussian mixture over whole
-    vectors and a CNN. ``prior.recipe`` says which was chosen, and how well it did.
+    A signal has one to three axes. Held-out examples decide between a Gaussian, a scalar prior, a
+    Gaussian mixture over whole signals and a CNN. ``prior.recipe`` says which was chosen, and how
+    well it did.
 
     Args:
+        channels: whether each signal has a further, first axis of channels, such as leads or
+            colours. Every channel may depend on every other, whatever their order.
+        recording: in place of examples, one long signal (samples,) or (channels, samples). It is
+            cut into windows, leaving out those that hold NaN. The last stretch is held out.
+        window: the number of samples in each of those windows.
         measurements: y = A x + w, shaped (count, M). Without examples the prior is learned from
             these alone, and the signals must be stationary or have independent entries.
         operator: the A of those measurements. Together with examples, it gives the prior of the
@@ -63,7 +73,20 @@ def learn_prior(
     >>> prior.recipe["choice"], bool((net(net.operator(x[0])) - x[0]).norm() < 0.01)
     ('scalar prior', True)
     """
-    run = learning_run(examples, measurements, operator, noise_variance, steps, verbose, options)
+    if (recording is None) != (window is None) or not (recording is None or examples is None):
+        raise InputError("recording and window go together, and in place of examples.")
+    signals = examples if recording is None else recording
+    run = learning_run(
+        signals,
+        measurements,
+        operator,
+        noise_variance,
+        steps,
+        verbose,
+        options,
+        channels=channels,
+        window=window,
+    )
     prior = getattr(run.network, "denoiser", run.network)
     prior.recipe = run.network.recipe
     return prior.requires_grad_(False).eval()
@@ -114,11 +137,13 @@ def learning_run(
     verbose: bool | None,
     options: FitOptions,
     depth: int | None = None,
+    channels: bool = False,
+    window: int | None = None,
 ) -> Run:
     """Choose a prior and train it. The arguments are those of the two functions above.
 
     The run's ``network`` is a VAMP network if there are both signals and an operator. Otherwise it
-    is the prior itself.
+    is the prior itself. With a ``window``, the signals are one recording.
     """
     depth = None if depth is None else check_count("depth", depth, high=MAX_DEPTH)
     steps = None if steps is None else check_count("steps", steps, high=10**9)
@@ -142,16 +167,21 @@ def learning_run(
             return learn_from_measurements(
                 measurements, operator, noise_variance, steps, say, options
             )
-        examples = Examples(operator, signals, noise_variance, measurements, seed)
+        reach = None
+        if window is not None:
+            signals, reach = training_windows(signals, window)
+            channels = signals.ndim == 3
+        examples = Examples(operator, signals, noise_variance, measurements, seed, channels, reach)
         linear, best = choose_prior(examples, steps, device, say, tries_cnn=depth != 1)
-        prior, is_cnn = best.prior, isinstance(best.prior.model, NeuralDenoiser)
-        stages = [posterior_stage(prior.length, steps)] if is_cnn else []
+        prior, model = best.prior, best.prior.model
+        stages = [posterior_stage(model, steps)] if isinstance(model, NeuralDenoiser) else []
         options["notes"] = {"choice": best.name, **(options.get("notes") or {})}
         if operator is None:
-            data = examples.for_denoiser(is_cnn)
-            return fit(
-                examples.in_precision(prior), data, stages, validate_by=PosteriorLoss(), **options
+            data, loss = (
+                examples.for_denoiser(bool(stages)),
+                PosteriorLoss(channels=examples.grid[0]),
             )
+            return fit(examples.in_precision(prior), data, stages, validate_by=loss, **options)
         if prior.has_start:
             depth = 1 if prior.is_exact else depth
             net = VAMP(examples.operator, prior, examples.noise_variance, depth, learn="denoiser")

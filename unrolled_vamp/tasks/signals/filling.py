@@ -1,0 +1,167 @@
+"""A recording of any length, with gaps and noise, recovered window by window."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from rich.console import Console
+from rich.progress import track
+from torch import Tensor
+
+from unrolled_vamp.core.chunks import chunks
+from unrolled_vamp.core.denoiser import Denoiser
+from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.tensors import TensorLike, abs2, to_complex, to_precision
+from unrolled_vamp.evaluation.assessment import assess_run
+from unrolled_vamp.evaluation.calibration import Calibration
+from unrolled_vamp.evaluation.result import Recovery
+from unrolled_vamp.evaluation.simulation import spread_over
+from unrolled_vamp.evaluation.verdict import judge
+from unrolled_vamp.networks.health import Health
+from unrolled_vamp.networks.vamp import VAMP
+from unrolled_vamp.networks.weights import check_weights
+from unrolled_vamp.operators.transforms.mask import Mask
+from unrolled_vamp.tasks.signals.learned import LearnedPrior
+from unrolled_vamp.tasks.signals.recordings import as_samples
+
+# An unknown noise variance is the median of those that are found in up to this many windows.
+_NOISE_WINDOWS = 24
+# A window's temporary arrays count as this many copies of it, when windows are put into chunks.
+_COPIES = 32
+
+
+@torch.no_grad()
+def fill(
+    y: TensorLike,
+    prior: str | Denoiser,
+    noise_variance: float | None = None,
+    weights: TensorLike | None = None,
+    progress: bool = False,
+) -> Recovery:
+    """Recover x from y = x + w, where NaN marks a gap: ``reconstruct(None, y, prior=prior)``.
+
+    y is shaped (*batch, *prior.shape), but its last axis may have any length. It is cut into
+    windows that overlap by half. Their estimates and variances are averaged under a taper, which
+    hides the seams. Beyond y and the results, the memory does not grow with that length.
+
+    >>> from unrolled_vamp import VectorMixture
+    >>> constant = VectorMixture.from_covariances([1.0], torch.zeros(1, 4), torch.ones(1, 4, 4))
+    >>> y = torch.tensor([2.0, 2, math.nan, 2, 2, math.nan, 2])
+    >>> fill(y, LearnedPrior(constant), 1e-6).estimate.round()
+    tensor([2., 2., 2., 2., 2., 2., 2.])
+    """
+    if not isinstance(prior, LearnedPrior):
+        raise InputError("With no operator, y is the signal itself. Give a prior from learn_prior.")
+    y = as_samples(y)
+    y = to_complex(y) if prior.is_complex else to_precision(y, y)
+    weights = check_weights(1.0 if weights is None else weights, y) * ~y.isnan()
+    windows = _Windows(y, weights, prior.shape)
+    net = VAMP(None, prior, self_tuning=noise_variance is None).to(y.device)
+    operator = Mask(torch.ones(prior.shape)).to(y.device)
+    if noise_variance is None:
+        some = spread_over(windows.places, min(_NOISE_WINDOWS, len(windows.places)))
+        problems = (net.make_problem(v, operator, weights=w) for _, v, w in windows.cut(some))
+        noise_variance = float(torch.cat([net.run(p).state.noise_in(p) for p in problems]).median())
+        net = VAMP(None, prior).to(y.device)
+    # A start's own simulation has already widened the variances in the gaps.
+    calibration = Calibration() if prior.has_start else None
+    for places, values, w in windows.cut(windows.places, progress):
+        run = net.run(net.make_problem(values, operator, noise_variance, weights=w))
+        result = assess_run(net, run, calibration)
+        windows.add(places, result.estimate, result.variance)
+    if len(windows.empty):  # In a gap that holds whole windows, only the prior is left.
+        draws = prior.sample(_NOISE_WINDOWS, generator=0).to(y)
+        level = draws.mean((0, -1), keepdim=True)
+        windows.add(windows.empty, level, abs2(draws - level).mean((0, -1), keepdim=True))
+    estimate, variance = windows.averages()
+    return _recovery(estimate, variance, weights, len(prior.shape), noise_variance, net.depth)
+
+
+class _Windows:
+    """The half-overlapping windows of recordings y (*batch, ..., samples), and their averages.
+
+    A window's place is the number of its recording, and its first sample.
+
+    Attributes:
+        places, empty: the places of the windows that hold a measurement, and of the others.
+    """
+
+    def __init__(self, y: Tensor, weights: Tensor, shape: tuple[int, ...]) -> None:
+        *others, self.size = shape
+        if y.ndim < len(shape) or [*y.shape[-len(shape) : -1]] != others:
+            raise InputError(
+                f"The recording has shape {tuple(y.shape)}, but this prior takes "
+                f"({', '.join(map(str, [*others, 'samples']))}), with time along the last axis."
+            )
+        self.shape, samples = y.shape, y.shape[-1]
+        # A recording that is shorter than a window is continued by a gap.
+        padding = 0, max(0, self.size - samples)
+        self.y, self.weights = (
+            torch.nn.functional.pad(each.reshape(-1, *others, samples), padding)
+            for each in (y, weights)
+        )
+        last = self.y.shape[-1] - self.size
+        starts = torch.tensor([*range(0, last, max(1, self.size // 2)), last])
+        places = torch.cartesian_prod(torch.arange(len(self.y)), starts)
+        holds_any = torch.cat([w.flatten(1).any(1).cpu() for _, _, w in self.cut(places)])
+        if not holds_any.any():
+            raise InputError("Every sample of the recording is missing.")
+        self.places, self.empty = places[holds_any], places[~holds_any]
+        # Hann's window, moved by half a sample so that it is nowhere zero.
+        self.taper = (
+            torch.sin((torch.arange(self.size) + 0.5) * math.pi / self.size).to(weights) ** 2
+        )
+        self.sums = torch.zeros_like(self.y), torch.zeros_like(self.weights)
+        self.total = self.taper.new_zeros(self.y.shape[-1])
+        for start in starts.tolist():
+            self.total[start : start + self.size] += self.taper
+
+    def cut(
+        self, places: Tensor, progress: bool = False
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Chunks of these places, with their windows of y and of its weights."""
+        parts = chunks(places, _COPIES * self.y[0, ..., : self.size].numel())
+        for part in track(parts, "Filling", console=Console(stderr=True), disable=not progress):
+            values, weights = (
+                each.unfold(-1, self.size, 1)[part[:, 0], ..., part[:, 1], :]
+                for each in (self.y, self.weights)
+            )
+            yield part, values.nan_to_num(), weights
+
+    def add(self, places: Tensor, *fields: Tensor) -> None:
+        """Add the estimates and variances at these places to the sums."""
+        for total, field in zip(self.sums, fields, strict=True):
+            tapered = (self.taper * field).expand(len(places), *field.shape[1:-1], self.size)
+            for (row, start), window in zip(places.tolist(), tapered, strict=True):
+                total[row, ..., start : start + self.size] += window
+
+    def averages(self) -> tuple[Tensor, ...]:
+        """The estimate and its variance, shaped as y."""
+        return tuple(
+            s.div_(self.total)[..., : self.shape[-1]].reshape(self.shape) for s in self.sums
+        )
+
+
+def _recovery(
+    estimate: Tensor, variance: Tensor, weights: Tensor, axes: int, noise: float, depth: int
+) -> Recovery:
+    """The result, with one verdict for each whole recording along the last ``axes``."""
+    error, energy = (field.flatten(-axes).sum(-1) for field in (variance, abs2(estimate)))
+    never = torch.zeros_like(error, dtype=torch.bool)
+    predicted, verdict = judge(error, energy, ~never, Health(~energy.isfinite(), never, never))
+    unknown = variance.new_full((), torch.nan).expand(variance.shape)
+    return Recovery(
+        estimate=estimate,
+        variance=variance,
+        predicted_nmse=predicted,
+        verdict=verdict,
+        noise_variance=torch.full_like(error, noise),
+        weights=weights,
+        missing=(weights == 0).flatten(-axes).sum(-1),
+        set_aside=torch.zeros_like(verdict),
+        iterations=torch.full_like(verdict, depth),
+        undetermined=None,
+        inclusion=unknown,
+        unbiased=unknown,
+        standard_error=unknown,
+    )
