@@ -97,6 +97,8 @@ class DeepinvDenoiser(ProbedDenoiser):
     gets one σ: the root of its mean variance.
     """
 
+    for_pictures = True
+
     def __init__(self, denoiser: Callable[[Tensor, Tensor], Tensor], step: float = 0.2) -> None:
         super().__init__(step)
         self.denoiser = denoiser

@@ -15,6 +15,7 @@ from unrolled_vamp.core.messages import Bounds, Message
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.tensors import TensorLike, abs2, full_precision, is_concrete
 from unrolled_vamp.core.values import Tunable
+from unrolled_vamp.denoisers.probed import ProbedDenoiser
 from unrolled_vamp.evaluation.assessment import assess
 from unrolled_vamp.evaluation.result import Assessment
 from unrolled_vamp.layers.base import State
@@ -122,6 +123,16 @@ class ImageNetwork(VAMP):
         fixed.features = OperatorFeatures(fixed.operator_for(None))
         return fixed
 
+    def with_denoiser(self, denoiser: Denoiser | Callable[..., Tensor]) -> Self:
+        """A network with this denoiser, and with all else that this one has learned.
+
+        So ``load("image").with_denoiser(module)`` has a trained schedule and finds the noise.
+        """
+        other = type(self)(**self.config() | {"denoiser": denoiser})
+        weights = {key: w for key, w in self.state_dict().items() if ".denoiser." not in key}
+        other.load_state_dict(weights, strict=False)
+        return other.to(next(self.parameters()).device).train(self.training)
+
     def _owns(self, operator: Operator) -> bool:
         if self.operator is not None and torch.compiler.is_exporting():
             return operator.groups is self.operator.groups  # Export hands out proxies of modules.
@@ -218,13 +229,13 @@ class ImageNetwork(VAMP):
                 start = functools.partial(smooth_start, features, self.learned_schedule)
         if hasattr(operator.unweighted, "tangent"):
             layers = [functools.partial(on_tangent, layer) for layer in layers]
-        count = self.depth // 3 if isinstance(self.denoiser, UNetDenoiser) else 0
+        count = self.depth // 3 if getattr(self.denoiser, "for_pictures", False) else 0
         averaged = list(range(self.depth - count, self.depth))
         read = Readout(functools.partial(self._read, message), averaged)
         return Solver(layers[: self.depth], start, read)
 
     def _read(self, start: Message | None, solution: Solution, last: Sequence[State]) -> Solution:
-        """The readout. A U-Net errs differently in each orientation, so it averages ``last``."""
+        """The readout. A CNN errs differently in each orientation, so it averages ``last``."""
         solution = solution._replace(problem=linearized(solution.problem, solution.state.denoised))
         problem, state, operator = solution.problem, solution.state, solution.problem.operator
         estimate, earlier = state.estimate, solution.earlier
@@ -255,10 +266,11 @@ class ImageNetwork(VAMP):
 
 def _views(denoiser: Denoiser, index: int, is_learned: bool) -> tuple[Denoiser, Denoiser]:
     """The denoiser as layer ``index`` uses it: on a whole picture, and under blocks."""
-    if not isinstance(denoiser, UNetDenoiser):
+    if not (isinstance(denoiser, ProbedDenoiser) and denoiser.for_pictures):
         return denoiser, denoiser
     view = Rotated(denoiser, index) if index else denoiser
-    return view, SelfEnsemble(denoiser, index) if is_learned and denoiser.variance_output else view
+    has_variance = isinstance(denoiser, UNetDenoiser) and denoiser.variance_output
+    return view, SelfEnsemble(denoiser, index) if is_learned and has_variance else view
 
 
 def _check_smooth_start(

@@ -1,10 +1,12 @@
 """A picture denoiser that sees its input mirrored or rotated."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from unrolled_vamp.core.denoiser import Denoiser
-from unrolled_vamp.core.messages import Estimate, Message, Posterior
+from unrolled_vamp.core.messages import Message
 from unrolled_vamp.denoisers.probed import ProbedDenoiser
 
 # The axes to flip, and whether to transpose. Neighbours in the list differ as much as they can.
@@ -34,17 +36,9 @@ class Rotated(ProbedDenoiser):
     def probe(self, message: Message) -> Tensor:
         return self.upright.probe(message)
 
-    def forward(self, message: Message) -> Estimate:
-        if not self.has_variance:
-            return super().forward(message)
-        # The groups are those of the picture as given, so their means come after turning back.
-        mean, variance = self.posterior(message)
-        return Estimate(mean, message.groups.mean(variance / message.variance))
-
-    def posterior(self, message: Message) -> Posterior:
-        if not self.has_variance:
-            return super().posterior(message)
-        return Posterior(*map(self._turn_back, self.upright.posterior(self._turn(message))))
+    def mean_and_variance(self, message: Message) -> tuple[Tensor, Tensor | None]:
+        mean, variance = self.upright.mean_and_variance(self._turn(message))
+        return self._turn_back(mean), None if variance is None else self._turn_back(variance)
 
     def denoise(self, message: Message) -> Tensor:
         return self._turn_back(self.upright.denoise(self._turn(message)))
@@ -58,22 +52,17 @@ class Rotated(ProbedDenoiser):
         field = field.mT if self.transposes else field
         return field.flip(self.flips) if self.flips else field
 
-    @property
-    def has_variance(self) -> bool:
-        """Whether g gives each pixel's posterior variance, and so needs no probe."""
-        return bool(getattr(self.upright, "variance_output", False))
-
 
 class SelfEnsemble(Rotated):
     """The mean of two views, half a turn and one pixel apart. g must give its own variance."""
 
-    def posterior(self, message: Message) -> Posterior:
+    def mean_and_variance(self, message: Message) -> tuple[Tensor, Tensor]:
         r, variance, groups = message
         views = (_shifted(field.expand(r.shape)) for field in (r, variance))
-        second = super().posterior(Message(next(views), next(views), groups))
-        back = (field.flip(-2, -1)[..., 1:, 1:] for field in second)
-        both = zip(super().posterior(message), back, strict=True)
-        return Posterior(*((one + other) / 2 for one, other in both))
+        first: Any = super().mean_and_variance(message)
+        second: Any = super().mean_and_variance(Message(next(views), next(views), groups))
+        back = [field.flip(-2, -1)[..., 1:, 1:] for field in second]
+        return (first[0] + back[0]) / 2, (first[1] + back[1]) / 2
 
 
 def _shifted(field: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from unrolled_vamp.core.checks import check_count
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.messages import Estimate, Message, Posterior
+from unrolled_vamp.core.messages import Message
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.denoisers.probed import ProbedDenoiser
 
@@ -98,6 +98,7 @@ class UNetDenoiser(ProbedDenoiser):
     1.0
     """
 
+    for_pictures = True
     low_precision: bool = False
     """Whether to convolve in bfloat16: faster on a GPU or a CPU with AMX, and less exact."""
 
@@ -120,17 +121,9 @@ class UNetDenoiser(ProbedDenoiser):
         self.variance_output = bool(variance_output)
         self.variance_head = _VarianceHead(widths[0]) if variance_output else None
 
-    def forward(self, message: Message) -> Estimate:
-        if not self.variance_output:
-            return super().forward(message)
-        mean, ratio = self._outputs(message, with_ratio=True)
-        return Estimate(mean, message.groups.mean(ratio))
-
-    def posterior(self, message: Message) -> Posterior:
-        if not self.variance_output:
-            return super().posterior(message)
-        mean, ratio = self._outputs(message, with_ratio=True)
-        return Posterior(mean, ratio * message.variance)
+    def mean_and_variance(self, message: Message) -> tuple[Tensor, Tensor | None]:
+        mean, *ratios = self._outputs(message, with_ratio=self.variance_output)
+        return mean, ratios[0] * message.variance if ratios else None
 
     def denoise(self, message: Message) -> Tensor:
         return self._outputs(message, with_ratio=False)[0]

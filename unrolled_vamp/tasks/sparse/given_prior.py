@@ -9,12 +9,14 @@ from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.evaluation.assessment import assess_run
 from unrolled_vamp.evaluation.result import Recovery
 from unrolled_vamp.evaluation.weighting import network_estimator
+from unrolled_vamp.io.checkpoint import load
 from unrolled_vamp.layers.solver import Solution
 from unrolled_vamp.likelihoods.additive import OUTLIERS_GUESS, Outliers
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.convert import as_matrix
+from unrolled_vamp.operators.multiple import MultipleVectors
 from unrolled_vamp.tasks.sparse.design import ColumnGroups, as_equations
 
 # Enough layers for damped self-tuning to converge on well-mixed matrices. Chosen by experiment.
@@ -34,7 +36,12 @@ class GivenPrior:
         device: torch.device | str | None,
     ) -> None:
         depth = None if hasattr(prior, "depth") else _DEPTH  # A learned prior chooses its own.
-        self.network = VAMP(A, prior, depth=depth, likelihood=likelihood, self_tuning=True)
+        has_axes = len(getattr(A, "input_shape", ())) > 1 and not isinstance(A, MultipleVectors)
+        if has_axes and getattr(prior, "for_pictures", False) and likelihood is None:
+            shipped: Any = load("image")  # Plain VAMP would collapse under masks and blurs.
+            self.network = shipped.with_denoiser(prior).for_operator(A)
+        else:
+            self.network = VAMP(A, prior, depth=depth, likelihood=likelihood, self_tuning=True)
         self.operator = self.network.to(device).operator_for(None)
         self.undetermined = find_undetermined(self.operator)
         self.estimator = network_estimator(self.network, self.operator)

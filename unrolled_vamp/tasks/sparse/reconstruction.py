@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from unrolled_vamp.core.tensors import (
     as_tensor,
     full_precision,
 )
+from unrolled_vamp.denoisers.probed import as_denoiser
 from unrolled_vamp.evaluation.result import Recovery, describe_undetermined
 from unrolled_vamp.evaluation.weighting import with_weights
 from unrolled_vamp.likelihoods.base import Likelihood
@@ -29,7 +31,7 @@ def reconstruct(
     A: Any,
     y: TensorLike,
     *,
-    prior: str | Denoiser = "auto",
+    prior: str | Denoiser | Callable[..., Any] = "auto",
     basis: str | TensorLike | None = None,
     noise_variance: float | None = None,
     weights: TensorLike | None = None,
@@ -49,7 +51,8 @@ def reconstruct(
             An entry that is NaN or masked is missing.
         prior: "sparse" fits a Bernoulli-Gaussian, "mixture" zeros plus three Gaussians, and "auto"
             the second where the first fails. A scalar prior object is the family and the first
-            guess of the fit. With what :func:`learn_prior` gives, only the noise is fitted.
+            guess of the fit. With what :func:`learn_prior` gives, or with any module or function
+            that denoises, only the noise is fitted.
         basis: where x is sparse: "dct", a wavelet such as "db4", or a matrix Ψ with x = Ψ c.
         noise_variance: σ² if it is known. It is then used as given, and never tuned.
         weights: w, which broadcasts against y. Measurement i has the noise variance σ²/wᵢ.
@@ -71,7 +74,7 @@ def reconstruct(
     reconstructor = Reconstructor(A, prior=prior, basis=basis, likelihood=likelihood, device=device)
     result = reconstructor(y, noise_variance, weights=weights)
     # A prior that relates the entries to each other is meant to fill in those that y misses.
-    is_separable = isinstance(prior, str) or prior.separable
+    is_separable = isinstance(prior, str) or getattr(prior, "separable", False)
     if is_separable and result.undetermined is not None and result.undetermined.any():
         warnings.warn(describe_undetermined(result.undetermined), stacklevel=2)
     return result
@@ -98,20 +101,20 @@ class Reconstructor:
         self,
         A: Any,
         *,
-        prior: str | Denoiser = "auto",
+        prior: str | Denoiser | Callable[..., Any] = "auto",
         basis: str | TensorLike | None = None,
         likelihood: Likelihood | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        if isinstance(prior, Denoiser) and basis is not None:
+        if not isinstance(prior, str) and basis is not None:
             raise InputError(
                 "basis does not go with a prior object, which describes x itself. Pass A Ψ as "
                 "the matrix, or name the prior: 'auto', 'sparse' or 'mixture'."
             )
         self._method = (
-            GivenPrior(A, prior, likelihood, device)
-            if isinstance(prior, Denoiser)
-            else NamedPrior(A, prior, basis, likelihood, device)
+            NamedPrior(A, prior, basis, likelihood, device)
+            if isinstance(prior, str)
+            else GivenPrior(A, as_denoiser(prior), likelihood, device)
         )
         self.operator, self.undetermined = self._method.operator, self._method.undetermined
 
