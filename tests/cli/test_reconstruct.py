@@ -59,9 +59,9 @@ def test_unreliable_signals_are_counted_and_listed(run, source):
 def test_weights_gaps_and_outliers_are_reported(run, source):
     y, weights = Y[:2].copy(), np.ones(120)
     y[0, 5], y[1, 9], y[:, 30], weights[30] = np.nan, 3.0, 50.0, 0
-    np.save("y.npy", y)
+    Path("y.csv").write_text("\n".join(",".join(map(str, row)) for row in y).replace("nan", ""))
     np.save("w.npy", weights)
-    printed = run(f"y.npy {source} --weights w.npy --out x.npy --details d.npz").out
+    printed = run(f"y.csv {source} --weights w.npy --out x.npy --details d.npz").out
     assert "Missing measurements: 3." in printed and "noisy: 1." in printed
     assert np.argwhere(np.load("d.npz")["weights"] == 0).tolist() == [
         [0, 5],

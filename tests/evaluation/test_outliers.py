@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy import fft
 
 import unrolled_vamp as uvamp
 from tests.problems import error_db
@@ -79,3 +80,12 @@ def test_a_scan_sets_its_hot_pixels_aside():
     pictures = recover(uvamp.load("image"), scan)
     assert (pictures.missing, pictures.set_aside) == (1, 2)
     assert np.abs(pictures.estimate - scene.numpy())[2:-2, 2:-2].mean() < 0.02
+
+
+@pytest.mark.parametrize("basis", [None, "dct"])
+def test_gaps_among_samples_are_judged_alike_in_a_batch_and_alone(basis):
+    coefficients = X.numpy()[:6, :96]
+    y = (fft.idct(coefficients, norm="ortho") if basis else coefficients) + 2 * NOISE[:6]
+    y[np.random.default_rng(3).random(y.shape) < 0.2] = np.nan
+    recover = uvamp.Reconstructor(np.eye(96), basis=basis)
+    assert not recover(y).reliable.any() and not recover(y[0]).reliable

@@ -107,7 +107,7 @@ def test_with_neither_the_prior_nor_the_noise_known():
 
 def test_a_false_fixed_point_is_not_reliable():
     uneven = TALL.real[:120] * torch.logspace(0, -1, 120)[:, None]
-    net = VAMP(uneven, DENSE, likelihood=QUIET)
+    net = VAMP(uneven, DENSE, likelihood=QUIET, balance=False)
     x, y = measured(net, DENSE, 10)
     result = uvamp.assess(net, y)
     failed = errors(result.estimate, x) > -10

@@ -2,7 +2,8 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from statistics import NormalDist
 from typing import Any, TypeVar
 
@@ -131,21 +132,27 @@ def gathered(results: Sequence[Result], index: Tensor) -> Result:
 
     The batch shape is that of the index. Fields that are computed when they are read stay so.
     """
-    axes = [result.verdict.ndim for result in results]
-
-    def join(parts: Sequence[Mapping[str, Any]], names: Iterable[str]) -> dict[str, Any]:
-        def flat(name: str) -> list[Tensor]:
-            return [p[name].unsqueeze(0).flatten(0, n) for p, n in zip(parts, axes, strict=True)]
-
-        return {name: torch.cat(flat(name))[index] for name in names}
-
-    parts, whole = [vars(result) for result in results], copy.copy(results[0])
-    later = [name for name, field in parts[0].items() if callable(field)]
-    vars(whole).update(join(parts, parts[0].keys() - {*later, *_NOT_GATHERED}))
+    axes, whole = [result.verdict.ndim for result in results], copy.copy(results[0])
+    later = [name for name, field in vars(whole).items() if callable(field)]
+    known = vars(whole).keys() - {*later, *_NOT_GATHERED}
+    vars(whole).update(_joined([vars(result) for result in results], known, axes, index))
     if later:  # One function computes all of them.
-        functions = [part[later[0]] for part in parts]
-        vars(whole).update(dict.fromkeys(later, lambda: join([f() for f in functions], later)))
+        functions = [vars(result)[later[0]] for result in results]
+        join = functools.partial(_joined, functions, later, axes, index)
+        vars(whole).update(dict.fromkeys(later, join))
     return whole
+
+
+def _joined(
+    parts: Sequence[Any], names: Iterable[str], axes: Sequence[int], index: Tensor
+) -> dict[str, Tensor]:
+    """The named fields at ``index``. A part is a dict or gives one, and has so many ``axes``."""
+    parts = [part() if callable(part) else part for part in parts]
+    pairs = list(zip(parts, axes, strict=True))
+    return {
+        name: torch.cat([part[name].unsqueeze(0).flatten(0, n) for part, n in pairs])[index]
+        for name in names
+    }
 
 
 def describe_weights(missing: int, set_aside: int) -> list[str]:

@@ -1,21 +1,15 @@
 """``unrolled-vamp reconstruct``: signals or pictures from a file of measurements."""
 
 import csv
-import dataclasses
 import enum
-import functools
-import math
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.progress import track
 
 from unrolled_vamp.cli import options
-from unrolled_vamp.cli.console import print_reconstruction, warn
+from unrolled_vamp.cli.console import print_reconstruction
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.io.atomic import atomic_write
 
@@ -39,8 +33,6 @@ _GOES_WITH = {
     "weights": ["signals", _RECORDING],
     **{name: ["signals"] for name in ("prior", "basis", "details")},
 }
-# The results that are one number for each signal.
-_PER_SIGNAL = ("predicted_nmse", "verdict", "noise_variance", "iterations", "missing", "set_aside")
 
 
 def reconstruct(
@@ -162,6 +154,7 @@ def reconstruct(
 
 def _reconstruct_signals(given: Mapping[str, Any], out: Path, details: Path | None) -> None:
     """Check all that can be checked, recover the signals, write both files or neither, report."""
+    from unrolled_vamp.cli.signals import from_matrix, from_model, read_weights, solve_in_chunks
     from unrolled_vamp.io.arrays.writing import check_fits, check_writable, write_array
 
     out, suffix = check_writable(out), details and details.suffix.lower()
@@ -172,12 +165,12 @@ def _reconstruct_signals(given: Mapping[str, Any], out: Path, details: Path | No
         raise InputError("Give --matrix FILE, --model with a trained model, or --operator.")
     if given["model"] is not None and (given["prior"] or given["basis"]):
         raise InputError("--prior and --basis go with --matrix alone: a model has its own prior.")
-    y, solve, operator, undetermined = _from_model(given) if given["model"] else _from_matrix(given)
+    y, solve, operator, undetermined = from_model(given) if given["model"] else from_matrix(given)
     for path in filter(None, (out, details)):
         check_fits(path, y.nbytes // operator.rows * operator.columns)
 
-    weights, keeps_all = _read_weights(given, y, operator.output_shape), suffix in (".npz", ".mat")
-    results = _solve_in_chunks(solve, operator, y, weights, given["device"], keeps_all)
+    weights, keeps_all = read_weights(given, y, operator.output_shape), suffix in (".npz", ".mat")
+    results = solve_in_chunks(solve, operator, y, weights, given["device"], keeps_all)
     with atomic_write(out) as temporary:  # Both files or neither: one would block the next try.
         write_array(temporary, results["estimate"])
         if details:
@@ -185,119 +178,11 @@ def _reconstruct_signals(given: Mapping[str, Any], out: Path, details: Path | No
     _report(results, out, undetermined, given["as_json"])
 
 
-def _read_measurements(given: Mapping[str, Any], shape: tuple[int, ...]) -> Any:
-    """The array y, shaped (*batch, *shape), from a file with a signal in each row or column."""
-    from unrolled_vamp.io.arrays import orient, read_described
-
-    y, name = read_described(given["measurements"], math.prod(shape))
-    if len(shape) > 1 and y.shape[-len(shape) :] == shape:
-        return y
-    y = orient(y, math.prod(shape), given["layout"], name)
-    return y.reshape(*y.shape[:-1], *shape)
-
-
-def _read_weights(given: Mapping[str, Any], y: Any, shape: tuple[int, ...]) -> Any:
-    """The weights, shaped as y, from a file that is laid out as y's is or holds one signal's."""
-    import numpy as np
-
-    if given["weights"] is None:
-        return np.broadcast_to(np.float32(1), y.shape)
-    weights = _read_measurements({**given, "measurements": given["weights"]}, shape)
-    if weights.size not in (math.prod(shape), y.size):
-        raise InputError(
-            f"{given['weights']} holds {weights.size:,} weights. Give {math.prod(shape):,} for all "
-            f"signals to share, or one for each of the {y.size:,} measurements."
-        )
-    return np.broadcast_to(weights.reshape(y.shape if weights.size == y.size else shape), y.shape)
-
-
-def _from_model(given: Mapping[str, Any]) -> tuple[Any, Callable, Any, list[int]]:
-    """y, the function that recovers a chunk of it, the operator, and the undetermined unknowns."""
-    import torch
-
-    from unrolled_vamp.cli.problem import load_network, operator_of
-    from unrolled_vamp.deploy.compilation import compiled_if_repaid
-    from unrolled_vamp.evaluation.assessment import assess_run
-    from unrolled_vamp.evaluation.weighting import network_estimator, with_weights
-
-    model, noise, device = given["model"], given["noise_variance"], given["device"]
-    network = load_network(model, device, finds_noise=noise is None)
-    operator = operator_of(network, model, given["matrix"]).to(device)
-    if network.operator is None and not network.recipe:
-        # A learned prior prepares its start for its own operator once, and not for every chunk.
-        network = network.for_operator(operator).to(device)
-    if network.solves and noise is None and network.noise_variance is None:
-        raise InputError(f"The model {model} needs --noise-variance.")
-    y = _read_measurements(given, operator.output_shape)
-    work = y.size / operator.rows * operator.columns * network.depth
-    run = compiled_if_repaid(network.run, work)
-
-    def assess(chunk: Any, weights: Any) -> Any:
-        problem = network.make_problem(chunk, operator, noise, weights=weights)
-        return assess_run(network, run(problem) if weights is None else network.run(problem))
-
-    @torch.no_grad()
-    def recover(chunk: Any, weights: Any) -> Any:
-        estimator = network_estimator(network, operator)
-        return with_weights(assess, operator, chunk, weights, estimator, noise)
-
-    return y, recover, operator, []
-
-
-def _from_matrix(given: Mapping[str, Any]) -> tuple[Any, Callable, Any, list[int]]:
-    """As :func:`_from_model`, with a prior that is fitted to each signal."""
-    from unrolled_vamp.evaluation.result import describe_undetermined
-    from unrolled_vamp.io.arrays import read_matrix
-    from unrolled_vamp.tasks.sparse.reconstruction import Reconstructor
-
-    matrix = read_matrix(given["matrix"])
-    y = _read_measurements(given, matrix.shape[:1])
-    # A wavelet's name may hold a dot, as bior2.2 does, but a file's suffix starts with a letter.
-    basis = given["basis"]
-    atoms = read_matrix(basis) if basis and re.search(r"\.[a-zA-Z]", basis) else basis
-    solver = Reconstructor(
-        matrix, prior=given["prior"] or "auto", basis=atoms, device=given["device"]
-    )
-    solver.expect(y.size // len(matrix))
-    assert solver.undetermined is not None
-    if (undetermined := solver.undetermined).any():
-        warn(describe_undetermined(undetermined, first=1))
-    solve = functools.partial(solver, noise_variance=given["noise_variance"])
-    return y, solve, solver.operator, undetermined.nonzero().squeeze(1).tolist()
-
-
-def _solve_in_chunks(
-    solve: Callable, operator: Any, y: Any, weights: Any, device: str, keeps_all: bool
-) -> dict[str, Any]:
-    """The results as arrays by name, with y's batch shape.
-
-    Unless ``keeps_all``, the estimate is the only result of its size that outlives its chunk.
-    """
-    import numpy as np
-
-    from unrolled_vamp.core.chunks import chunk_size
-    from unrolled_vamp.core.tensors import as_tensor
-
-    batch, rows = y.shape[: -len(operator.output_shape)], y.reshape(-1, *operator.output_shape)
-    size, results = chunk_size(max(operator.rows, operator.columns), device), {}
-    weights = weights.reshape(rows.shape)
-    starts, console = range(0, len(rows), size), Console(stderr=True)
-    for start in track(starts, "Reconstructing", console=console, disable=len(starts) < 2):
-        chunk, own = (as_tensor(each[start : start + size]).to(device) for each in (rows, weights))
-        result = solve(chunk, weights=own)
-        for name in (field.name for field in dataclasses.fields(result)):
-            if name in ("estimate", *_PER_SIGNAL) or (keeps_all and name != "undetermined"):
-                values = getattr(result, name).numpy(force=True)
-                if name not in results:
-                    results[name] = np.empty((len(rows), *values.shape[1:]), values.dtype)
-                results[name][start : start + size] = values
-    return {name: values.reshape((*batch, *values.shape[1:])) for name, values in results.items()}
-
-
 def _write_details(path: Path, results: dict[str, Any], undetermined: list[int]) -> None:
     """Write every result to a .npz or .mat file, or a row for each signal to a .csv file."""
     import numpy as np
 
+    from unrolled_vamp.cli.signals import PER_SIGNAL
     from unrolled_vamp.evaluation.verdict import Verdict
     from unrolled_vamp.io.arrays import write_arrays
 
@@ -307,7 +192,7 @@ def _write_details(path: Path, results: dict[str, Any], undetermined: list[int])
         write_arrays(path, results | {"reliable": reliable, "undetermined": mask})
         return
     columns = {"signal": range(1, reliable.size + 1), "reliable": np.ravel(reliable)}
-    columns |= {name: results[name].ravel() for name in _PER_SIGNAL if name in results}
+    columns |= {name: results[name].ravel() for name in PER_SIGNAL if name in results}
     columns["reason"] = [Verdict(code).reason for code in columns.pop("verdict")]
     with (
         atomic_write(path) as temporary,

@@ -78,6 +78,10 @@ class FittedPrior:
         self.shape, self.prior, self.basis, self.likelihood = shape, prior, basis, likelihood
         self._parts, self._is_random, self._compiled = parts, is_random, False
         self._skips_entries = basis is not None and not matrix.any(0).all()
+        # Whether y is x's own samples, with no more of them than x has entries.
+        self.is_sampled = len(matrix) <= matrix.shape[1] and bool(
+            matrix.count_nonzero(1).max() == 1
+        )
         if basis is not None:
             matrix = in_basis(to_double(matrix), basis, rounding)
         self.design, self.device = Design(matrix, rounding), matrix.device
@@ -221,9 +225,14 @@ class FittedPrior:
         error = variance.sum(1) * is_solvable
         # Under a wide matrix, the noise that tuning found may really be a dense part of x.
         noise_share = (best.noise_variance / problem.output_power).squeeze(1)
-        may_hide = likelihood is None and design.operator.rank < design.operator.columns
-        hidden = noise_share * energy * is_solvable * (may_hide and not problem.noise_is_known)
-        hidden = hidden * (_SKIPPED_ENTRIES_FACTOR if self._skips_entries else 1.0)
+        gaps = torch.zeros_like(scale) if problem.weights is None else (problem.weights == 0).sum(1)
+        rank = (design.operator.rows - gaps).clamp_max(design.operator.rank)
+        may_hide = (rank < design.operator.columns) & (
+            likelihood is None and not problem.noise_is_known
+        )
+        loses_entries = (gaps > 0) & self.is_sampled
+        factor = torch.where(loses_entries | self._skips_entries, _SKIPPED_ENTRIES_FACTOR, 1.0)
+        hidden = noise_share * energy * is_solvable * may_hide * factor
         # Merged or dropped columns are the cause if the fit was good, or if they double its error.
         is_undetermined = design.undetermined.any() & (best.is_good | (error > 2 * best.error))
 
@@ -251,7 +260,7 @@ class FittedPrior:
             ],
             allowed=min(RELIABLE_NMSE, cutoff) * energy,
             blind_spots=[
-                (design.is_zero.any(), Verdict.UNDETERMINED),
+                (design.is_zero.any() | loses_entries & (self.basis is None), Verdict.UNDETERMINED),
                 (is_unscaled, Verdict.UNSCALED),
                 (error + hidden > RELIABLE_NMSE * energy, Verdict.UNKNOWN),
             ],

@@ -67,9 +67,7 @@ class NamedPrior:
         self.undetermined: Tensor | None = self.unweighted.design.undetermined
         self.chunk_size = chunk_size(max(matrix.shape), matrix.device)
         # Among x's own samples, a fitted prior cannot tell an outlier from a pulse in x.
-        is_sampled = (
-            len(self.matrix) <= operator.columns and (self.matrix.count_nonzero(1) <= 1).all()
-        )
+        is_sampled = self.unweighted.is_sampled
         self.estimator: Estimator | None = None if likelihood or is_sampled else self._estimate
 
     def recover(self, y: Tensor, weights: Tensor | None, noise_variance: float | None) -> Recovery:
