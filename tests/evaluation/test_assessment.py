@@ -15,7 +15,7 @@ def test_shipped_models_trust_their_own_problem_and_no_failure(name):
     checked = uvamp.assess(net, y)
     assert checked.reliable.all() and torch.equal(checked.estimate, net(y))
     gap = decibels(checked.predicted_nmse.numpy() / nmse(checked.estimate, x.numpy()))
-    assert abs(np.median(gap)) < 3
+    assert -1 < np.median(gap) < 3
     for prior, noise in [
         (uvamp.BernoulliGaussian(0.45, 0.25), NOISE),
         (uvamp.BernoulliGaussian(), 0.1),
@@ -61,3 +61,10 @@ def test_a_linear_model_predicts_each_signals_error_under_more_noise():
         errors = np.square(checked.estimate.numpy() - x[:200])
         assert abs(decibels(np.median(checked.variance.numpy().sum(1) / errors.sum(1)))) < 2
         assert not (checked.reliable.numpy() & (nmse(checked.estimate, x[:200]) > 0.1)).any()
+
+
+def test_a_gap_in_one_signal_does_not_hide_that_another_is_unfamiliar():
+    net = uvamp.load("lvamp")
+    y = draw(net.operator.matrix(), count=2)[2] * torch.tensor([[1.0], [1000.0]])
+    y[0, 0] = torch.nan
+    assert uvamp.assess(net, y).verdict.tolist() == [0, uvamp.Verdict.UNFAMILIAR]

@@ -118,7 +118,7 @@ def test_results_repeat_and_only_the_first_call_simulates():
     uvamp.assess(net, y[1:])
     assert len(calls) == 1
     with torch.no_grad():
-        next(net.parameters()).add_(0.1)
+        net.layers[1].lmmse.noise.theta.add_(0.1)
     uvamp.assess(net, y)
     assert len(calls) == 2
 

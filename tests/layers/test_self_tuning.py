@@ -52,5 +52,5 @@ def test_it_runs_under_vmap_and_on_zeros():
 
 
 def test_what_it_cannot_do_is_refused():
-    with pytest.raises(uvamp.InputError, match="SoftThreshold is none"):
+    with pytest.raises(uvamp.InputError, match="SoftThreshold is not a prior"):
         uvamp.VAMP(A, uvamp.SoftThreshold(1.0), self_tuning=True)

@@ -42,10 +42,10 @@ def assess(
 ) -> Assessment:
     """``network(y, operator, noise_variance)``, with error bars and a verdict for each signal.
 
-    Each entry's variance starts as the last denoiser's. It is then corrected by a simulation:
-    signals from the prior are measured with this operator, noise and likelihood, and recovered by
-    this network, and their true errors are compared with what it claims. A trained network also
-    distrusts measurements unlike those it was trained on.
+    Each entry's variance starts as the last denoiser's. Unless theory vouches for that, it is then
+    corrected by a simulation: signals drawn from the prior, or made from the estimates, are
+    measured with this operator, noise and likelihood, and recovered by this network. A trained
+    network also distrusts measurements unlike those it was trained on.
 
     Measurement i has the noise variance σ²/``weights``ᵢ. It is missing if its weight is 0, or if y
     holds NaN or is masked there.
@@ -82,8 +82,14 @@ def _assessment(network: Network, run: Solution, calibration: Calibration | None
     if calibration is None:
         calibration = simulate_errors(network, run) if claimed.any() else Calibration()
     variance = calibration.corrected(claimed, len(operator.input_shape))
+    allowed = RELIABLE_NMSE * energy.squeeze(-1)
+    if _is_picture(network, run):
+        allowed = allowed_picture_error(estimate, len(operator.input_shape))
+    limit = allowed.fmin(calibration.cutoff * energy.squeeze(-1))
+    before, after = (operator.signal_mean(each).squeeze(-1) for each in (claimed, variance))
+    is_exposed = (before <= allowed) & (after > limit) & ~checked.failed
     # What a checkpoint records holds for its own matrix alone.
-    recipe = (network.recipe if operator is network.operator else None) or {}
+    recipe = (network.recipe if operator.unweighted is network.operator else None) or {}
     *_, validated_db = recipe.get("result", {}).get("nmse_db") or [None]
     if validated_db is not None and validated_db > decibels(torch.tensor(FAILURE_NMSE)):
         # A network that failed on its validation signals cannot be trusted to know better here.
@@ -93,10 +99,9 @@ def _assessment(network: Network, run: Solution, calibration: Calibration | None
     is_strange = torch.zeros_like(is_finite)
     for flags in unfamiliar(rows, recipe.get("measurements") or {}).values():
         is_strange |= flags.reshape(is_strange.shape)
-    allowed = RELIABLE_NMSE * energy.squeeze(-1)
-    if _is_picture(network, run):
-        allowed = allowed_picture_error(estimate, len(operator.input_shape))
-    claims_success = operator.signal_mean(claimed).squeeze(-1) <= allowed
+    if problem.weights is not None:  # Weights and gaps change the statistics of y.
+        is_plain = (problem.weights == 1).expand(problem.y.shape).reshape(rows.shape).all(1)
+        is_strange &= is_plain.reshape(is_strange.shape)
     ratio = operator.signal_mean(variance).squeeze(-1) / allowed
     refit = (lambda other: _last_estimates(network.run(other))) if network.solves else None
     fit = problem, _last_estimates(run), noise, ratio
@@ -108,13 +113,13 @@ def _assessment(network: Network, run: Solution, calibration: Calibration | None
         checked,
         causes=[
             *blind_spots,
-            (claims_success & ~checked.failed, Verdict.UNMEASURED),
+            (is_exposed, Verdict.UNMEASURED),
             # Trained layers differ, so on too hard a signal they swing whatever the damping is.
             (~checked.diverged & bool(network.recipe), Verdict.INACCURATE),
         ],
         objections=[(is_strange, Verdict.UNFAMILIAR), *faults],
         blind_spots=blind_spots,
-        allowed=allowed.fmin(calibration.cutoff * energy.squeeze(-1)),
+        allowed=limit,
     )
     return Assessment(estimate, variance, predicted, verdict, noise.squeeze(-1))
 
@@ -139,7 +144,7 @@ def _claimed_variance(network: Network, run: Solution) -> tuple[Tensor, list[Cas
         variance = raised_to(variance, _shown_error(network, run), run)
     energy = operator.signal_mean(abs2(state.estimate))
     blind_spots: list[Case] = [(own is None, Verdict.UNCHECKED)]
-    if likelihood is None:
+    if likelihood is None:  # The estimate 0 of y = 0 is exact.
         is_silent = operator.sum_measurements(abs2(problem.y)) == 0
         variance = variance * operator.per_signal(~is_silent | (energy > 0))
     elif state.output is not None:
@@ -163,9 +168,9 @@ def _shown_error(network: Network, run: Solution) -> Tensor:
         error = operator.signal_mean(
             operator.error_variance(state.noisy._replace(value=x), problem)
         )
-    if len(earlier) == 2:  # Of two estimates that swing, one is at least half the swing off.
-        before, last = (operator.signal_mean(abs2(x - each)) for each in earlier)
-        error = error.maximum(last / 2 * (before < 2 * last))
+    if len(earlier) == 2:  # If x̂ swings between two values, either is as likely to be x.
+        net_change, swing = (operator.signal_mean(abs2(x - each)) for each in earlier)
+        error = error.maximum(swing / 2 * (net_change < 2 * swing))
     return error
 
 
@@ -177,8 +182,8 @@ def simulate_errors(network: Network, run: Solution) -> Calibration:
     count, energy = simulation.draw_count(operator), operator.signal_mean(abs2(state.estimate))
     is_sound = (energy > 0).squeeze(-1) & ~health(run, likelihood).diverged
     # The claim is exact for an exact posterior, and true by state evolution under a random matrix.
-    is_true = state.is_exact or (operator.isotropic and likelihood is None)
-    if is_true or not is_sound.any():
+    is_random = operator.isotropic and likelihood is None
+    if state.is_exact or (is_random and not network.outside_theory()) or not is_sound.any():
         return Calibration()
     estimate, noise = state.estimate[is_sound], state.noise_in(problem)
     if not network.solves:  # AMP is told no noise variance, so its residual stands in.

@@ -13,9 +13,10 @@ from unrolled_vamp.evaluation.verdict import FAILURE_NMSE
 _CHANCE_FACTOR = 1.5
 # No draw counts with a larger ratio than this quantile of all ratios, because one rare failure
 # would widen every error bar. Such failures set the `cutoff` instead. The value was chosen on
-# heartbeats with a gap, between bands that are too narrow and predictions that are too high.
+# ECG signals with a missing stretch: lower ones make the bands too narrow, and higher ones
+# overstate the error.
 _LARGEST_QUANTILE = 7 / 8
-# Fewer draws than this give only one factor for all entries and signals.
+# Fewer draws than this give only one factor for all entries and signals, and prove no cutoff.
 _LEAST_DRAWS = 8
 # Two halves of the draws must agree on how the entries differ, by this many standard errors.
 _AGREEMENT = 4.0
@@ -37,12 +38,12 @@ class Calibration(NamedTuple):
     def corrected(self, variance: Tensor, axes: int) -> Tensor:
         """ρ v, for signals along the last ``axes``. What ρ adds scales as (⟨ρ v⟩/typical)^(γ−1).
 
-        An error in the null space of A has γ = 0, since the claim knows nothing of it. In a gap γ
-        exceeds 1, since a claim that is a little raised there is the sign of a missed event.
+        An error in the null space of A has γ = 0, since the claim knows nothing of it. Where
+        samples are missing, a slightly higher claim often means a missed peak, so there γ > 1.
         """
         factor, (least, typical, largest) = self.factor.to(variance), self.claims
         claim = (factor * variance).mean(tuple(range(-axes, 0)), keepdim=True)
-        # Beyond the draws' claims, the power law holds only where it gives the larger variance.
+        # The power law is not extended above the draws' claims, and below them only if γ < 1.
         least = least if self.exponent > 1 else torch.finfo(claim.dtype).tiny
         scale = (claim.clamp(least, largest) / typical) ** (self.exponent - 1)
         return variance * torch.where(factor > 1, 1 + (factor - 1) * scale, factor)
@@ -55,9 +56,11 @@ def calibrate(
 
         ρᵢ = Σ c |x̂ᵢ − xᵢ|² / Σ c vᵢ,  summed over the draws, each with c = 1/⟨v⟩
 
+    In the numerator, c is lowered for the few draws with the largest ratios.
+
     ``is_smooth`` says that neighbouring entries have like errors, so that they can be pooled.
     Draws that are not from the prior but made from estimates are less like the signals. They may
-    only raise a variance, and their cutoff is halved.
+    only raise a variance, and their cutoff is halved, since the signals claim less than they do.
 
     >>> x = torch.randn(64, 100, generator=torch.Generator().manual_seed(0))
     >>> round(float(calibrate(x, 0 * x, torch.full_like(x, 0.01), False).factor), -1)
@@ -67,13 +70,14 @@ def calibrate(
     fields = abs2(estimate - x), variance, abs2(x), abs2(estimate)
     squares = torch.stack([field.flatten(1).double() for field in fields])
     means = squares.mean(2)
+    # A draw that is not finite fails visibly, as a signal would, so it says nothing of the claim.
     is_usable = means.isfinite().all(0) & (means[:2] > 0).all(0)
     if not is_usable.any():
         return Calibration()
     errors, variance = squares[:2, is_usable]
     error, claim, energy, estimated_energy = means[:, is_usable]
-    largest = (error / claim).quantile(_LARGEST_QUANTILE)
-    true, claimed = errors / claim.maximum(error / largest)[:, None], variance / claim[:, None]
+    ratio_cap = (error / claim).quantile(_LARGEST_QUANTILE)
+    true, claimed = errors / claim.maximum(error / ratio_cap)[:, None], variance / claim[:, None]
     factor = _pattern(true, claimed, is_smooth)
     if not 1 / _CHANCE_FACTOR < (level := true.sum() / (factor * claimed).sum()) < _CHANCE_FACTOR:
         factor = factor * level
@@ -83,7 +87,7 @@ def calibrate(
     found = Calibration(factor, _slope(logs, error.log()), (least, typical, most))
     predicted = found.corrected(variance, 1).mean(1) / estimated_energy
     cutoff = float(predicted.where(error > FAILURE_NMSE * energy, torch.inf).min())
-    # If hardly any draw predicts less than a failed one, a small prediction has proved nothing.
+    # If hardly any draw predicts less than a failed one, the cutoff is 0 and nothing is reliable.
     is_proved = (predicted < cutoff).sum() >= min(_LEAST_DRAWS, len(predicted))
     cutoff = cutoff / (1 if is_from_prior else 2) if is_proved else 0.0
     return found._replace(factor=factor.reshape(shape if factor.ndim else ()), cutoff=cutoff)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.tensors import abs2, seeded
+from unrolled_vamp.layers.base import has_moved
 from unrolled_vamp.likelihoods.base import Likelihood, normal_like
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.iterative import confine
@@ -41,6 +42,8 @@ def prior_draws(prior: Denoiser, count: int, estimate: Tensor) -> Tensor | None:
     """Draws from the prior, if it can draw, in the units of the estimates (signals, *shape)."""
     generator = seeded(0, "simulation")
     if isinstance(prior, Prior):
+        if has_moved(prior):  # Training has made it one layer's shrinker, and no model of x.
+            return None
         x = prior.sample((count, *estimate.shape[1:]), generator, estimate.dtype).to(estimate)
     elif (sample := getattr(prior, "sample", None)) is not None:
         x = remembered(prior, count, lambda: sample(count, generator)).to(estimate)

@@ -6,7 +6,8 @@ from torch import Tensor, nn
 from unrolled_vamp.core.tensors import abs2, seeded
 from unrolled_vamp.operators.base import Operator
 
-# These limits on the excess were chosen by experiment. An operator that mixes bears a higher one.
+# The mean is strong if ‖A·1‖²/‖A‖_F² exceeds the second limit, or the first where A already turns
+# errors into white noise. Both were chosen by experiment.
 _STRONG_IF_MIXING, _STRONG = 8.0, 1.6
 
 
@@ -22,7 +23,8 @@ class MeanMode(nn.Module):
 
     Attributes:
         excess: The energy of A·1 over that of a random signal of the same size.
-        variance_factor: What corrects an error variance that is read off such a residual.
+        inverse_gain: 1/⟨AᴴA·1⟩ in each variance group, or 0 where A barely measures its mean.
+        variance_factor: Fitting the mean takes energy from the residual. This factor restores it.
     """
 
     excess: Tensor

@@ -13,8 +13,8 @@ from unrolled_vamp.layers.mean_mode import MeanMode
 from unrolled_vamp.operators.base import Operator, Problem
 
 _NO_BOUNDS = Bounds()
-# Where successive errors are independent and do not grow, an update undoes at most half of the one
-# before. Only a larger share is an oscillation.
+# A signal oscillates if an update is below minus this many times the one before, and the cosine
+# between the two is too. Independent errors of one size give −0.5 for both, so this lies beyond.
 _REVERSAL = 0.6
 # Both limits of `Relaxation` were chosen by experiment on pictures measured in blocks.
 _LEAST_VARIANCE_SHARE, _DIVERGENCE_MARGIN = 0.02, 0.15
@@ -40,7 +40,7 @@ class Rule(nn.Module):
     measures: bool = True
     """Whether it reads the two stages' divergences. If not, they are not computed."""
     mixes_layers: bool = True
-    """As :attr:`Layer.mixes_layers`."""
+    """Whether it combines the messages of several layers, as damping does."""
 
     def plan(self, state: State, problem: Problem) -> tuple[State, Problem]:
         """The state and the problem that the LMMSE stage is to see."""
@@ -78,7 +78,7 @@ class AdaptiveDamping(NamedTuple):
 
     If an update Δ is ρ times the one before, the weight w/(1 − ρ) would have reached the fixed
     point along that direction (Aitken's relaxation). The weight takes that value when ρ is clearly
-    negative. A run that converges as state evolution predicts is left alone.
+    negative, and never grows back. A run that converges as state evolution predicts is left alone.
     """
 
     weight: Tensor
@@ -98,7 +98,10 @@ class AdaptiveDamping(NamedTuple):
 
 
 class Relaxation(nn.Module):
-    """Learned factors on t₁ and α₁, for variance groups too small to follow the theory."""
+    """Learned factors on t₁ and α₁, for variance groups too small to follow the theory.
+
+    The factor on α₁ starts at 0.75. The stored weights of the picture network depend on that.
+    """
 
     def __init__(self) -> None:
         super().__init__()

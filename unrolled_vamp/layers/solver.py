@@ -27,7 +27,7 @@ class Solution(NamedTuple):
     iterations: Tensor | None = None
     """Under a stop, the number of layers that each signal ran."""
     converged: Tensor | None = None
-    """Under a stop, whether it ended each signal's run before the layers ran out."""
+    """Under a stop, whether it found each signal done, rather than out of layers or not finite."""
 
 
 class Stop(Protocol):
@@ -39,7 +39,7 @@ class Stop(Protocol):
     def update(
         self, before: State, after: State, problem: Problem, iteration: int
     ) -> tuple[Self, Tensor]:
-        """Itself after this iteration, counted from 1, and which signals have converged."""
+        """Itself after this iteration, counted from 1, and which signals are done."""
 
 
 class Readout(NamedTuple):
@@ -84,7 +84,10 @@ def each_layer(
     stop: Stop | None = None,
     readout: Readout | None = None,
 ) -> Iterator[Solution]:
-    """:func:`iterate`, yielding the solution after each layer. A layer runs only when asked for."""
+    """:func:`iterate`, yielding the solution after each layer. A layer runs only when asked for.
+
+    Under a stop, each solution but the last holds only the signals that are still running.
+    """
     if stop is not None and (problem.operator.batch_shape or (readout and readout.layers)):
         raise InputError("A stop needs one operator for all signals, and no readout of layers.")
     problem = problem._replace(guards=Bounds().variance_limits(problem.power))
@@ -120,7 +123,7 @@ class _ShrinkingBatch:
     def drop_finished(
         self, solution: Solution, before: State, iteration: int, is_last: bool
     ) -> tuple[Solution, bool]:
-        """The solution of the signals that go on and False, or else that of all and True."""
+        """The running signals' solution and False, or, once all are done, the batch's and True."""
         problem, state = solution.problem, solution.state
         self.stop, converged = self.stop.update(before, state, problem, iteration)
         is_done = converged | ~state.estimate.flatten(1).sum(1).isfinite() | is_last

@@ -33,7 +33,8 @@ class VAMPLayer(Layer):
 
     Args:
         rule: the Onsager steps; by default the textbook's, :class:`Onsager`.
-        likelihood: restates y as A x plus Gaussian noise: (p₂, v₂) = extrinsic(E[z | y, p₁, v₁]).
+        likelihood: how y comes from z = A x. It answers the LMMSE stage's message (p₁, v₁) about z
+            with (p₂, v₂) = extrinsic(E[z | y, p₁, v₁]), which takes the place of y and σ².
         noise: a tunable factor on that likelihood's σ².
         tuning: fits the noise, the prior and the likelihood to each signal.
         noise_finder: estimates σ² where the call does not give it; under ``tuning``, by EM.
@@ -70,7 +71,7 @@ class VAMPLayer(Layer):
             raise InputError("noise is a factor on a likelihood's σ². Give it to the LMMSEStage.")
         if tuning is not None and not denoiser.is_posterior_mean:
             raise InputError(
-                f"Self-tuning fits a prior, and {type(denoiser).__name__} is none. "
+                f"Self-tuning fits a prior, and {type(denoiser).__name__} is not a prior. "
                 "Start it from BernoulliGaussian() or a GaussianMixture."
             )
         measures_variance = getattr(self.rule, "measure_variance", False)
@@ -78,31 +79,33 @@ class VAMPLayer(Layer):
             measures_variance or self.lmmse.matrices or not self.rule.measures
         ):
             raise InputError(
-                'Self-tuning goes with neither measure_variance, learn="matrices" nor a splitting '
-                "rule: each would explain the same residual."
+                'Self-tuning cannot be combined with measure_variance, learn="matrices" or the '
+                "splitting rule, since each of those would also fit the residual."
             )
 
     def forward(self, state: State, problem: Problem) -> State:
         problem = warm_started(problem, state.find(WarmStart))
-        state, told = self.find_noise(state, problem)  # σ²
-        state, told = self.rule.plan(state, told)
-        state, observed = self.observe(state, told)  # (p₂, v₂)
+        state, with_noise = self.find_noise(state, problem)  # σ²
+        state, with_noise = self.rule.plan(state, with_noise)
+        state, as_gaussian = self.observe(state, with_noise)  # (p₂, v₂)
         new, linear, belief = state, None, None
         if state.message is not None:  # Otherwise the run starts at the denoiser.
             measures = self.rule.measures or self.likelihood is not None
-            linear = self.lmmse(state.message, observed, measures)  # x₂, α₂
+            linear = self.lmmse(state.message, as_gaussian, measures)  # x₂, α₂
             if self.likelihood is not None:
-                belief = belief_after(linear, state.message.value, observed)  # (p₁, v₁)
-            new = self.rule.to_denoiser(linear, state, observed)  # (r₁, t₁)
-        new = self.denoise(new.noisy, new, told)  # x₁, α₁
+                belief = belief_after(linear, state.message.value, as_gaussian)  # (p₁, v₁)
+            new = self.rule.to_denoiser(linear, state, as_gaussian)  # (r₁, t₁)
+        new = self.denoise(new.noisy, new, with_noise)  # x₁, α₁
         if self.likelihood is not None:
-            new = new._replace(output=belief or belief_from_start(self.likelihood, new, told))
-        new = self.rule.to_lmmse(new, state, linear, observed)  # (r₂, t₂)
+            new = new._replace(output=belief or belief_from_start(self.likelihood, new, with_noise))
+        new = self.rule.to_lmmse(new, state, linear, as_gaussian)  # (r₂, t₂)
         if self.final is not None:
             assert new.message is not None
             if self.likelihood is None:  # What the noise finder prepared suits only the old r₂.
-                observed = observed._replace(prepared=problem.prepared)
-            new = new._replace(estimate=new.message.value + self.final(new.message, observed).step)
+                as_gaussian = as_gaussian._replace(prepared=problem.prepared)
+            new = new._replace(
+                estimate=new.message.value + self.final(new.message, as_gaussian).step
+            )
         warm_start = solutions_in(problem)
         return new if warm_start is None else new.keeping(warm_start)
 
@@ -139,7 +142,7 @@ class VAMPLayer(Layer):
         if self.tuning is not None and tuned is not None and tuned.prior is not None:
             (value, divergence), prior = tuned.prior.denoise(noisy, self.tuning.limits(problem))
             state = state._replace(tuned=tuned._replace(prior=prior))
-        elif self.rule.measures:
+        elif self.rule.measures or problem.side is not None:
             return super().denoise(noisy, state, problem)
         else:
             value, divergence = self.denoiser.denoise(noisy), None

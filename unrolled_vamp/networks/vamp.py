@@ -53,17 +53,18 @@ class VAMP(Network):
         noise_variance: σ², 0 for none; None to give it at each call. It replaces a likelihood's.
         depth: 10, unless a learned prior or the likelihood asks for another.
         likelihood: how y comes from A x, such as ``Sign()``; by default, by Gaussian noise.
-        learn: True for the parts that keep state evolution valid ("denoiser", "noise", and
-            "likelihood" or else "gains"), or names from those, "damping", "matrices" and "rule".
+        learn: True learns what keeps state evolution valid: the denoiser, a factor on the noise,
+            and the likelihood if there is one, or else gains on A's singular values. Or list any of
+            "denoiser", "noise", "likelihood", "gains", "damping", "matrices" and "rule".
         tied: the parts that all layers share, by the same names.
         damping: the weight of each new message; 1 is none, and the default unless a learned
-            prior or the likelihood asks for some.
+            prior or the likelihood asks for some. A learned prior also damps adaptively.
         variance_bounds: an interval for t₁ and t₂.
         divergence_bounds: an interval for the denoiser's α.
         measure_variance: read t₂ off the residual, as suits a denoiser that is no posterior mean.
         final_lmmse: end with one more LMMSE stage.
         self_tuning: fit the prior, the likelihood and a noise variance that is not given to each
-            signal as the layers run (see :class:`Tuning`). The damping is then 0.5 by default.
+            signal as the layers run (see :class:`Tuning`). A scalar prior is then damped by 0.5.
         finds_noise: whether self-tuning estimates σ², with ``noise_variance`` as its floor. By
             default it does only if none is given. One that is given to a call is never changed.
         balance: where the columns differ in length, give each entry a variance of its own (see
@@ -229,12 +230,13 @@ class VAMP(Network):
 
     def _start_for(self, operator: Operator) -> Start | None:
         denoiser = self.denoiser
+        # A prior's exact start is no longer exact under a likelihood, and is then not used.
         if self.initializer is not None or (
             not (isinstance(denoiser, SignalModel) and denoiser.has_start)
             or denoiser.is_exact != self.is_exact
         ):
             return self.initializer
-        # Export hands out proxies of modules, which share their plain attributes.
+        # torch.export wraps modules, so `operator is self.operator` fails. Their groups are shared.
         is_own = self.operator is not None and operator.groups is self.operator.groups
         return (is_own and self.own_start) or denoiser.start(operator)
 
@@ -266,7 +268,7 @@ class VAMP(Network):
         return Solver(list(self.layers), start, Readout(self.readout) if self.readout else None)
 
     def first_state(self, problem: Problem) -> State:
-        # A tuned prior's units are unknown, so it starts at y's.
+        # A tuned prior's units are unknown, so it starts at the power that y implies.
         moments = None if self.self_tuning else self.denoiser.moments()
         state = moment_start(moments, problem, Bounds(self.variance_bounds or Bounds().variance))
         if (start := self._start_for(problem.operator)) is None:
@@ -298,7 +300,7 @@ class VAMP(Network):
 
 @register
 class GeneralizedVAMP(VAMP):
-    """``VAMP`` with a ``likelihood`` and at least 20 layers (Schniter, Rangan and Fletcher 2016).
+    """``VAMP`` with a ``likelihood``, 20 layers by default (Schniter, Rangan and Fletcher 2016).
 
     >>> from unrolled_vamp import BernoulliGaussian, IIDGaussian, Sign
     >>> prior = BernoulliGaussian(density=0.1)

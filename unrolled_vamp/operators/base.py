@@ -165,9 +165,8 @@ class Operator(nn.Module):
         """
         rows = y.flatten(-len(self.output_shape))
         if (mask := self.measured(y)) is not None:
-            rows = rows.index_select(
-                -1, mask.flatten().to(y.device).argsort(stable=True)[-self.rows :]
-            )
+            order = mask.expand(self.output_shape).flatten().to(y.device).argsort(stable=True)
+            rows = rows.index_select(-1, order[-self.rows :])
         if self.equations == self.rows:
             return rows
         return torch.cat([to_complex(rows).real, to_complex(rows).imag], -1)

@@ -45,6 +45,7 @@ from unrolled_vamp.tasks.imaging.start import ImageState, mixing_start, smooth_s
 from unrolled_vamp.tasks.imaging.unet import UNetDenoiser
 
 _MAX_DEPTH = 1000
+# A CNN's divergence can come near 1, where the Onsager step would divide by almost 0.
 _BOUNDS = Bounds(divergence=(1e-4, 0.9))
 _BLOCK_DAMPING = 0.8  # Blocks share one matrix, so their errors are not independent.
 
@@ -53,16 +54,17 @@ _BLOCK_DAMPING = 0.8  # Blocks share one matrix, so their errors are not indepen
 class ImageNetwork(VAMP):
     """VAMP for pictures, which probes the operator and takes the form that is safe for it.
 
-    It holds three stacks of :class:`VAMPLayer` on one denoiser. An operator that mixes, such as a
-    scrambled transform, gets plain VAMP (``layers``). One that mixes within blocks gets a variance
-    for each block, and damping (``block_layers``). Masks, blurs and Fourier samples, on which plain
-    VAMP collapses, get the :class:`Splitting` rule (``splitting_layers``). The network maps y,
+    It holds three stacks of :class:`VAMPLayer` on one denoiser. An operator mixes if its LMMSE
+    stage turns any error into white noise, as a scrambled transform does. It gets VAMP with t₂ read
+    off the residual (``layers``). One that mixes within blocks gets a variance for each block, and
+    damping (``block_layers``). Masks, blurs and Fourier samples, on which plain VAMP collapses, get
+    the :class:`Splitting` rule (``splitting_layers``). The network maps y,
     shaped (*batch, *operator.output_shape), to pictures (*batch, H, W).
 
     ``learned_schedule`` adds three small networks, which need training: they set the splitting's
     step sizes, find the noise level where none is given, and give :func:`assess` its error map. The
-    denoiser then also sees a complex picture without its smooth phase. Without them, a noise
-    variance that is not given is 0, or what a blur shows. A noise variance that is given is never
+    denoiser then also sees a complex picture without its smooth phase. Without that option, a
+    noise variance that is not given is 0, or what weak modes show. One that is given is never
     changed. A saved network loads frozen: call ``requires_grad_()`` to train it.
 
     >>> from unrolled_vamp import Mask, WaveletShrinkage
@@ -204,7 +206,10 @@ class ImageNetwork(VAMP):
         return as_real(problem) if is_real is not None and is_real.all() else problem
 
     def _real_pictures(self, problem: Problem) -> Tensor | None:
-        """Which pictures are real though their operator does not say so, if y can show that."""
+        """Which pictures y shows to be real, under Fourier samples that allow complex ones.
+
+        A network's own operator is taken as it is, since an exported program cannot branch on y.
+        """
         operator = problem.operator
         may_be = isinstance(operator.unweighted, MaskedFourier) and not operator.real_signals
         if self._owns(operator) or not (may_be and is_concrete(problem.y)):
@@ -235,7 +240,7 @@ class ImageNetwork(VAMP):
         return Solver(layers[: self.depth], start, read)
 
     def _read(self, start: Message | None, solution: Solution, last: Sequence[State]) -> Solution:
-        """The readout. A CNN errs differently in each orientation, so it averages ``last``."""
+        """The readout: the mean of the last third of the layers, whose errors partly cancel."""
         solution = solution._replace(problem=linearized(solution.problem, solution.state.denoised))
         problem, state, operator = solution.problem, solution.state, solution.problem.operator
         estimate, earlier = state.estimate, solution.earlier
@@ -287,7 +292,7 @@ def _check_smooth_start(
 
 
 def _refitted(mean: Tensor, state: State, problem: Problem, is_learned: bool) -> Tensor:
-    """The layers' mean after an LMMSE step whose variance is their disagreement."""
+    """One LMMSE step from the layers' mean, with the variance ⟨|last estimate − mean|²⟩."""
     operator, noise, last = problem.operator, state.noise_in(problem), state.find(Coefficients)
     problem = warm_started(problem, state.find(WarmStart))
     variance = operator.groups.mean(abs2(state.estimate - mean)).detach() + 1e-8 * problem.power

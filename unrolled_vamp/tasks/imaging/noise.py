@@ -27,6 +27,7 @@ class NoiseFeatures(NamedTuple):
 
 def noise_network() -> Perceptron:
     """The small network that the noise finders of all layers share."""
+    # Beside the operator's features it reads 15 statistics of bands, 2 levels and 4 of the run.
     return Perceptron(FEATURES + 21, 48, 1)
 
 
@@ -36,7 +37,7 @@ class PictureNoiseFinder(nn.Module):
     That residual also holds the error of x₁. Where A has many weak modes, as with several coils or
     a blur, only noise can be in those. Under other operators the noise shows in the picture's
     smoothest parts, and in how far the residual exceeds the denoiser's own prediction. The network
-    ``weigh`` combines these.
+    ``weigh`` combines those two.
     """
 
     def __init__(self, weigh: Perceptron, index: int) -> None:
@@ -47,7 +48,7 @@ class PictureNoiseFinder(nn.Module):
         """Whether this layer makes a new estimate. Each one costs a solve, so not all layers do."""
         if (picture := state.find(ImageState)) is None:
             return False
-        # With a large noise subspace, the estimate of σ² barely changes between layers.
+        # With a large noise subspace the estimate barely changes, so every sixth layer suffices.
         return self.index % 6 == 3 if picture.operator.has_noise_subspace else self.index % 2 == 1
 
     def forward(self, state: State, problem: Problem) -> tuple[State, Problem]:
@@ -60,13 +61,13 @@ class PictureNoiseFinder(nn.Module):
             else:
                 vector, scale = noise_features(state, problem)
                 share = (self.weigh(vector) + _FIRST_GUESS).exp() - _HARMLESS
-                # Small shares are pushed to 0, so that exact data are found to have no noise.
+                # A share below 0.009 becomes 0, so that exact data are found to have no noise.
                 noise = scale * share.minimum(2 * share - 0.6 * _HARMLESS)
         state = state._replace(noise_variance=noise.maximum(picture.noise_floor))
         return remeasured(state, problem) if picture.mixes else state, problem
 
     def loss(self, features: NoiseFeatures, noise_variance: Tensor) -> Tensor:
-        """Nearly the absolute error of log σ². Its minimum is a median, which can be no noise."""
+        """Nearly the absolute error of log σ². The median minimizes it, so σ² = 0 can be found."""
         wanted = (noise_variance / features.scale + _HARMLESS).log() - _FIRST_GUESS
         return functional.smooth_l1_loss(self.weigh(features.vector), wanted, beta=0.1)
 
@@ -84,7 +85,8 @@ def noise_features(state: State, problem: Problem) -> NoiseFeatures:
         energies = band_energies(field)
         for band in bands:
             levels += _typical_ratios(energies[band], features.response[band], problem)
-    scale = left + levels[-4] + least
+    smoothest = levels[-4]  # This is the harmonic mean in the Laplacian band of x + step.
+    scale = left + smoothest + least
     gain = operator.energy(least) / features.rows
     gain = gain / mean(features.mean_mode.variance_factor) if features.has_strong_mean else gain
     levels += [left, gain * mean(noisy.variance)]

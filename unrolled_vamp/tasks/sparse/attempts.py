@@ -29,15 +29,15 @@ from unrolled_vamp.tasks.sparse.audit import Outcome, audit
 from unrolled_vamp.tasks.sparse.design import Design
 
 PRIORS = ("auto", "sparse", "mixture")
-# A run has converged at the latest when a step changes the estimate by this share of its norm.
+# A run has not converged while a step changes the estimate by more than this share of its norm.
 _TOLERANCE = 1e-5
 # The greedy attempt counts only if it predicts a smaller NMSE than this.
 _CLEAR_NMSE = 1e-3
-# A run has stalled if, at a larger NMSE, t₁ stays within a tenth for this many undamped steps.
+# A run has stalled if, above this NMSE, t₁ stays within a tenth for _PATIENCE / damping steps.
 _FAR_NMSE, _PATIENCE = 0.2, 8
 # Under a flat start's t₂, the weakest mode alone is expected to hold this many times y's energy.
 _FLAT_MARGIN = 1e3
-# Columns are kept apart down to an angle of 1e-6, where such a t₂ is about 1e16 times x's power.
+# Only columns closer than 1e-6 rad are merged. There such a t₂ is about 1e16 times x's power.
 _BOUNDS = BOUNDS._replace(ceiling=1e16)
 
 
@@ -67,7 +67,13 @@ class Attempt(NamedTuple):
 
 # Expecting too few non-zeros keeps the iteration moving, and often takes it past a false fixed
 # point. Its prior is wrong on purpose, so its predicted error counts only when it is very small.
-GREEDY = Attempt("sparse", 0.5, 250, 0.2, Tuning(first_noise_share=1e-4, density_ceiling=0.2))
+GREEDY = Attempt(
+    "sparse",
+    damping=0.5,
+    iterations=250,
+    density=0.2,
+    tuning=Tuning(first_noise_share=1e-4, density_ceiling=0.2),
+)
 # Ridge regression, which cannot diverge. It replaces only an estimate that is far worse than zero.
 LINEAR = Attempt("gaussian", 1.0, 30)
 
@@ -97,7 +103,7 @@ def solve(
     wanted: Tensor,
     likelihood: Likelihood | None,
 ) -> Outcome:
-    """For each signal, the outcome of the attempt with the least expected error.
+    """Each signal's outcome of its first good attempt, or else of that with the least error.
 
     A signal goes on to the next attempt only if it is ``wanted`` and still unreliable.
     """
@@ -177,6 +183,7 @@ class _AtRest(NamedTuple):
         level = after.noisy.variance.squeeze(1)
         error = after.divergence.squeeze(1) * level
         # After a flat start the estimate rests at least squares while t₂ is still falling.
+        # The slowest attempt's damping lets t₂ fall to 0.56 of itself in a step, just below 0.6.
         is_falling = (after.message.variance < 0.6 * before.message.variance).squeeze(1)
         is_steady = ~is_falling & (level > 0.95 * before.noisy.variance.squeeze(1))
         # A precise estimate must settle to well within its own error, as far as rounding allows.
@@ -185,8 +192,6 @@ class _AtRest(NamedTuple):
         enough = tolerated.minimum(1e-3 * error).maximum(energy * resolution(level.dtype) / 4)
         converged = is_steady & (change <= enough)
         is_poor = ~is_falling & (error > 2 * RELIABLE_NMSE * energy)
-        if not is_poor.any():
-            return self, converged
         is_near = is_poor & ((level - self.anchor).abs() < 0.1 * self.anchor)
         anchor, since = self.anchor.where(is_near, level), self.since.where(is_near, iteration)
         is_still = is_near & (change <= 1e-6 * error)  # A poor estimate needs less precision.
