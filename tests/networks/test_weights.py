@@ -77,6 +77,7 @@ def test_gaps_do_not_count_as_measurements_of_the_noise():
     result = uvamp.assess(uvamp.VAMP(matrix, uvamp.Gaussian(), depth=20, self_tuning=True), y)
     misfit = np.linalg.lstsq(matrix[1::2], y[0, 1::2])[1]
     assert float(result.noise_variance[0]) == pytest.approx(float(misfit[0]) / 90, rel=0.01)
+    assert uvamp.assess(uvamp.VAMP(matrix, uvamp.Gaussian(), NOISE), y[0]).reliable
     assert result.missing.tolist() == [100, 0] and "Missing measurements: 100" in str(result)
 
 

@@ -100,8 +100,7 @@ def _assessment(network: Network, run: Solution, calibration: Calibration | None
     for flags in unfamiliar(rows, recipe.get("measurements") or {}).values():
         is_strange |= flags.reshape(is_strange.shape)
     if problem.weights is not None:  # Weights and gaps change the statistics of y.
-        is_plain = (problem.weights == 1).expand(problem.y.shape).reshape(rows.shape).all(1)
-        is_strange &= is_plain.reshape(is_strange.shape)
+        is_strange &= operator.sum_measurements(problem.weights != 1).squeeze(-1) == 0
     ratio = operator.signal_mean(variance).squeeze(-1) / allowed
     refit = (lambda other: _last_estimates(network.run(other))) if network.solves else None
     fit = problem, _last_estimates(run), noise, ratio

@@ -9,6 +9,7 @@ from torch import Tensor
 from unrolled_vamp.core.tensors import abs2, to_double
 from unrolled_vamp.operators.base import Problem
 from unrolled_vamp.operators.conjugate_gradients import ridge_regression
+from unrolled_vamp.operators.product import Product
 
 # S is factorized if one signal's matrix has at most this many entries, and the batch's matrices
 # together at most that many. Conjugate gradients are faster beyond the first, and need less memory.
@@ -37,10 +38,17 @@ class WienerSolver:
             identity = to_double(torch.eye(columns).to(y))
             crosses = self._measured(gaussian.filtered(identity, lambda values: values), problem)
             self.gram = self._measured(crosses.movedim(-1, 0).conj(), problem).movedim(-1, -2)
+            if isinstance(operator, Product) and operator.unweighted is not operator:
+                gains = operator.outer.product(identity.real.new_ones(operator.output_shape))
+                gains = gains.flatten(-len(operator.output_shape))
+                self.gram = gains.unsqueeze(-1) * self.gram * gains.conj().unsqueeze(-2)
 
     def _measured(self, rows: Tensor, problem: Problem) -> Tensor:
-        """A times each flat signal in ``rows`` (count, ..., N), as (*batch, count, M)."""
-        operator = self.operator
+        """A times each flat signal in ``rows`` (count, ..., N), as (*batch, count, M).
+
+        Any gains on A are left out, so that signals which differ only in those share the work.
+        """
+        operator = self.operator.unweighted
         axes = problem.y.ndim - len(operator.output_shape)
         rows = rows if rows.ndim > 2 else rows.reshape(len(rows), *(1,) * axes, -1)
         products = operator.product(rows.unflatten(-1, operator.input_shape))
