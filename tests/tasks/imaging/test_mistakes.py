@@ -52,6 +52,6 @@ def test_a_centred_spectrum_is_refused(x):
         NET(mask * np.fft.fftshift(np.fft.fft2(x)), uvamp.MaskedFourier(mask))
 
 
-def test_channels_last_are_refused():
-    with pytest.raises(uvamp.InputError, match="channels"):
-        NET(torch.ones(20, 24, 3), uvamp.Mask(torch.ones(20, 24, 3)))
+def test_a_volume_with_a_short_last_axis_is_not_taken_for_colours():
+    x = torch.ones(16, 16, 4)
+    torch.testing.assert_close(NET(x, uvamp.Mask(x)), x, atol=0.01, rtol=0)
