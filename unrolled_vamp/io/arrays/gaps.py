@@ -21,6 +21,11 @@ class TableWithGaps(TextTable):
         rows = (text.rstrip(" ") for _, text in self._lines() if self.separator in text)
         return all(text.endswith(self.separator) for text in rows if text[0] not in "#%")
 
+    def _is_row(self, row: list[str], has_names: bool) -> bool:
+        """Below the header, a line with a date or a damaged number is a row, however empty."""
+        has_digits = any(cell.lstrip("+-")[:1].isdigit() for cell in row)
+        return (has_names and has_digits) or super()._is_row(row, has_names)
+
     def _cells(self, text: str) -> list[str]:
         if self.separator != " " and self.separator in text:
             text += "" if self._lines_end_in_separators else self.separator
@@ -28,7 +33,10 @@ class TableWithGaps(TextTable):
             row = split(f"{text}0", self.separator)[:-1]
         else:
             row = split(text, self.separator)
-        return ["nan" if kind(cell) in "m " else cell for cell in row]
+        labels = getattr(self, "labels", 0)  # They are not known while the last rows are sampled.
+        if labels and not any(row):
+            return []
+        return row[:labels] + ["nan" if kind(cell) in "m " else cell for cell in row[labels:]]
 
     def _drop_header(self) -> list[str]:
         names = super()._drop_header()

@@ -11,8 +11,8 @@ from unrolled_vamp.operators.base import Problem
 from unrolled_vamp.operators.conjugate_gradients import ridge_regression
 from unrolled_vamp.operators.product import Product
 
-# S is factorized if one signal's matrix has at most this many entries, and the batch's matrices
-# together at most that many. Conjugate gradients are faster beyond the first, and need less memory.
+# S is factorized if neither it nor C has more than this many entries, and the batch's matrices
+# together have at most that many. Beyond them, conjugate gradients are faster or smaller.
 _MAX_ENTRIES, _MAX_BATCH_ENTRIES = 2**21, 2**25
 # Their solve ends once its steps are this share of the posterior's deviation, or after so many.
 _ACCURACY, _ITERATIONS = 0.02, 300
@@ -32,9 +32,9 @@ class WienerSolver:
     def __init__(self, gaussian: Any, problem: Problem) -> None:
         self.gaussian, self.operator = gaussian, (operator := problem.operator)
         y, columns, self.gram = problem.y, operator.columns, None
-        is_small = math.prod(operator.output_shape) * max(columns, operator.rows) <= _MAX_ENTRIES
-        fits = y.numel() * max(columns, operator.rows) <= _MAX_BATCH_ENTRIES
-        if is_small and fits and operator.rows == operator.equations:
+        side = max(columns, math.prod(operator.output_shape))
+        is_small = side**2 <= _MAX_ENTRIES and y.numel() * side <= _MAX_BATCH_ENTRIES
+        if is_small and operator.rows == operator.equations:
             identity = to_double(torch.eye(columns).to(y))
             crosses = self._measured(gaussian.filtered(identity, lambda values: values), problem)
             self.gram = self._measured(crosses.movedim(-1, 0).conj(), problem).movedim(-1, -2)
