@@ -165,3 +165,11 @@ def test_a_real_picture_stays_real_under_weights():
     estimate = net(operator(picture), operator, 1e-6, weights=weights)
     assert not estimate.is_complex() and error_db(estimate.flatten(), picture.flatten()) < -25
     assert net(operator(picture * (1 + 1j)), operator, 1e-6, weights=weights).is_complex()
+
+
+def test_a_large_batch_with_gaps_of_its_own_simulates_only_some_of_them():
+    net, sizes = uvamp.VAMP(A[:16, :20], PRIOR, NOISE, depth=2), []
+    net.layers[0].register_forward_hook(lambda _, __, state: sizes.append(state.estimate.numel()))
+    y = net.operator(PRIOR.sample((3, 50, 20), generator=4))
+    uvamp.assess(net, y, weights=uniform(3, 50, 16) > 0.1)
+    assert sizes[:2] == [150 * 20, 64 * 20]

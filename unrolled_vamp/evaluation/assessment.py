@@ -178,7 +178,7 @@ def simulate_errors(network: Network, run: Solution) -> Calibration:
     """Recover simulated signals under this run's operator and noise, and test their variances."""
     problem, state, likelihood = run.problem, run.state, network.likelihood
     operator, denoiser = problem.operator, network.denoiser
-    count, energy = simulation.draw_count(operator), operator.signal_mean(abs2(state.estimate))
+    energy = operator.signal_mean(abs2(state.estimate))
     is_sound = (energy > 0).squeeze(-1) & ~health(run, likelihood).diverged
     # The claim is exact for an exact posterior, and true by state evolution under a random matrix.
     is_random = operator.isotropic and likelihood is None
@@ -188,7 +188,8 @@ def simulate_errors(network: Network, run: Solution) -> Calibration:
     if not network.solves:  # AMP is told no noise variance, so its residual stands in.
         misfit = abs2(problem.y - operator.product(state.estimate))
         noise = operator.sum_measurements(misfit) / operator.measurement_count(misfit)
-    x = None
+    operator = simulation.with_fewer_gains(operator)
+    x, count = None, simulation.draw_count(operator)
     if state.tuned is None or state.tuned.prior is None:
         x = simulation.prior_draws(denoiser, count, estimate)
     is_from_prior = x is not None

@@ -14,6 +14,7 @@ from unrolled_vamp.layers.base import has_moved
 from unrolled_vamp.likelihoods.base import Likelihood, normal_like
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.iterative import confine
+from unrolled_vamp.operators.product import Product, with_gains
 from unrolled_vamp.priors.base import Prior
 
 Result = TypeVar("Result")
@@ -31,6 +32,17 @@ def draw_count(operator: Operator) -> int:
     wanted = max(1, min(_DRAWS, _DRAWN_ENTRIES // operator.columns))
     operators = math.prod(operator.batch_shape)
     return math.ceil(wanted / operators) * operators
+
+
+def with_fewer_gains(operator: Operator) -> Operator:
+    """The operator, or if it has gains for more signals than are simulated, those of only some."""
+    inner, count = operator.unweighted, draw_count(operator.unweighted)
+    is_many = not inner.batch_shape and math.prod(operator.batch_shape) > count
+    if not (isinstance(operator, Product) and is_many):
+        return operator
+    ones = torch.ones(operator.output_shape, dtype=torch.float64, device=operator.device)
+    gains = operator.outer.product(ones).reshape(-1, *ones.shape)
+    return with_gains(spread_over(gains, count), inner)
 
 
 def spread_over(batch: Tensor, count: int) -> Tensor:
