@@ -125,9 +125,11 @@ def test_counts_of_a_fan_beam_beside_their_white_and_dark_fields(run):
 def test_counts_without_a_white_field_take_it_from_the_air_and_a_failure_names_the_geometry(run):
     degrees = np.arange(0, 40, 10.0)
     counts = 900 * np.exp(-disc_shadows(24, degrees) / 8)
+    counts[1, 9], counts[2, 0] = np.nan, np.inf
     np.savez("scan.npz", counts=counts, angles=degrees)
     np.savez("unnamed.npz", data=counts, angles=degrees)
     out, error = run("scan.npz --operator ct --out x.npy")
+    assert "Missing measurements" in out and "Warning" not in error
     assert "Using --white air" in error and "needs --source-distance" in out
     assert 8 * np.load("x.npy").sum() == pytest.approx(disc_means(24).sum(), rel=0.1)
     assert "--white air" in run("unnamed.npz --operator ct --out y.npy", 1)[1]

@@ -20,7 +20,7 @@ from unrolled_vamp.tasks.imaging.scans.mri import mri_scan
 from unrolled_vamp.tasks.imaging.scans.photograph import Camera, photo_scan
 from unrolled_vamp.tasks.imaging.scans.pieces import Scan
 
-_MAY_HAVE_GAPS = ("mri", "ct", "blur", "noise", "readings")  # Here NaN is a missing measurement.
+_MAY_HAVE_GAPS = ("mri", "blur", "noise", "readings")  # Here NaN is a missing measurement.
 
 
 def read_scan(options: Mapping[str, Any], network: Network) -> Scan:
@@ -135,7 +135,8 @@ def read_values(spec: str, kind: str, length: int | None = None) -> np.ndarray:
         array: np.ndarray = read_picture(spec, grey=kind not in ("blur", "noise"), keep_zero=True)
     else:
         array = np.atleast_1d(read_described(_pick(spec, kind), length)[0])
-    if not np.isfinite(array.sum(dtype=np.complex128)):
+    # In CT infinity is a missing ray too, since it is the line integral of a count of 0.
+    if kind not in ("ct", "white") and not np.isfinite(array.sum(dtype=np.complex128)):
         for row, part in enumerate(array):
             is_bad = np.isinf(part) if kind in _MAY_HAVE_GAPS else ~np.isfinite(part)
             if is_bad.any():

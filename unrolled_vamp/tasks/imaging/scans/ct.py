@@ -35,6 +35,7 @@ _ADVICE = (
 )
 
 
+@np.errstate(invalid="ignore")  # NaN and infinity are missing rays.
 def ct_scan(
     sinogram: np.ndarray,
     axes: Axes,
@@ -58,9 +59,7 @@ def ct_scan(
     slices, width, count = stack.shape[:-2], stack.shape[-1], math.prod(stack.shape[:-2])
     sampled = list(np.ndindex(slices))[:: math.ceil(count / _SAMPLED_SLICES)]
     typical = sampled[len(sampled) // 2]
-    if white is None:
-        _check_line_integrals(np.mean([stack[index] for index in sampled], 0))
-    elif isinstance(white, str):
+    if isinstance(white, str):
         white = np.array(np.nanmedian(end_readings(stack[typical]), 0).max())
     whites = None if white is None else _for_each_ray("white", white, axes)
     darks = _for_each_ray("dark", np.zeros(()) if dark is None else dark, axes)
@@ -69,7 +68,9 @@ def ct_scan(
         beam = None if whites is None else whites[index]
         return prepare_views(stack[index], beam, darks[index], centre)
 
-    samples = np.stack([views(index).integrals for index in sampled])
+    samples, _, airs = map(np.stack, zip(*map(views, sampled), strict=True))
+    if white is None:
+        _check_line_integrals(samples.mean(0) + airs.mean())
     if centre is None:
         centre = find_centre(samples.mean(0), degrees, source_distance is not None)
     side, shown = _picture_sides(samples.max(0), degrees, centre)

@@ -8,6 +8,7 @@ then supplies what the means no longer tell: the fine detail that is symmetric a
 from typing import Any
 
 import numpy as np
+import scipy.stats
 import torch
 from torch import Tensor
 
@@ -23,7 +24,7 @@ _LEAST_NOISE = 1e-3  # The model of pixels errs by about this share of the sinog
 def trust_in_means(sinogram: np.ndarray) -> float:
     """σ/√(σ² + V τ²), from how much rougher the mean view is than white noise would leave it."""
     bends = np.diff(sinogram, 4) / np.sqrt(70)  # This keeps the variance of white noise.
-    mean = bends.mean(0)
+    mean = scipy.stats.trim_mean(bends, 0.1)  # Spikes in single views are no offsets.
     noise = np.hypot(np.median(abs(bends - mean)), _LEAST_NOISE * np.ptp(sinogram))
     shown = np.sqrt(len(bends)) * np.median(abs(mean))
     return float(noise / shown) if shown > noise else 1.0
