@@ -109,7 +109,7 @@ def reconstruct_pictures(options: Mapping[str, Any], out: Path, error_map: Path 
             f"Predicted PSNR: {psnr:.1f} dB, for a peak of {peak:.3g}.",
             *written,
             summarize(verdicts, first=1) if verdicts.any() else None,
-            scan.advice if verdicts.any() else None,
+            scan.advice if verdicts.any() or set_aside else None,
         ],
         {
             **dict(zip(("out", "error_map"), map(str, paths), strict=False)),

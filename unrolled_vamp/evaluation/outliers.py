@@ -145,10 +145,11 @@ def _examine(
     least = (_NEGLIGIBLE * power).clamp_min(noise_variance or 0.0)
     sensors = _sensor_factors(squares / _level(squares).maximum(least), (y - fitted).sgn())
     expected = variance = _level(squares * sensors).maximum(least)
-    if operator.is_complex and len(operator.output_shape) > 1:
+    flaw = _FLAW if operator.is_complex else operator.model_error**2
+    if flaw and len(operator.output_shape) > 1:
         planes = (given * abs2(fitted)).reshape(-1, *y.shape[-2:])
         nearby = max_pool2d(planes, _WINDOW, 1, _WINDOW // 2)
-        expected = variance + _FLAW * nearby.reshape(squares.shape)
+        expected = variance + flaw * nearby.reshape(squares.shape)
     # The median of few residuals is itself uncertain, which gives their ratio to it heavier tails.
     limit = _OUTLIER**2 * (1 + _OUTLIER**2 / squares.isfinite().sum(-1, keepdim=True))
     excess = squares * sensors / (limit * expected)

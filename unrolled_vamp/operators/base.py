@@ -42,6 +42,8 @@ class Operator(nn.Module):
     """Whether :meth:`solve` accepts a single r for a whole batch of y."""
     nonnegative = False
     """Whether its signals are never negative. The splitting rule then keeps its estimates so."""
+    model_error = 0.0
+    """By what share of nearby measurements a real instrument may differ without being at fault."""
     batch_shape: tuple[int, ...] = ()
     """The leading axes, if it is a different map for each sample."""
 

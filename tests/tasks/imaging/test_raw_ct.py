@@ -6,8 +6,10 @@ import torch
 
 import unrolled_vamp as uvamp
 from tests.tasks.imaging.instruments import disc_means, disc_shadows, psnr
+from unrolled_vamp.evaluation.outliers import is_suspect
 from unrolled_vamp.io.conventions import Axes
 from unrolled_vamp.tasks.imaging.scans.ct import ct_scan
+from unrolled_vamp.tasks.imaging.scans.rings import trust_in_means
 from unrolled_vamp.tasks.imaging.scans.rotation_axis import find_centre
 from unrolled_vamp.tasks.imaging.scans.sinogram import prepare_views
 
@@ -58,6 +60,21 @@ def test_uneven_detectors_leave_no_rings():
     plain = uvamp.Radon(x.shape, HALF_TURN, pixels="means")
     ringed = uvamp.load("image")(views.astype(np.float32), plain).numpy()
     assert psnr(picture(scan_of(views)), x) > psnr(ringed, x) + 6
+
+
+def test_spikes_are_not_taken_for_uneven_detectors():
+    spikes = 10 * (np.random.default_rng(2).random(VIEWS.shape) < 0.02)
+    assert trust_in_means(noisy(VIEWS) + spikes) > 0.5 * trust_in_means(noisy(VIEWS))
+
+
+def test_a_slight_bend_in_a_real_scan_is_no_outlier_but_a_spike_is():
+    scanner = uvamp.Radon((48, 48), HALF_TURN, pixels="means")
+    x = torch.tensor(disc_means(48))
+    y = torch.tensor(noisy(scanner(x).numpy()))
+    y[:3] *= 1.04
+    assert not is_suspect(scanner, y, torch.ones_like(y), x, None)
+    y[9, 24] *= 1.3
+    assert is_suspect(scanner, y, torch.ones_like(y), x, None)
 
 
 @pytest.mark.parametrize("gain", [1, 0.003])

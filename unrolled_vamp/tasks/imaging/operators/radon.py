@@ -91,6 +91,8 @@ class Radon(IterativeOperator):
         self.shape, self.angles, self.centre = shape, degrees.tolist(), centre
         self.detectors, self.source_distance, self.pixels = detectors, source_distance, pixels
         self.nonnegative = check_flag("nonnegative", nonnegative)
+        # Beam hardening and scatter bend a real scan's line integrals by a few percent.
+        self.model_error = 0.02 if pixels == "means" else 0.0
         self.grid = [scipy.fft.next_fast_len(max(2 * n, _TAPS), real=True) for n in shape]
 
         # The FFT makes each view periodic. The period is so long that no part of the picture wraps

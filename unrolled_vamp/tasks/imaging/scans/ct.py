@@ -30,8 +30,8 @@ _MOST_WIDENING = 1.6  # A wider object's outer parts end up at the rim, which is
 # contrast into streaks. So without a wedge of this many degrees, only the result is clipped.
 _WEDGE = 45
 _ADVICE = (
-    "First check the geometry: a fan beam needs --source-distance, and its angles negated if it "
-    "turns the other way. Views over less than half a turn leave some edges unmeasured."
+    "Check the geometry: a fan beam needs --source-distance, and its angles negated if it turns "
+    "the other way. Views over less than half a turn leave some edges unmeasured."
 )
 
 

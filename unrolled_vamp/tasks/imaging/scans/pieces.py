@@ -59,7 +59,7 @@ class Scan(NamedTuple):
     axes: Axes | None = None
     """The axes of the measurements, if the pictures have the same ones, as in MRI."""
     advice: str = ""
-    """What to check about this instrument if a picture is unreliable."""
+    """What to check about this instrument if a picture is unreliable or has outliers."""
     keeps_measured: bool = False
     """Whether the pictures are to agree with the measurements, noise included."""
 

@@ -81,7 +81,7 @@ def _faulty_detectors(sinogram: np.ndarray, centre: float | None) -> np.ndarray:
         return least + factor * scipy.ndimage.median_filter(bends, 3 * _WINDOW, mode="mirror")
 
     least, excess = _LEAST_FAULT * np.ptp(np.quantile(sinogram, [0.01, 0.99])), _excess(sinogram)
-    excess[:, [0, 1, -2, -1]] /= 3  # With neighbours on one side only, sound ends stand out too.
+    excess[:, np.r_[:4, -4:0]] /= 3  # With few neighbours on one side, sound ends stand out too.
     offsets, sizes = np.median(excess, 0), abs(excess).mean(0)
     steady = abs(offsets) - np.median(abs(excess - offsets), 0)
     is_faulty = steady > limit(_STEADY_FACTOR, sinogram.mean(0, keepdims=True))
