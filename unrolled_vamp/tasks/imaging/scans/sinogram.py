@@ -25,6 +25,7 @@ class Views(NamedTuple):
     """What the air read, which has been subtracted."""
 
 
+@np.errstate(divide="ignore", invalid="ignore")  # What is not finite gets the weight 0.
 def prepare_views(
     values: np.ndarray, white: np.ndarray | None, dark: np.ndarray, centre: float | None
 ) -> Views:
