@@ -62,9 +62,9 @@ from .networks.baselines.ista import ISTA as ISTA
 from .networks.baselines.ista import LISTA as LISTA
 from .networks.baselines.lasso import LassoAMP as LassoAMP
 from .networks.baselines.lasso import LassoVAMP as LassoVAMP
+from .networks.generalized import GeneralizedVAMP as GeneralizedVAMP
 from .networks.trace import Trace as Trace
 from .networks.vamp import VAMP as VAMP
-from .networks.vamp import GeneralizedVAMP as GeneralizedVAMP
 from .operators.base import Operator as Operator
 from .operators.consistency import keep_measured as keep_measured
 from .operators.iterative import IterativeOperator as IterativeOperator

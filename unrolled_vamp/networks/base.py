@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -16,7 +15,6 @@ from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Message
 from unrolled_vamp.core.tensors import (
     TensorLike,
-    abs2,
     as_tensor,
     full_precision,
     is_eager_on_cpu,
@@ -26,7 +24,7 @@ from unrolled_vamp.layers.base import Layer, State
 from unrolled_vamp.layers.solver import Readout, Solution, Step, each_layer, iterate
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.networks.error_estimate import ErrorEstimate, denoiser_error
-from unrolled_vamp.networks.health import has_settled, health
+from unrolled_vamp.networks.health import has_settled, warn_of_failures
 from unrolled_vamp.networks.problems import cache_sized_pieces, linear_problem
 from unrolled_vamp.networks.trace import Trace, record
 from unrolled_vamp.networks.weights import check_weights, warn_if_per_measurement, whitened
@@ -180,22 +178,7 @@ class Network(nn.Module):
     @torch.no_grad()
     def warn(self, runs: Sequence[Solution]) -> None:
         """Warn if any signal in a call's runs diverged or oscillates."""
-        failures = 0
-        for run in runs:
-            operator, y = run.problem.operator, run.problem.y
-            is_finite = operator.sum_measurements(abs2(y)).isfinite().squeeze(-1)
-            failures += int((health(run, self.likelihood).failed & is_finite).sum())
-        if failures:
-            operator = runs[0].problem.operator
-            count = sum(run.state.estimate.numel() for run in runs) // operator.columns
-            may_be_real = operator.is_complex and not (operator.real_signals or self.is_complex)
-            warnings.warn(
-                f"{type(self).__name__} diverged or oscillates on {failures:,} of {count:,} "
-                "signals: assess(net, y) says which. Check the matrix, the prior and the noise, or "
-                "use VAMP with damping=0.5."
-                + (" If the signals are real, pass RealDense(A)." if may_be_real else ""),
-                stacklevel=5,
-            )
+        warn_of_failures(type(self).__name__, runs, self.likelihood, self.is_complex)
 
     def estimates(
         self,

@@ -1,5 +1,7 @@
 """The one rule for a run's health: it diverged, it oscillates, or it does not fit y."""
 
+import warnings
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -86,3 +88,25 @@ def has_settled(run: Solution) -> bool:
     x, axes = run.state.estimate.detach(), tuple(range(-len(run.problem.operator.input_shape), 0))
     change, size = (torch.linalg.vector_norm(each, dim=axes) for each in (x - run.earlier[-1], x))
     return bool((change / size < _SETTLED**0.5).all())
+
+
+def warn_of_failures(
+    name: str, runs: Sequence[Solution], likelihood: Likelihood | None, is_complex: bool
+) -> None:
+    """Warn if any signal with finite measurements failed in these runs of the network ``name``."""
+    failures = 0
+    for run in runs:
+        operator, y = run.problem.operator, run.problem.y
+        is_finite = operator.sum_measurements(abs2(y)).isfinite().squeeze(-1)
+        failures += int((health(run, likelihood).failed & is_finite).sum())
+    if failures:
+        operator = runs[0].problem.operator
+        count = sum(run.state.estimate.numel() for run in runs) // operator.columns
+        may_be_real = operator.is_complex and not (operator.real_signals or is_complex)
+        warnings.warn(
+            f"{name} diverged or oscillates on {failures:,} of {count:,} "
+            "signals: assess(net, y) says which. Check the matrix, the prior and the noise, or "
+            "use VAMP with damping=0.5."
+            + (" If the signals are real, pass RealDense(A)." if may_be_real else ""),
+            stacklevel=6,
+        )

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -296,32 +295,3 @@ class VAMP(Network):
         if own and isinstance(start, Start) and self.likelihood is None:
             return ErrorEstimate(start.corrected(own.variance, run.state, run.problem))
         return own
-
-
-@register
-class GeneralizedVAMP(VAMP):
-    """``VAMP`` with a ``likelihood``, 20 layers by default (Schniter, Rangan and Fletcher 2016).
-
-    >>> from unrolled_vamp import BernoulliGaussian, IIDGaussian, Sign
-    >>> prior = BernoulliGaussian(density=0.1)
-    >>> net = GeneralizedVAMP(IIDGaussian(400, 100), prior, Sign())
-    >>> x = prior.sample(100, generator=0)
-    >>> bool(torch.cosine_similarity(net(net.operator(x) > 0), x, dim=0) > 0.99)
-    True
-    """
-
-    def __init__(
-        self,
-        operator: Any,
-        denoiser: Denoiser | Callable[..., Tensor],
-        likelihood: Likelihood,
-        depth: int | None = None,
-        **options: Any,
-    ) -> None:
-        if likelihood is None:
-            raise InputError("GeneralizedVAMP needs a likelihood. For Gaussian noise, use VAMP.")
-        depth = max(20, getattr(likelihood, "depth", 0)) if depth is None else depth
-        super().__init__(operator, denoiser, depth=depth, likelihood=likelihood, **options)
-
-    def config(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in inspect.signature(VAMP).parameters}
