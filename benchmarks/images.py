@@ -18,6 +18,7 @@ from pathlib import Path
 import torch
 
 import unrolled_vamp as uvamp
+from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.io.arrays import read_array
 from unrolled_vamp.io.pictures import list_pictures, read_picture
 from unrolled_vamp.operators.transforms import patterns
@@ -44,8 +45,35 @@ def hole(shape):
     return Mask(mask)
 
 
-def tomograph(shape):
-    return uvamp.Radon(shape, torch.arange(45) * 4.0)
+def tomograph(shape, span=180):
+    return uvamp.Radon(shape, torch.arange(45) * span / 45)
+
+
+def uneven(operator):
+    """The whitened operator under noise whose deviation falls tenfold along y's last axis."""
+    gains = torch.logspace(-0.5, 0.5, operator.output_shape[-1])
+    return uvamp.Diagonal(gains, operator.output_shape) @ operator
+
+
+def lines(shape, every=1, share=1.0):
+    """Regular lines and the central 8%, within this ``share`` of k-space."""
+    line = torch.fft.fftfreq(shape[0])[:, None].expand(shape)
+    is_regular = (line * shape[0]).round() % every == 0
+    return (is_regular | (line.abs() < 0.04)) & (line >= 0.5 - share)
+
+
+def plane(shape):
+    return torch.complex(*torch.meshgrid(*(torch.linspace(-1, 1, n) for n in shape), indexing="ij"))
+
+
+def four_coils(shape):
+    maps = 1 / (plane(shape) - 1.5 * torch.tensor([1, 1j, -1, -1j])[:, None, None])
+    return uvamp.MultiCoil(maps / maps.norm(dim=0), torch.fft.fftshift(lines(shape, 3, 0.75)))
+
+
+def coarse_camera(shape):
+    taps = torch.exp(-((torch.arange(12) - 5.5) / 2.4).square())
+    return uvamp.Blur(taps.outer(taps) / taps.sum() ** 2, [n // 4 - 2 for n in shape], step=4)
 
 
 # Name, operator and noise deviation. Only the published rows use the pictures of 512×512 too.
@@ -71,25 +99,37 @@ OTHERS = [
     ("all pixels", lambda s: Mask(torch.ones(s)), 0.1),
     ("2×2 averages", lambda s: Blockwise(torch.ones(1, 4) / 2, 2, s), 0.01),
     ("CT, 45 views", tomograph, 0.5),
+    ("CT, 45 views over 120°", functools.partial(tomograph, span=120), 0.5),
+    ("partial Fourier, 5/8, complex", lambda s: MaskedFourier(lines(s, share=5 / 8)), 0.01),
+    ("every fourth line", lambda s: MaskedFourier(lines(s, every=4), real=True), 0.01),
+    ("4 coils, every third line of 3/4, complex", four_coils, 0.01),
+    ("4×4 averages", lambda s: Blockwise(torch.ones(1, 16) / 4, 4, s), 0.01),
+    ("blur, every fourth pixel", coarse_camera, 0.01),
+    ("all pixels, uneven noise", lambda s: uneven(Mask(torch.ones(s))), 0.05),
+    ("scrambled DCT, 25%, uneven noise", lambda s: uneven(ScrambledDCT(s, 0.25)), 0.03),
 ]
 
 
 def psnr(estimate, x):
-    return -10 * (estimate.clamp(0, 1) - x).square().mean((-2, -1)).log10()
+    estimate = estimate if x.is_complex() else estimate.clamp(0, 1)
+    return -10 * abs2(estimate - x).mean((-2, -1)).log10()
 
 
 def problems(stacks, make, deviation):
     torch.manual_seed(0)
     for x in stacks:
         operator = make(x.shape[-2:]).to(x.device)
-        y = operator(x)
-        yield x, y + deviation * torch.randn(y.shape, dtype=y.dtype).to(y.device), operator
+        has_phase = operator.is_complex and not operator.real_signals
+        phase = 2 * plane(x.shape[-2:]).square().real.to(x.device)
+        picture = x * torch.exp(1j * phase) if has_phase else x
+        y = operator(picture)
+        yield picture, y + deviation * torch.randn(y.shape, dtype=y.dtype).to(y.device), operator
 
 
 def scores(net, x, y, operator, deviation):
     """For each picture: three PSNRs, and three figures of the error map."""
     checked = uvamp.assess(net, y, operator)
-    errors, variance = (checked.estimate - x).square().flatten(1), checked.variance.flatten(1)
+    errors, variance = abs2(checked.estimate - x).flatten(1), checked.variance.flatten(1)
     worst = variance.topk(variance.shape[1] // 10).indices
     estimates = operator.adjoint(y), net(y, operator, deviation**2), checked.estimate
     return torch.stack(

@@ -101,7 +101,7 @@ def test_mistakes_get_one_line_and_leave_nothing(run, arguments, message):
     assert not Path("runs").exists()
 
 
-@pytest.mark.parametrize("recipe", ["ecg", "image"])
+@pytest.mark.parametrize("recipe", ["ecg", "image", "image-from-nothing"])
 def test_a_recipe_without_its_data_names_the_script_that_prepares_it(run, recipe):
     code, _, error = run(f"train {recipe}")
     assert code == 1 and Path(error.split("First run: python ")[1].strip()).is_file()

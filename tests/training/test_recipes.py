@@ -112,3 +112,8 @@ def test_the_other_sparse_recipes_name_real_parameters(name):
     recipe = read_recipe(name)
     net = recipe.network()
     assert all(stage.parameter_groups(net) for stage in recipe.stages)
+
+
+def test_the_checkpoint_carries_the_notes_of_its_recipe(read, tmp_path):
+    read(TEXT + "notes: {credit: A. Author}\n").train(folder=tmp_path / "run", progress=False)
+    assert uvamp.load(tmp_path / "run").recipe["notes"] == {"credit": "A. Author"}

@@ -9,9 +9,15 @@ import unrolled_vamp as uvamp
 from unrolled_vamp.io.arrays import write_array
 from unrolled_vamp.tasks.imaging.training.collages import TILE, Collages
 from unrolled_vamp.tasks.imaging.training.folders import read_slices
-from unrolled_vamp.tasks.imaging.training.losses import PictureAdvice, PictureDenoising
+from unrolled_vamp.tasks.imaging.training.losses import (
+    PictureAdvice,
+    PictureDenoising,
+    PictureErrors,
+)
 from unrolled_vamp.tasks.imaging.training.pictures import PictureData
-from unrolled_vamp.training.data import Batch
+from unrolled_vamp.tasks.imaging.training.problems import RandomProblems
+from unrolled_vamp.training import Stage, fit
+from unrolled_vamp.training.data import Batch, Data
 
 
 def test_phased_patches_are_signed_and_no_larger_than_the_picture():
@@ -120,3 +126,55 @@ def test_the_advisers_learn_the_noise_and_the_error():
     checked = uvamp.assess(net, batch.y, operator)
     assert 0.007 < checked.noise_variance.mean() < 0.013
     assert 0.7 < checked.variance.mean() / (checked.estimate - x).square().mean() < 1.4
+
+
+def test_the_problems_include_what_scanners_and_cameras_leave_unmeasured():
+    problems = RandomProblems(32, torch.Generator().manual_seed(0))
+    masks = [problems.fourier().mask.value > 0 for _ in range(60)]
+    masks += [mask.T for mask in masks]
+    assert any(mask[::4].all() and not mask[5:28:2].any() for mask in masks)  # Regular lines.
+    assert any(mask[10:16].sum() > 48 and not mask[16:23].any() for mask in masks)  # One half.
+    assert any(getattr(problems.blur(), "stride", 1) == 4 for _ in range(60))
+    scans = [problems.ct().angles for _ in range(12)]
+    assert any(len(angles) > 8 and angles[-1] - angles[0] < 130 for angles in scans)
+
+
+def test_uneven_batches_are_whitened(scans):
+    data = PictureData(folder=scans, size=32, uneven=1, operators={"scrambled": 1})
+    net = uvamp.ImageNetwork(None, uvamp.WaveletShrinkage(), depth=1)
+    x, y, operator, variances = data.draw(net, 8, torch.Generator().manual_seed(0))[:4]
+    gains = (operator(x[0]) / operator.unweighted(x[0])).abs()
+    assert gains.quantile(0.9) > 1.3 * gains.quantile(0.2)
+    noise = (y - operator(x))[:, gains > 0].abs().square().mean(1)
+    torch.testing.assert_close(noise, variances, rtol=0.4, atol=1e-9)
+
+
+class NoisyRamps(Data):
+    def draw(self, network, count, generator):
+        x = torch.linspace(0, 1, 22).expand(count, 22, 22)
+        y = x + 0.1 * torch.randn(x.shape, generator=generator)
+        return Batch(x, y, uvamp.Mask(torch.ones(22, 22)))
+
+
+def test_the_error_map_is_fitted_to_runs_that_are_made_once():
+    torch.manual_seed(0)
+    net = uvamp.ImageNetwork(
+        None, uvamp.WaveletShrinkage(), depth=2, learn=True, learned_schedule=True
+    )
+    data, sizes = NoisyRamps(validation_size=2), []
+    x, y, operator = data.draw(net, 8, torch.Generator().manual_seed(1))[:3]
+
+    def gap():
+        checked = uvamp.assess(net, y, operator)
+        return (checked.variance.mean() / (checked.estimate - x).square().mean()).log().abs()
+
+    before = gap()
+    hook = net.splitting_layers[0].register_forward_hook(
+        lambda _, __, state: sizes.append(len(state.estimate))
+    )
+    loss = PictureErrors(runs=4)
+    stage = Stage(steps=40, batch_size=3, loss=loss, only="error_map", learning_rate=0.01)
+    fit(net, data, stage, progress=False)
+    hook.remove()
+    assert sizes.count(3) == 4
+    assert gap() < 0.2 < before

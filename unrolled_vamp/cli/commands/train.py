@@ -20,7 +20,7 @@ from unrolled_vamp.io.atomic import expand_home
 from unrolled_vamp.io.shipped import shipped_folder
 
 # The shipped recipes that read their data from runs/NAME, which train/prepare_NAME.py writes.
-_PREPARED = {"ecg": "ecg", "image": "pictures"}
+_PREPARED = {"ecg": "ecg", "image": "pictures", "image-from-nothing": "pictures"}
 # The command that checks a trained network of each class, where it is not `evaluate`.
 _CHECKED_BY = {"ImageNetwork": "picture PICTURE --model", "Detector": "error-rate --model"}
 

@@ -22,6 +22,9 @@ _FIELDS, _WIDTH = 9, 16
 _SUMMARY = 2 * _FIELDS + FEATURES + 3
 _EVEN = 0.1  # This share is spread evenly, for grain in flat parts that no feature shows.
 _FLOOR = 1e-3  # Errors below this share of the scale are not told apart.
+# A whole picture's error is the mean over its patches, which exceeds their median. So the level is
+# fitted to the quantile (1 + _TILT)/2. The value was chosen on whole validation pictures.
+_TILT = 0.3
 
 
 class ErrorFeatures(NamedTuple):
@@ -87,9 +90,9 @@ class ErrorMap(nn.Module):
         return logs - ((logs.exp() * inside).mean((-2, -1), keepdim=True) + 1e-6).log()
 
     def level_loss(self, summary: Tensor, level: Tensor) -> Tensor:
-        """Nearly the absolute error of the log. Too low a prediction counts a little more."""
+        """Nearly the absolute error of the log, in which too low a prediction counts more."""
         gap = self.log_level(summary) - (level + _FLOOR).log()
-        return (torch.hypot(gap, gap.new_tensor(0.15)) - 0.1 * gap).mean()
+        return (torch.hypot(gap, gap.new_tensor(0.15)) - _TILT * gap).mean()
 
     def shape_loss(self, features: ErrorFeatures, errors: Tensor) -> Tensor:
         """The Gaussian misfit of the squared errors, given their mean."""

@@ -37,6 +37,7 @@ class Recipe(Section):
             to train on from a checkpoint.
         data: A `Data`, or its ``kind`` and settings.
         stages: The `Stage` s, in order.
+        notes: Text for the checkpoint to carry, such as the credit for its data.
 
     >>> recipe = read_recipe("lvamp")
     >>> recipe.network().depth, recipe.data.kind
@@ -47,6 +48,7 @@ class Recipe(Section):
     data: Annotated[Data, BeforeValidator(Data.choose)]
     stages: Annotated[list[Stage], BeforeValidator(as_list)] = Field(default=[Stage()])
     seed: int = Field(default=0, ge=0, lt=2**63)
+    notes: dict[str, str] = Field(default={})
 
     def network(self, seed: int | None = None) -> Network:
         """The untrained network."""
@@ -77,6 +79,8 @@ class Recipe(Section):
         """Build the network and `fit` it. A ``seed`` among the options replaces the recipe's."""
         with preparing(options):
             network = self.network(options.setdefault("seed", self.seed))
+            if self.notes:
+                options["notes"] = {"notes": self.notes, **(options.get("notes") or {})}
             return fit(network, self.data, self.stages, **options)
 
 

@@ -5,26 +5,29 @@ import math
 from collections.abc import Iterator
 
 import torch
-from pydantic import NonNegativeFloat, PositiveFloat
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, PrivateAttr
 from torch import Tensor
 
 from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Groups, Message
 from unrolled_vamp.core.tensors import abs2
-from unrolled_vamp.evaluation.assessment import assess
+from unrolled_vamp.evaluation.assessment import assess_run
+from unrolled_vamp.evaluation.calibration import Calibration
+from unrolled_vamp.layers.solver import Solution
 from unrolled_vamp.networks.base import Network
-from unrolled_vamp.tasks.imaging.error_map import error_features
+from unrolled_vamp.tasks.imaging.error_map import ErrorFeatures, ErrorMap, error_features, summarize
 from unrolled_vamp.tasks.imaging.network import ImageNetwork
 from unrolled_vamp.tasks.imaging.noise import PictureNoiseFinder, noise_features
 from unrolled_vamp.tasks.imaging.start import ImageState
 from unrolled_vamp.tasks.imaging.unet import UNetDenoiser
-from unrolled_vamp.training.data import Batch, Data
+from unrolled_vamp.training.data import Batch, Data, DataModule
 from unrolled_vamp.training.losses import Loss
 
 _FLOOR = 1e-5  # Without this floor of 50 dB, flat patches would dominate a loss in dB.
 # Without this floor on v/t, one missed edge in a flat patch would swamp a batch.
 _LEAST_RATIO = 1e-4
+_RUNS_PER_STEP = 64  # Kept runs cost little, so a step can see every family of operators.
 
 
 def _log_error(estimate: Tensor, x: Tensor, floor: Tensor | float = _FLOOR) -> Tensor:
@@ -81,27 +84,75 @@ class PictureAdvice(PictureLoss):
     kind = "picture-advice"
 
     def __call__(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
-        if not isinstance(network, ImageNetwork) or network.error_map is None:
-            raise InputError("This loss needs an ImageNetwork with learned_schedule=True.")
-        problem, noise = network.make_problem(batch.y, batch.operator), batch.noise_variance
+        error_map, noise = _error_map_of(network), batch.noise_variance
+        problem = network.make_problem(batch.y, batch.operator)
         with torch.no_grad(), self._precision(network):
-            runs, last = list(network.runs(problem)), network.layers[-1].get_submodule("denoiser")
-            assert isinstance(last, Denoiser) and isinstance(noise, Tensor)
-            features = error_features(runs[-1], last.posterior(runs[-1].state.noisy).variance)
+            runs = list(network.runs(problem))
+            features, errors = _features_and_errors(network, runs[-1], batch.x)
+        assert isinstance(noise, Tensor)
         misses = []
         for run, layer in zip(runs, network.layers[1:], strict=False):
             finder, operator = layer.noise_finder, run.state.get(ImageState).operator
             assert isinstance(finder, PictureNoiseFinder)
             if finder.is_due(run.state) and not operator.has_noise_subspace:
                 misses.append(finder.loss(noise_features(run.state, problem), noise[:, None]))
-        errors = abs2(runs[-1].state.estimate - batch.x)
-        return network.error_map.loss(features, errors) + sum(misses) / max(len(misses), 1)
+        return error_map.loss(features, errors) + sum(misses) / max(len(misses), 1)
 
     def errors(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
-        checked = assess(network, batch.y, batch.operator)
+        run = network.run(network.make_problem(batch.y, batch.operator))
+        # The empty calibration leaves the map as it is. A simulation would hide its mistakes.
+        checked = assess_run(network, run, Calibration())
         error = abs2(checked.estimate - batch.x).mean((-2, -1)) + _FLOOR
         gap = ((checked.variance.mean((-2, -1)) + _FLOOR) / error).log().abs()
         return ((error.log() + gap).mean().exp() / abs2(batch.x).mean()).reshape(1)
+
+
+class PictureErrors(PictureAdvice):
+    """Trains the error map alone, on runs that are made once and then kept in memory.
+
+    A run costs far more than a step on the map, and gives only one mean error for each patch. So
+    each step fits those means on many kept runs, and the errors' places on the first of them. The
+    runs are the same whatever the step, so a resumed stage makes them again and goes on.
+
+    Attributes:
+        runs: How many batches of the stage's data are recovered. Each pixel keeps 40 bytes.
+    """
+
+    kind = "picture-errors"
+    runs: PositiveInt = 1000
+    _kept: dict[int, tuple[ErrorFeatures, Tensor, Tensor]] = PrivateAttr(default_factory=dict)
+
+    def __call__(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
+        if data is None:
+            raise InputError("This loss draws its own batches, so it needs the stage's data.")
+        error_map, batches = _error_map_of(network), DataModule(network, data, len(batch.x))
+        chosen = torch.randint(self.runs, (_RUNS_PER_STEP,)).tolist()
+        for number in set(chosen) - set(self._kept):
+            drawn = batches.batch(number)
+            with torch.no_grad(), self._precision(network):
+                run = network.run(network.make_problem(drawn.y, drawn.operator))
+                features, errors = _features_and_errors(network, run, drawn.x)
+            self._kept[number] = features, errors, summarize(features.fields, features.context)
+        kept = [self._kept[number] for number in chosen]
+        summaries = torch.cat([summary for _, _, summary in kept])
+        levels = torch.cat([e.mean((-2, -1), keepdim=True) / f.scale for f, e, _ in kept])
+        return error_map.level_loss(summaries, levels) + error_map.shape_loss(*kept[0][:2])
+
+
+def _error_map_of(network: Network) -> ErrorMap:
+    if not isinstance(network, ImageNetwork) or network.error_map is None:
+        raise InputError("This loss needs an ImageNetwork with learned_schedule=True.")
+    return network.error_map
+
+
+def _features_and_errors(
+    network: Network, run: Solution, x: Tensor
+) -> tuple[ErrorFeatures, Tensor]:
+    """What the error map reads of a run, and the squared errors that it should give."""
+    last = network.layers[-1].get_submodule("denoiser")
+    assert isinstance(last, Denoiser)
+    features = error_features(run, last.posterior(run.state.noisy).variance)
+    return features, abs2(run.state.estimate - x)
 
 
 class PictureDenoising(PictureLoss):

@@ -35,6 +35,7 @@ class PictureData(Data):
         size: The side of a patch.
         collaged: The share of patches that get occluding shapes, which helps if pictures are few.
         phased: The share of patches that look like one part of a complex scan, with a smooth phase.
+        uneven: The share of batches whose noise differs from one measurement to the next.
         operators: The families of operators and how often each is drawn. Without any, batches hold
             only patches, for a denoising loss.
         validation_size: Patches for each validation operator.
@@ -47,6 +48,7 @@ class PictureData(Data):
     size: int = Field(default=132, ge=16, le=512)
     collaged: float = Field(default=0.0, ge=0, le=1)
     phased: float = Field(default=0.0, ge=0, le=1)
+    uneven: float = Field(default=0.0, ge=0, le=1)
     operators: dict[Family, PositiveFloat] = Field(default=_MIX)
     validation_size: int = Field(default=8, ge=1, le=1024)
 
@@ -90,6 +92,9 @@ class PictureData(Data):
         operator = getattr(problems, family)().to(x.device)
         variances = problems.noise_variances(family, len(x)).to(x.device)
         x = problems.pictures_for(x, family, operator)
+        # Weights cost blocks their exact solve, and then a run takes about 20 times as long.
+        if torch.rand((), generator=generator) < self.uneven and family != "blocks":
+            operator = problems.uneven(operator)
         y = operator(x)
         noise = torch.randn(y.shape, generator=generator, dtype=y.dtype).to(y.device)
         noise = variances.sqrt().reshape(-1, *(1,) * (y.ndim - 1)) * noise

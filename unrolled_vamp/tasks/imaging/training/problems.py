@@ -1,6 +1,6 @@
 """Random operators of every kind that one network for pictures should serve.
 
-The ranges here define the problems that the shipped network was trained on.
+The ranges here define the problems that the shipped network's error map was fitted to.
 """
 
 import cmath
@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.operators.base import Operator
-from unrolled_vamp.operators.iterative import confine
+from unrolled_vamp.operators.iterative import feasible
 from unrolled_vamp.operators.transforms.blockwise import Blockwise
+from unrolled_vamp.operators.transforms.diagonal import Diagonal
 from unrolled_vamp.operators.transforms.fourier import Convolution, MaskedFourier
 from unrolled_vamp.operators.transforms.mask import Mask
 from unrolled_vamp.operators.transforms.patterns import (
@@ -64,7 +65,7 @@ class RandomProblems:
 
     def fourier(self) -> Operator:
         """Samples of the Fourier transform."""
-        return MaskedFourier(self._frequency_mask(lines=0.3), self.real and self._uniform() < 0.85)
+        return MaskedFourier(self._frequency_mask(lines=0.5), self.real and self._uniform() < 0.75)
 
     def mri(self) -> Operator:
         """Cartesian MRI, with 2 to 9 coils on a ring about the object."""
@@ -74,7 +75,7 @@ class RandomProblems:
         offsets = self.plane - places[:, None, None]
         maps = offsets.sgn() / (offsets.abs() + 0.2) ** self._uniform(1, 3)
         inside = self._ellipse(0.7, 1.2) < 1
-        mask = self._frequency_mask(lines=0.5)
+        mask = self._frequency_mask(lines=0.6)
         mask |= frequency_radius(self.shape) < self._uniform(0, 0.06)
         return MultiCoil(inside * maps / maps.norm(dim=0), torch.fft.fftshift(mask))
 
@@ -103,20 +104,27 @@ class RandomProblems:
             # Tissues differ in phase, so another patch adds fine detail to the smooth phase.
             fine = self._log_uniform(0.01, 0.5) * x.roll(1, 0).flip(-1).mT
             x = x * torch.exp(1j * (phase.to(x.device) + fine))
-        return confine(operator, x)
+        return feasible(operator, x)
 
     def _frequency_mask(self, lines: float) -> Tensor:
         """Whole lines with the probability ``lines``, or else points, with DC at [0, 0]."""
         ratio, choice = self._log_uniform(0.08, 0.45), self._uniform()
-        if choice < lines:
+        line = torch.fft.fftfreq(self.shape[0])[:, None].expand(self.shape)
+        if choice < 0.45 * lines:  # Regular lines and a full centre, as clinical scanners take.
+            is_regular = (line * len(line)).round() % int(self._uniform(1, 7)) == 0
+            mask = is_regular | (line.abs() < self._uniform(0.015, 0.08))
+        elif choice < lines:
             mask = cartesian_mask(self.shape, ratio, self.generator, self._uniform(0, 2.5))
-            return mask.T if self._uniform() < 0.5 else mask
-        if choice < 0.9:
-            return variable_density_mask(self.shape, ratio, self.generator, self._uniform(1, 3.5))
-        return variable_density_mask(self.shape, ratio, self.generator, self._uniform(), 0)
+        elif choice < 0.9:
+            mask = variable_density_mask(self.shape, ratio, self.generator, self._uniform(1, 3.5))
+        else:
+            mask = variable_density_mask(self.shape, ratio, self.generator, self._uniform(), 0)
+        if self._uniform() < 0.25:  # Partial Fourier leaves out most of one half of the lines.
+            mask &= line > -self._uniform(0.05, 0.3)
+        return mask.T if self._uniform() < 0.5 else mask
 
     def blur(self) -> Operator:
-        """A Gaussian, motion or random blur: circular, or cropped and perhaps subsampled."""
+        """A Gaussian, motion or random blur: circular, or cropped and subsampled up to fourfold."""
         choice, reach = self._uniform(), (self.shape[0] - 1) // 2
         if choice < 0.55:
             kernel = gaussian_kernel(min(self._log_uniform(0.7, 3.2), reach / 4))
@@ -125,7 +133,10 @@ class RandomProblems:
         else:
             side = min(int(self._uniform(3, 14)), reach)
             kernel = random_mask((side, side), min(1, self._uniform(0.1, 1.5)), self.generator)
-        kernel, step = kernel / kernel.sum(), 1 if self._uniform() < 0.75 else 2
+        kernel, step = (
+            kernel / kernel.sum(),
+            1 if self._uniform() < 0.5 else int(self._uniform(2, 5)),
+        )
         if self._uniform() < 0.5:
             return Convolution(kernel, self.shape)
         side = (self.shape[0] - max(len(kernel), step + 1)) // step + 1
@@ -134,12 +145,12 @@ class RandomProblems:
     def pixels(self) -> Operator:
         """Super-resolution, denoising, or inpainting of single pixels or of square holes."""
         choice = self._uniform()
-        if choice < 0.1:  # Super-resolution: each block gives its mean.
+        if choice < 0.2:  # Super-resolution: each block gives its mean.
             side = int(self._uniform(2, 5))
             return Blockwise(torch.full((1, side**2), side**-2), side, self.shape)
-        if choice < 0.2:  # Denoising, or half of the time one elliptical hole.
-            return Mask(self._ellipse(0.05, 0.4) > (self._uniform() < 0.5) - 1e-6)
-        if choice < 0.8:
+        if choice < 0.55:  # One elliptical hole, or a third of the time only denoising.
+            return Mask(self._ellipse(0.05, 0.5) > (self._uniform() < 0.67) - 1e-6)
+        if choice < 0.88:
             return Mask(random_mask(self.shape, self._log_uniform(0.08, 0.9), self.generator))
         side = int(self._uniform(2, 9))
         coarse = random_mask(
@@ -147,6 +158,19 @@ class RandomProblems:
         )
         holes = coarse.repeat_interleave(side, 0).repeat_interleave(side, 1)
         return Mask(holes[: self.shape[0], : self.shape[1]])
+
+    def uneven(self, operator: Operator) -> Operator:
+        """The operator under uneven noise, whitened as a call with ``weights=`` whitens it.
+
+        The weights are independent, or drift along y as those of shot noise do. Some may be 0.
+        """
+        logs = torch.randn(operator.output_shape, generator=self.generator)
+        if self._uniform() < 0.5:
+            logs = logs.cumsum(0).cumsum(-1)
+        weights = (self._uniform(0.3, 2) * (logs - logs.mean()) / logs.std()).exp()
+        missing = max(0, self._uniform(-0.1, 0.1))
+        weights *= torch.rand(weights.shape, generator=self.generator) >= missing
+        return Diagonal(weights.sqrt().to(operator.device)) @ operator
 
     def noise_variances(self, family: str, count: int) -> Tensor:
         """A variance for each patch: 0, or log-uniform over a factor of 50 in deviation."""
@@ -172,7 +196,10 @@ def _block_operator(shape: tuple[int, int], index: int) -> Operator:
 
 @functools.lru_cache(_CACHED_OPERATORS)
 def _scanner(shape: tuple[int, int], index: int) -> Operator:
-    """Member ``index`` of the family "ct". Later ones have fewer views. Some miss angles."""
+    """Member ``index`` of the family "ct". Later ones have fewer views. Two in five miss angles."""
     views = max(3, round(shape[0] * 0.07 ** (index / _CACHED_OPERATORS)))
-    span = 180 if index % 7 else 100 + 2 * index
-    return Radon(shape, torch.arange(views) * (span / views) + 37 * index)
+    span = 180 if index % 5 < 3 else 60 + 37 * index % 100
+    angles = torch.arange(views) * (span / views) + 37 * index
+    is_real_scan = index % 2 == 1  # A real scan has pixels that average, and a positive picture.
+    pixels = "means" if is_real_scan else "bilinear"
+    return Radon(shape, angles, pixels=pixels, nonnegative=is_real_scan)
