@@ -66,6 +66,7 @@ def test_gaps_are_filled_without_seams_and_within_their_band(prior, is_neural):
     lines = [np.interp(time, time[~gap], row[~gap]) for row, gap in zip(x, lost, strict=True)]
     assert error[lost].mean() < 0.3 * ((lines - x) ** 2)[lost].mean()
     assert 0.9 < (error < 1.96**2 * result.variance.numpy())[lost].mean() < 0.99
+    assert result.variance[~lost].max() < 0.01
     at_edges = np.isin(time % (WINDOW // 2), (0, WINDOW // 2 - 1))
     assert error[:, at_edges].mean() < 1.5 * error.mean()
 

@@ -74,6 +74,8 @@ def fill(
         level = draws.mean((0, -1), keepdim=True)
         windows.add(windows.empty, level, abs2(draws - level).mean((0, -1), keepdim=True))
     estimate, variance = windows.averages()
+    # Whatever a denoiser claims, a measured sample is known to within its noise. A gap gives NaN.
+    variance = variance.fmin(noise_variance / weights + abs2(estimate - y))
     return _recovery(estimate, variance, weights, len(prior.shape), noise_variance, net.depth)
 
 
