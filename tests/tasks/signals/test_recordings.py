@@ -86,6 +86,16 @@ def test_a_gap_longer_than_a_window_gets_the_priors_mean_and_variance(prior):
     assert result.variance[:, 150].tolist() == pytest.approx(recording(9999, 2).var(1), rel=0.4)
 
 
+def test_independent_samples_are_denoised_and_their_gaps_stay_unknown():
+    model = uvamp.BernoulliGaussian(0.1)
+    x = model.sample(300, generator=0)
+    y = x + 0.05 * torch.randn(300, generator=torch.manual_seed(0))
+    y[100:110] = torch.nan
+    result = uvamp.reconstruct(None, y, prior=uvamp.LearnedPrior(model, 32), noise_variance=0.05**2)
+    assert (result.estimate - x)[~y.isnan()].square().mean() < 0.5 * 0.05**2
+    torch.testing.assert_close(result.variance[100:110], torch.full((10,), 0.1))
+
+
 @pytest.mark.parametrize(
     ("y", "words"),
     [

@@ -63,12 +63,18 @@ def fill(
         problems = (net.make_problem(v, operator, weights=w) for _, v, w in windows.cut(some))
         noise_variance = float(torch.cat([net.run(p).state.noise_in(p) for p in problems]).median())
         net = VAMP(None, prior).to(y.device)
-    # A start's own simulation has already widened the variances in the gaps.
-    calibration = Calibration() if prior.has_start else None
+    # A start's own simulation widens the variances in the gaps, and independent entries need none.
+    calibration = Calibration() if prior.has_start or prior.takes_entry_variances else None
     for places, values, w in windows.cut(windows.places, progress):
         run = net.run(net.make_problem(values, operator, noise_variance, weights=w))
         result = assess_run(net, run, calibration)
-        windows.add(places, result.estimate, result.variance)
+        estimate, variance = result.estimate, result.variance
+        if prior.takes_entry_variances and (moments := prior.moments()):
+            # Independent entries say nothing of each other, so a gap keeps the prior's moments.
+            mean, spread = (to_precision(moment, variance) for moment in moments)
+            estimate = estimate.where(w > 0, mean.expand(prior.length).reshape(prior.shape))
+            variance = variance.where(w > 0, spread)
+        windows.add(places, estimate, variance)
     if len(windows.empty):  # In a gap that holds whole windows, only the prior is left.
         draws = prior.sample(_NOISE_WINDOWS, generator=0).to(y)
         level = draws.mean((0, -1), keepdim=True)
