@@ -78,7 +78,7 @@ def best_linear_db(sample: Sample, examples: TensorLike | None, net: Network) ->
     examples, the network's learned prior, and the other folds of the test signals.
     """
     operator, x = sample.operator, sample.x
-    if sample.prior is not None:
+    if sample.prior is not None and not sample.prior.entry_shape:
         mean, variance = (moment.reshape(1) for moment in sample.prior.moments())
         gaussian = GaussianMixture(torch.ones_like(variance), mean, variance)
         linear = VAMP(operator, gaussian, sample.noise_variance, depth=1, final_lmmse=True)

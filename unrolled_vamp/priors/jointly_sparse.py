@@ -19,7 +19,8 @@ class JointlySparse(BernoulliGaussian):
     """Signals (L, N) whose columns are zero, or else N(0, v I) with probability ``density``.
 
     The L entries of a column pool their evidence on whether it is active. Use it with
-    :class:`MultipleVectors`, which makes the last two axes one signal.
+    :class:`MultipleVectors`, which makes the last two axes one signal. Either parameter may have
+    N values, such as each device's activity or path loss.
 
     >>> from unrolled_vamp import Groups
     >>> r = torch.tensor([[0.1, 1.0], [-0.1, 0.1]])
@@ -28,11 +29,15 @@ class JointlySparse(BernoulliGaussian):
     """
 
     separable = False
-    joint = takes_entry_variances = True
+    joint = True
     forward = Prior.forward  # The faster formula of BernoulliGaussian needs independent entries.
 
     def check_shape(self, shape: tuple[int, ...]) -> None:
         check_two_axes(len(shape))
+        super().check_shape(shape)
+
+    def inclusion(self, message: Message) -> Tensor:
+        return self.activity(message).unsqueeze(-2)
 
     def activity(self, message: Message) -> Tensor:
         """P(column is not zero | r) for each column, shaped (*batch, N)."""
@@ -56,5 +61,5 @@ class JointlySparse(BernoulliGaussian):
         return self.transform(uniform, values)
 
     def transform(self, uniform: Tensor, normal: Tensor) -> Tensor:
-        active = uniform[..., :1, :] < float(self.density.detach())
-        return normal * active * float(self.variance) ** 0.5
+        active = uniform[..., :1, :] < self.density.detach().to(uniform)
+        return normal * active * self.variance.value.detach().sqrt().to(normal.real)

@@ -82,7 +82,8 @@ def _fields(network: VAMP, run: Solution, undetermined: Tensor | None) -> dict[s
     """
     result, noisy = assess_run(network, run), run.state.noisy
     fields = vars(result) | {"iterations": torch.full_like(result.verdict, network.depth)}
-    if run.state.tuned is None or run.state.tuned.prior is None:
+    prior: Any = (run.state.tuned and run.state.tuned.prior) or network.denoiser
+    if not hasattr(prior, "inclusion"):
         unknown = torch.full_like(result.variance, torch.nan)
         return fields | {
             "inclusion": unknown,
@@ -94,7 +95,7 @@ def _fields(network: VAMP, run: Solution, undetermined: Tensor | None) -> dict[s
         is_unknown |= undetermined.view(run.problem.operator.input_shape)
     return fields | {
         "variance": torch.where(is_unknown, torch.nan, result.variance),
-        "inclusion": torch.where(is_unknown, torch.nan, run.state.tuned.prior.inclusion(noisy)),
+        "inclusion": torch.where(is_unknown, torch.nan, prior.inclusion(noisy)),
         "unbiased": noisy.value,
         "standard_error": torch.where(is_unknown, torch.inf, noisy.variance.sqrt()),
     }

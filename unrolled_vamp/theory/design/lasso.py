@@ -78,8 +78,10 @@ class _SoftThresholdEvolution:
     """The state evolution of AMP with a soft threshold, in closed form for a Gaussian mixture."""
 
     def __init__(self, prior: Prior, ratio: float, noise: Noise) -> None:
-        if not isinstance(prior, Prior) or prior.is_complex:
-            raise InputError("The LASSO's theory needs a real prior, such as BernoulliGaussian.")
+        if not isinstance(prior, Prior) or prior.is_complex or prior.entry_shape:
+            raise InputError(
+                "The LASSO's theory needs a real prior, with one set of parameters for all entries."
+            )
         self.weights, self.means, self.variances = (
             field.detach().cpu().numpy() for field in prior.components()
         )
