@@ -11,9 +11,9 @@ from unrolled_vamp.core.messages import Groups, Message
 Outputs = tuple[Tensor, Tensor | None]
 """The estimate, and each entry's posterior variance if the denoiser gives it."""
 
-# The greatest deviation of a picture that the denoiser is shown, as a share of white. That is about
-# a photograph's. The window over which removed noise is measured was chosen by experiment.
-_CONTRAST, _WINDOW = 0.25, 7
+# The greatest deviation of a picture that the denoiser is shown, as a share of white, and the side
+# of the window over which removed noise is measured. Both were chosen by experiment with a DnCNN.
+_CONTRAST, _WINDOW = 0.17, 7
 
 
 def rescaled(

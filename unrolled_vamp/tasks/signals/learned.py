@@ -23,6 +23,7 @@ from unrolled_vamp.operators.transforms.fourier import MaskedFourier
 from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.tasks.signals.levels import gain_of_white_signals
 from unrolled_vamp.tasks.signals.neural import NeuralDenoiser
+from unrolled_vamp.tasks.signals.own_module import StandardizedModule
 from unrolled_vamp.tasks.signals.per_call import EachExactStart, WienerStart
 from unrolled_vamp.tasks.signals.starts import ExactStart, GaussianStart, limit_start
 from unrolled_vamp.tasks.signals.stationary import StationaryGaussian
@@ -78,7 +79,7 @@ class LearnedPrior(SignalModel):
         )
         self.is_complex, self.separable = model.is_complex, model.separable
         self.is_exact = isinstance(model, VectorMixture | StationaryGaussian)
-        self.has_start = self.is_exact or isinstance(model, NeuralDenoiser)
+        self.has_start = self.is_exact or isinstance(model, NeuralDenoiser | StandardizedModule)
         # These were chosen by experiment. Undamped, VAMP fails on a few signals in a thousand.
         self.depth, self.damping = 16 if self.has_start else 40, 0.8
 
@@ -129,7 +130,7 @@ class LearnedPrior(SignalModel):
     def limit_start(
         self, problem: Problem, x: Tensor, gaussian: Tensor, noise_variance: float
     ) -> State:
-        assert isinstance(self.model, NeuralDenoiser)
+        assert isinstance(self.model, NeuralDenoiser | StandardizedModule)
         return limit_start(self.model.gaussian, problem, x, gaussian, noise_variance)
 
     def moments(self) -> tuple[Tensor, Tensor] | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
@@ -17,6 +17,7 @@ from unrolled_vamp.operators.convert import as_operator
 from unrolled_vamp.operators.matrices.dense import Dense
 from unrolled_vamp.tasks.signals.learned import LearnedPrior, is_small
 from unrolled_vamp.tasks.signals.neural import MIN_LENGTH, NeuralDenoiser
+from unrolled_vamp.tasks.signals.own_module import StandardizedModule
 from unrolled_vamp.tasks.signals.stationary import StationaryGaussian
 from unrolled_vamp.tasks.signals.training.denoising import posterior_stage, untrained_cnn
 from unrolled_vamp.tasks.signals.training.examples import Examples
@@ -54,10 +55,12 @@ def choose_prior(
     device: str | torch.device | None,
     say: Callable[[str], None],
     tries_cnn: bool,
+    module: nn.Module | None = None,
 ) -> tuple[Candidate, Candidate]:
     """Fit each kind of prior, and return the single Gaussian and the best candidate of all.
 
-    A chosen CNN is returned untrained, since only a short trial of its training has been run.
+    A chosen CNN is returned untrained, since only a short trial of its training has been run. So
+    is a copy of the user's own ``module``, which is chosen whenever it is given.
     """
 
     def candidate(name: str, model: Denoiser) -> Candidate:
@@ -71,6 +74,9 @@ def choose_prior(
     say(f"Trying models on {held_out} held-out signals ({measure}):")
     gaussian = fit_gaussian(examples)
     linear = best = candidate("linear estimator", gaussian)
+    if module is not None:
+        own = StandardizedModule(copy.deepcopy(module), gaussian, examples.shape)
+        return linear, Candidate(type(module).__name__, math.nan, examples.as_prior(own))
     # A smaller gain may be chance, the more so the fewer signals show it. Errors of recovery vary
     # more from signal to signal than errors of denoising do.
     margin = TIE_DB + (3 if examples.has_matrix else 1) / held_out

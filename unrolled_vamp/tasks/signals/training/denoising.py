@@ -12,6 +12,7 @@ from unrolled_vamp.core.messages import Message
 from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.denoisers.vector_mixture import VectorMixture
 from unrolled_vamp.tasks.signals.neural import NeuralDenoiser
+from unrolled_vamp.tasks.signals.own_module import StandardizedModule
 from unrolled_vamp.tasks.signals.stationary import StationaryGaussian
 from unrolled_vamp.training.data import MODEL, Batch, Data, derive_seed
 from unrolled_vamp.training.losses import Loss
@@ -69,6 +70,22 @@ class PosteriorLoss(Loss):
         return (torch.stack(errors) / abs2(x).mean() + 1e-30).log().mean(0, keepdim=True).exp()
 
 
+class ModuleLoss(PosteriorLoss):
+    """Trains a user's module, whose variances may be missing: log⟨e⟩ + 0.1 ⟨e/v + log v⟩."""
+
+    kind = "module"
+
+    def __call__(self, network: Any, batch: Batch, data: Data | None) -> Tensor:
+        noisy = self._noisy(batch.x, torch.rand_like(batch.x.real[:, :1]))
+        mean, variance = getattr(network, "denoiser", network).model.unguarded(noisy)
+        errors = abs2(mean - batch.x) / noisy.variance
+        loss = (errors.mean(-1) + 1e-3).log().mean()
+        if variance is None:
+            return loss
+        ratio = variance / noisy.variance
+        return loss + 0.1 * (errors.detach() / ratio + ratio.log()).mean()
+
+
 def untrained_cnn(
     gaussian: VectorMixture | StationaryGaussian, seed: int, shape: tuple[int, ...] | None = None
 ) -> NeuralDenoiser:
@@ -83,8 +100,13 @@ def batch_size(length: int, least: int) -> int:
     return min(64, max(least, _BATCH_ENTRIES // length))
 
 
-def posterior_stage(cnn: NeuralDenoiser, steps: int | None, share: float = 1.0) -> Stage:
-    """The stage that trains this CNN, or a ``share`` of that stage."""
+def posterior_stage(
+    cnn: NeuralDenoiser | StandardizedModule,
+    steps: int | None,
+    share: float = 1.0,
+    channels: int = 1,
+) -> Stage:
+    """The stage that trains this CNN or module, or a ``share`` of that stage."""
     length = cnn.gaussian.length
     batch = batch_size(length, least=2)
     # Long signals get fewer steps, because each step sees more entries, and because beyond 1024
@@ -97,6 +119,8 @@ def posterior_stage(cnn: NeuralDenoiser, steps: int | None, share: float = 1.0) 
         batch_size=batch,
         learning_rate=_LEARNING_RATE,
         optimizer="muon",
-        loss=PosteriorLoss(channels=cnn.shape[0]),
+        loss=PosteriorLoss(channels=cnn.shape[0])
+        if isinstance(cnn, NeuralDenoiser)
+        else ModuleLoss(channels=channels),
         validate_every=max(250, count // 10),
     )

@@ -4,6 +4,7 @@ from typing import Any, Unpack
 
 import torch
 from rich.console import Console
+from torch import nn
 
 from unrolled_vamp.core.checks import check_count
 from unrolled_vamp.core.errors import InputError
@@ -12,6 +13,7 @@ from unrolled_vamp.networks.parts import MAX_DEPTH
 from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.tasks.signals.learned import LearnedPrior
 from unrolled_vamp.tasks.signals.neural import NeuralDenoiser
+from unrolled_vamp.tasks.signals.own_module import StandardizedModule
 from unrolled_vamp.tasks.signals.recordings import training_windows
 from unrolled_vamp.tasks.signals.training.blind import learn_from_measurements
 from unrolled_vamp.tasks.signals.training.choice import TIE_DB, choose_prior
@@ -36,6 +38,7 @@ def learn_prior(
     examples: TensorLike | None = None,
     *,
     channels: bool = False,
+    model: nn.Module | None = None,
     recording: TensorLike | None = None,
     window: int | None = None,
     measurements: TensorLike | None = None,
@@ -54,6 +57,8 @@ def learn_prior(
     Args:
         channels: whether each signal has a further, first axis of channels, such as leads or
             colours. Every channel may depend on every other, whatever their order.
+        model: your own module, as :class:`ModuleDenoiser` calls it, in place of that choice. A copy
+            is trained, on signals less the examples' mean and over their deviation.
         recording: in place of examples, one long signal (samples,) or (channels, samples). It is
             cut into windows, leaving out those that hold NaN. The last stretch is held out.
         window: the number of samples in each of those windows.
@@ -86,6 +91,7 @@ def learn_prior(
         options,
         channels=channels,
         window=window,
+        module=model,
     )
     prior = getattr(run.network, "denoiser", run.network)
     prior.recipe = run.network.recipe
@@ -139,6 +145,7 @@ def learning_run(
     depth: int | None = None,
     channels: bool = False,
     window: int | None = None,
+    module: nn.Module | None = None,
 ) -> Run:
     """Choose a prior and train it. The arguments are those of the two functions above.
 
@@ -155,6 +162,8 @@ def learning_run(
             "Give either examples alone, or examples with an operator and its noise_variance, or "
             "measurements with their operator."
         )
+    if module is not None and signals is None:
+        raise InputError("A model of your own needs examples to be trained on.")
     verbose = options.get("progress", True) if verbose is None else verbose
     device = options.get("device")
     with (
@@ -172,9 +181,11 @@ def learning_run(
             signals, reach = training_windows(signals, window)
             channels = signals.ndim == 3
         examples = Examples(operator, signals, noise_variance, measurements, seed, channels, reach)
-        linear, best = choose_prior(examples, steps, device, say, tries_cnn=depth != 1)
+        linear, best = choose_prior(examples, steps, device, say, depth != 1, module)
         prior, model = best.prior, best.prior.model
-        stages = [posterior_stage(model, steps)] if isinstance(model, NeuralDenoiser) else []
+        stages = []
+        if isinstance(model, NeuralDenoiser | StandardizedModule):
+            stages = [posterior_stage(model, steps, channels=examples.grid[0])]
         options["notes"] = {"choice": best.name, **(options.get("notes") or {})}
         if operator is None:
             data, loss = (
