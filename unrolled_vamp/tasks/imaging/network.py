@@ -130,7 +130,7 @@ class ImageNetwork(VAMP):
 
         So ``load("image").with_denoiser(module)`` has a trained schedule and finds the noise.
         """
-        other = type(self)(**self.config() | {"denoiser": denoiser})
+        other = type(self)(**dict[str, Any](self.config(), denoiser=denoiser))
         weights = {key: w for key, w in self.state_dict().items() if ".denoiser." not in key}
         other.load_state_dict(weights, strict=False)
         return other.to(next(self.parameters()).device).train(self.training)

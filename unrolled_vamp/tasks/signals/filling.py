@@ -9,7 +9,6 @@ from rich.progress import track
 from torch import Tensor
 
 from unrolled_vamp.core.chunks import chunks
-from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.tensors import TensorLike, abs2, to_complex, to_precision
 from unrolled_vamp.evaluation.assessment import assess_run
@@ -33,7 +32,7 @@ _COPIES = 32
 @torch.no_grad()
 def fill(
     y: TensorLike,
-    prior: str | Denoiser,
+    prior: object,
     noise_variance: float | None = None,
     weights: TensorLike | None = None,
     progress: bool = False,

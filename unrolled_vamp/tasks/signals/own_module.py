@@ -30,6 +30,7 @@ class StandardizedModule(ModuleDenoiser):
     its Wiener estimate takes over where the module strays, as at noise levels it has not learned.
     """
 
+    module: nn.Module
     sample: Any = NeuralDenoiser.sample  # That sampler needs only a posterior and a Gaussian.
 
     def __init__(self, module: nn.Module, gaussian: Any, shape: Shape) -> None:
