@@ -38,8 +38,6 @@ NET = uvamp.VAMP(np.eye(2), uvamp.Gaussian(), 0.1, depth=1)
 USES = [
     NET,
     lambda array: NET(VALUES, array),
-    lambda array: uvamp.assess(NET, array),
-    lambda array: uvamp.reconstruct(np.eye(2), array),
     lambda array: uvamp.reconstruct(array, VALUES),
     lambda array: uvamp.detect(array, VALUES, uvamp.QAM(4), 0.1),
     lambda array: uvamp.Convolution(array, (8, 8)),
@@ -54,6 +52,12 @@ def test_masked_entries_are_refused_and_an_empty_mask_is_not(make):
         with pytest.raises(uvamp.InputError, match="masked entries"):
             use(make(-999))
     assert np.array_equal(as_tensor(make(0)), VALUES)
+
+
+@pytest.mark.parametrize("make", MASKED.values(), ids=MASKED)
+def test_a_masked_entry_of_y_is_a_missing_measurement(make):
+    for result in (uvamp.assess(NET, make(-999)), uvamp.reconstruct(np.eye(2), make(-999))):
+        assert result.missing.tolist() == [1, 0] and result.estimate.abs().max() < 5
 
 
 def test_columns_of_any_numeric_kind_give_their_numbers():

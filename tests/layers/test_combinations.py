@@ -119,7 +119,7 @@ def test_a_combination_works_or_is_refused(choice, tmp_path):
     prior = denoiser if choice["denoiser"] == "joint" else uvamp.BernoulliGaussian()
     count = 32 if choice["operator"] in ("dense", "uneven", "scrambled", "multiple", "tall") else 2
     x = prior.sample((count, *operator.input_shape), 1, torch.cfloat if is_complex else torch.float)
-    y = (likelihood or uvamp.GaussianNoise(NOISE)).sample(operator(x), 2)
+    y = (likelihood or uvamp.GaussianNoise(NOISE)).sample(operator(x), 2).contiguous()
 
     leaf = y[:2].clone().requires_grad_()
     estimate = net(leaf)

@@ -8,6 +8,7 @@ from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.evaluation.measured import evaluate
 from unrolled_vamp.training import Stage, read_recipe
 from unrolled_vamp.training.recipes.changes import Changes
+from unrolled_vamp.training.sections import without_unset
 
 TEXT = """\
 model:
@@ -103,7 +104,7 @@ def test_a_recipe_trains_on_from_a_checkpoint(read, tmp_path):
 def test_shipped_checkpoints_meet_their_figures_and_come_from_their_recipes(name, limit_db):
     net, recipe = uvamp.load(name), read_recipe(name)
     assert [Stage(**stage) for stage in net.recipe["stages"]] == list(recipe.stages)
-    assert net.recipe["data"] == recipe.data.describe()
+    assert without_unset(net.recipe["data"]) == without_unset(recipe.data.describe())
     assert evaluate(net, recipe.data.prior, 2e-5).nmse_db[-1] < limit_db
 
 

@@ -65,8 +65,10 @@ def masked_as_nan(array: Any) -> Any:
     if pandas is not None and isinstance(array, pandas.DataFrame | pandas.Series):
         is_missing = array.isna().to_numpy()
         return np.where(is_missing, np.nan, _frame_numbers(array.fillna(0), "y"))
-    if isinstance(array, list | tuple) and _has_masked_entries(array):
+    if isinstance(array, Sequence) and _has_masked_entries(array):
         return [masked_as_nan(item) for item in array]
+    if hasattr(array, "__array__") and not isinstance(array, Tensor):
+        array = np.asanyarray(array)  # A netCDF variable, for one, reads as a masked array.
     if np.ma.isMaskedArray(array):
         return np.where(np.ma.getmaskarray(array), np.nan, np.ma.getdata(array))
     return array

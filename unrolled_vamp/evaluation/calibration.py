@@ -33,7 +33,7 @@ class Calibration(NamedTuple):
     claims: tuple[float, float, float] = (1.0, 1.0, 1.0)
     """The least, the typical and the largest ⟨ρ v⟩ of a draw."""
     cutoff: float = torch.inf
-    """The least predicted NMSE of a draw that failed. A reliable signal must predict less."""
+    """A reliable signal predicts a smaller NMSE than this, which no failed draw did."""
 
     def corrected(self, variance: Tensor, axes: int) -> Tensor:
         """ρ v, for signals along the last ``axes``. What ρ adds scales as (⟨ρ v⟩/typical)^(γ−1).
@@ -60,7 +60,7 @@ def calibrate(
 
     ``is_smooth`` says that neighbouring entries have like errors, so that they can be pooled.
     Draws that are not from the prior but made from estimates are less like the signals. They may
-    only raise a variance, and their cutoff is halved, since the signals claim less than they do.
+    only raise a variance.
 
     >>> x = torch.randn(64, 100, generator=torch.Generator().manual_seed(0))
     >>> round(float(calibrate(x, 0 * x, torch.full_like(x, 0.01), False).factor), -1)
@@ -86,10 +86,12 @@ def calibrate(
     least, typical, most = (float(each.exp()) for each in (logs.min(), logs.mean(), logs.max()))
     found = Calibration(factor, _slope(logs, error.log()), (least, typical, most))
     predicted = found.corrected(variance, 1).mean(1) / estimated_energy
-    cutoff = float(predicted.where(error > FAILURE_NMSE * energy, torch.inf).min())
+    has_failed = error > FAILURE_NMSE * energy
+    cutoff = float(predicted.where(has_failed, torch.inf).min())
     # If hardly any draw predicts less than a failed one, the cutoff is 0 and nothing is reliable.
     is_proved = (predicted < cutoff).sum() >= min(_LEAST_DRAWS, len(predicted))
-    cutoff = cutoff / (1 if is_from_prior else 2) if is_proved else 0.0
+    # The more draws fail, the likelier a failure predicts still less. The square is by experiment.
+    cutoff = cutoff * float((~has_failed).double().mean()) ** 2 if is_proved else 0.0
     return found._replace(factor=factor.reshape(shape if factor.ndim else ()), cutoff=cutoff)
 
 

@@ -49,6 +49,13 @@ class Section(BaseModel):
         return json.loads(json.dumps(dict(self), default=_as_json))
 
 
+def without_unset(settings: Any) -> Any:
+    """Described settings without those that are None, which equal ones that are left out."""
+    if not isinstance(settings, dict):
+        return settings
+    return {key: without_unset(value) for key, value in settings.items() if value is not None}
+
+
 class TaggedSection(Section):
     """A section of several kinds, such as a loss. Recipes name each subclass by its `kind`."""
 

@@ -58,8 +58,10 @@ def merged(is_real: Tensor, real: Solution, other: Solution) -> Solution:
         noise = torch.where(is_real, real.state.noise_variance, noise)
     ones, others = ((run.state.estimate, run.state.denoised, *run.earlier) for run in (real, other))
     estimate, denoised, *earlier = (a.where(chosen, b) for a, b in zip(ones, others, strict=True))
-    value, variance = (real.state.noisy[k].where(chosen, other.state.noisy[k]) for k in (0, 1))
-    noisy = other.state.noisy._replace(value=value, variance=variance)
+    (r, t, _), noisy = real.state.noisy, other.state.noisy
+    noisy = noisy._replace(
+        value=r.where(chosen, noisy.value), variance=t.where(chosen, noisy.variance)
+    )
     state = other.state._replace(
         estimate=estimate, noisy=noisy, denoised=denoised, noise_variance=noise
     )

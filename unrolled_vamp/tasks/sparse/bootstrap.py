@@ -4,8 +4,11 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.evaluation import simulation
 from unrolled_vamp.evaluation.calibration import Calibration, calibrate
+from unrolled_vamp.evaluation.verdict import RELIABLE_NMSE
+from unrolled_vamp.layers.output import size_doubt
 from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.operators.base import Problem
 from unrolled_vamp.tasks.sparse.audit import Outcome
@@ -42,5 +45,9 @@ def simulate_errors(
     drawn = network.make_problem(y, noise_variance=told)
     found = solve(drawn._replace(noise_is_known=problem.noise_is_known, weights=own))
     estimate, lengths = network.aligned(found.estimate, x), weights.sqrt()
-    variance = found.variance * weights
+    # The draws claim the error in the size of x too, and are doubted for it as the signals are.
+    size_nmse, worst = size_doubt(network.likelihood, drawn, found.estimate, found.variance)
+    size_nmse = size_nmse.where(worst <= RELIABLE_NMSE, worst)
+    size_error = size_nmse.nan_to_num(1.0).clamp_max(1).unsqueeze(1) * abs2(found.estimate)
+    variance = (found.variance + size_error) * weights
     return calibrate(x * lengths, estimate * lengths, variance, False, is_from_prior=False)

@@ -16,6 +16,7 @@ from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.io.atomic import atomic_write
 from unrolled_vamp.io.checkpoint import save
 from unrolled_vamp.training.run.folder import MODEL_FILE, STARTED_FILE, STATE_FILE
+from unrolled_vamp.training.sections import without_unset
 
 
 def changing_tensors(network: nn.Module) -> dict[str, Tensor]:
@@ -108,7 +109,8 @@ class TrainingState:
         return saved
 
     def _differences(self, other: "TrainingState") -> list[str]:
-        changed = [key for key, value in self.recipe.items() if other.recipe.get(key) != value]
+        mine, theirs = without_unset(self.recipe), without_unset(other.recipe)
+        changed = [key for key in self.recipe if mine.get(key) != theirs.get(key)]
         shapes = [{name: t.shape for name, t in each.weights.items()} for each in (self, other)]
         sums = zip(self.fingerprint, other.fingerprint, strict=True)
         if not changed and shapes[0] != shapes[1]:
