@@ -62,6 +62,12 @@ def test_one_silent_failure_sets_the_cutoff_and_widens_no_band():
     assert found.factor == 1 and found.cutoff == pytest.approx(1e-4, rel=0.3)
 
 
+def test_failures_that_their_claims_foretell_set_no_cutoff():
+    x = normal(64, 200, seed=2)
+    found = calibrate(x, x + 0.7 * normal(64, 200), torch.full_like(x, 0.49), is_smooth=False)
+    assert found.cutoff == torch.inf
+
+
 def test_unmeasured_entries_get_the_priors_variance():
     operator = uvamp.Mask(torch.arange(200) >= 20)
     x = SPARSE.sample((100, 200), 0)

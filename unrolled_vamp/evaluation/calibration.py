@@ -86,7 +86,9 @@ def calibrate(
     least, typical, most = (float(each.exp()) for each in (logs.min(), logs.mean(), logs.max()))
     found = Calibration(factor, _slope(logs, error.log()), (least, typical, most))
     predicted = found.corrected(variance, 1).mean(1) / estimated_energy
-    has_failed = error > FAILURE_NMSE * energy
+    # A draw whose own claim foretold its failure is no reason to doubt a signal that claims little.
+    is_foretold = predicted.minimum(claim / estimated_energy) > FAILURE_NMSE
+    has_failed = (error > FAILURE_NMSE * energy) & ~is_foretold
     cutoff = float(predicted.where(has_failed, torch.inf).min())
     # If hardly any draw predicts less than a failed one, the cutoff is 0 and nothing is reliable.
     is_proved = (predicted < cutoff).sum() >= min(_LEAST_DRAWS, len(predicted))
