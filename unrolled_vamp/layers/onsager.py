@@ -70,7 +70,7 @@ class Rule(nn.Module):
 
     def outside_theory(self) -> str | None:
         """Why state evolution does not hold under this rule, or None if it does."""
-        return "its Onsager coefficients are set, not measured"
+        return "its rule is not the Onsager step at measured divergences"
 
 
 class AdaptiveDamping(NamedTuple):

@@ -44,7 +44,8 @@ def reconstruct(
     outliers or uneven noise, they are weighed down, as the result's ``weights`` show.
 
     Args:
-        A: the (M, N) matrix, real or complex, dense or sparse, or an operator small enough to form.
+        A: the (M, N) matrix, real or complex, dense or sparse, or an operator. Under a named
+            prior it must be small enough to form.
             None means that y is the signal itself, with noise, and NaN in its gaps. The prior must
             then be a learned one, and the last axis of y may have any length.
         y: the measurements, shaped (*batch, M). Results have their precision and their device.
