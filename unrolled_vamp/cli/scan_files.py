@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.shapes import broadcasts_to
 from unrolled_vamp.io.arrays import find_array, read_array, read_described, split_spec
 from unrolled_vamp.io.arrays.variables import describe_shape
 from unrolled_vamp.io.conventions import KSPACE, PICTURE, SINOGRAM, USUAL_NAMES, Axes, name_axes
@@ -34,28 +35,57 @@ def read_scan(options: Mapping[str, Any], network: Network) -> Scan:
             )
         rows, columns = map(int, re.findall(r"\d+", options["shape"]))
         patterns = read_values(_file_of("matrix", options), "matrix")
-        y = read_values(spec, kind, length=math.ceil(patterns.size / (rows * columns)))
-        return patterns_scan(y, patterns, (rows, columns), options["layout"])
+        length = math.ceil(patterns.size / (rows * columns))
+        y = read_values(spec, kind, length)
+        weights = _read_weights(options["weights"], y.shape, length)
+        return patterns_scan(y, patterns, (rows, columns), options["layout"], weights)
     y = read_values(spec, kind)
+    weights = _read_weights(options["weights"], y.shape)
     order = {
         "mri": KSPACE,
         "ct": SINOGRAM,
     }.get(kind, PICTURE)
     axes = name_axes(spec, y.shape, order, options["axes"])
     if order == PICTURE:
-        return photo_scan(y, axes, _camera(spec, options), network)
+        return photo_scan(y, axes, _camera(spec, options), network, weights)
     if kind == "mri":
         # K-space that is picked by name may be one of several, so the file's maps may be another's.
         is_named = split_spec(options["measurements"])[1] is not None
         maps = options["maps"] if is_named else _file_of("maps", options, is_needed=False)
-        return mri_scan(_without_gaps(y, axes), axes, read_values(maps, "maps") if maps else None)
+        y = _without_gaps(
+            y if weights is None or weights.all() else np.where(weights, y, np.nan), axes
+        )
+        return mri_scan(y, axes, read_values(maps, "maps") if maps else None, weights)
     angles, distance = (
         read_values(_file_of("angles", options), "angles"),
         options["source_distance"],
     )
     if distance is None and (stored := _file_of("source_distance", options, is_needed=False)):
         distance = float(read_array(stored).mean())
-    return ct_scan(y, axes, angles, options["centre"], distance, *_white_and_dark(spec, y, options))
+    white, dark = _white_and_dark(spec, y, options)
+    return ct_scan(y, axes, angles, options["centre"], distance, white, dark, weights)
+
+
+def _read_weights(
+    spec: str | None, shape: tuple[int, ...], length: int | None = None
+) -> np.ndarray | None:
+    """The weights in this file, broadcast to the ``shape`` in which the measurements are stored."""
+    if spec is None:
+        return None
+    weights = stored = read_values(spec, "weights", length)
+    if np.iscomplexobj(weights) or weights.min() < 0:
+        raise InputError(f"The weights in {spec} must be real and at least 0.")
+    if weights.squeeze().shape == tuple(n for n in shape if n > 1):
+        weights = weights.reshape(shape)
+    elif split_spec(spec)[0].suffix.lower() in (".cfl", ".mat"):  # These omit trailing axes of 1.
+        weights = weights.reshape(weights.shape + (1,) * (len(shape) - weights.ndim))
+    if not broadcasts_to(weights.shape, shape):
+        raise InputError(
+            f"The weights have shape {describe_shape(stored.shape)}, but the measurements "
+            f"{describe_shape(shape)}. Give them the same axes, with the length 1 where they are "
+            "shared."
+        )
+    return np.broadcast_to(weights, shape)
 
 
 def _without_gaps(kspace: np.ndarray, axes: Axes) -> np.ndarray:

@@ -23,6 +23,7 @@ USUAL_NAMES = {
     "blur": ("blurred", "photo", "y"),
     "noise": ("noisy", "photo", "y"),
     "readings": ("measurements", "readings", "y"),
+    "weights": ("weights",),
     "maps": ("maps", "sens", "smaps", "mps", "sensitivities"),
     "angles": ("angles", "theta", "rotation_angle"),
     "white": ("data_white", "white", "flat", "flats", "blank"),

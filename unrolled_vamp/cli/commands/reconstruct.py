@@ -30,7 +30,6 @@ _GOES_WITH = {
     "shape": ["--matrix"],
     "matrix": ["signals", "--shape"],
     "layout": ["signals", "--shape", _RECORDING],
-    "weights": ["signals", _RECORDING],
     **{name: ["signals"] for name in ("prior", "basis", "details")},
 }
 
@@ -60,7 +59,7 @@ def reconstruct(
     ] = None,
     weights: Annotated[
         str | None,
-        typer.Option(help="The file of weights w, for one signal or for each: yᵢ has noise σ²/wᵢ."),
+        typer.Option(help="The file of weights w, laid out as y or shared: yᵢ has noise σ²/wᵢ."),
     ] = None,
     details: Annotated[
         Path | None,

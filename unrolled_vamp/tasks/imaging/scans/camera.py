@@ -12,12 +12,16 @@ from unrolled_vamp.tasks.imaging.scans.pieces import Piece, Scan, count_of, sing
 
 
 def patterns_scan(
-    y: np.ndarray, patterns: np.ndarray, shape: tuple[int, int], layout: str | None = None
+    y: np.ndarray,
+    patterns: np.ndarray,
+    shape: tuple[int, int],
+    layout: str | None = None,
+    weights: np.ndarray | None = None,
 ) -> Scan:
     """The scan for readings y_m = Σ pattern_m · x.
 
     Each pattern is a picture of this shape, or is flattened row by row. The patterns lie along the
-    first or the last axis, whichever the shape leaves.
+    first or the last axis, whichever the shape leaves. ``weights`` are shaped as y.
     """
     forms = (shape, (math.prod(shape),))
     if patterns.shape[1:] not in forms:
@@ -28,11 +32,15 @@ def patterns_scan(
             )
         patterns = np.moveaxis(patterns, -1, 0)
     matrix = patterns.reshape(len(patterns), -1)
-    y = orient(y, len(matrix), layout, "The file of readings")
+    weights = np.ones(y.shape) if weights is None else weights
+    y, weights = (
+        orient(each, len(matrix), layout, "The file of readings") for each in (y, weights)
+    )
     y = y.reshape(-1) if y.size == len(matrix) else y
     _check_row_length(matrix, y[(0,) * (y.ndim - 1)], shape)
     operator, stack = Blockwise(matrix, shape, shape), y.shape[:-1]
-    pieces = (Piece(i, single_precision(y[i])[None], operator) for i in np.ndindex(stack))
+    readings, own = (single_precision(each.reshape(*stack, 1, -1)) for each in (y, weights))
+    pieces = (Piece(i, readings[i], operator, weights=own[i]) for i in np.ndindex(stack))
     count, is_complex = math.prod(stack), np.iscomplexobj(y) or np.iscomplexobj(matrix)
     text = f"{count_of(count, 'picture')} of {describe_shape(shape)}, from {len(matrix):,} patterns"
     return Scan(stack, shape, is_complex, count, pieces, text)

@@ -44,12 +44,14 @@ def ct_scan(
     source_distance: float | None = None,
     white: np.ndarray | Literal["air"] | None = None,
     dark: np.ndarray | None = None,
+    weights: np.ndarray | None = None,
 ) -> Scan:
     """The scan for line integrals, or for counts beside those of the open beam, ``white``.
 
     With "air", those are read at the detector's ends. There is one of ``angles`` for each view.
     Each picture has the axis of rotation at [W // 2, W // 2]. It is as wide as the detector, or as
-    what an offset one sees in a full turn.
+    what an offset one sees in a full turn. ``weights`` are shaped as the sinogram, and multiply
+    those that the counts give to the line integrals.
     """
     if any(np.iscomplexobj(np.asarray(each)) for each in (sinogram, angles, white, dark)):
         raise InputError("A sinogram and its angles must be real, but complex numbers were given.")
@@ -63,10 +65,13 @@ def ct_scan(
         white = np.array(np.nanmedian(end_readings(stack[typical]), 0).max())
     whites = None if white is None else _for_each_ray("white", white, axes)
     darks = _for_each_ray("dark", np.zeros(()) if dark is None else dark, axes)
+    given = _for_each_ray("weights", np.ones(()) if weights is None else weights, axes)
 
     def views(index: tuple[int, ...]) -> Views:
         beam = None if whites is None else whites[index]
-        return prepare_views(stack[index], beam, darks[index], centre)
+        values = np.where(given[index], stack[index], np.nan)
+        own = prepare_views(values, beam, darks[index], centre)
+        return own._replace(weights=own.weights * given[index])
 
     samples, _, airs = map(np.stack, zip(*map(views, sampled), strict=True))
     if white is None:
@@ -96,8 +101,8 @@ def ct_scan(
         y, weights = map(single_precision, views(index)[:2])
         return Piece(index, radon.whiten(y), radon, finish, weights)
 
-    _, weights, air = views(typical)
-    faulty = np.flatnonzero(~weights.any(0))
+    _, used, air = views(typical)
+    faulty = np.flatnonzero(~used.any(0) & given[typical].any(0))
     findings = {
         f"the axis of rotation at detector {centre:.1f}": True,
         f"a fan beam from {source_distance} pixels away": source_distance is not None,

@@ -20,20 +20,33 @@ from unrolled_vamp.tasks.imaging.operators.calibration import (
 )
 from unrolled_vamp.tasks.imaging.operators.coils import MultiCoil
 from unrolled_vamp.tasks.imaging.scans.kspace import check_axes, check_centre, check_pictures
-from unrolled_vamp.tasks.imaging.scans.pieces import Piece, Scan, count_of, single_precision
+from unrolled_vamp.tasks.imaging.scans.pieces import (
+    Piece,
+    Scan,
+    count_of,
+    shared_weights,
+    single_precision,
+)
 
 # A second set of maps doubles the work. It is used only if its low-resolution picture peaks above
 # this share of the first one's power. Simulated folds gave over 0.01, and noise under 0.005.
 _LEAST_FOLD = 0.005
 
 
-def mri_scan(kspace: np.ndarray, axes: Axes, maps: np.ndarray | None = None) -> Scan:
+def mri_scan(
+    kspace: np.ndarray,
+    axes: Axes,
+    maps: np.ndarray | None = None,
+    weights: np.ndarray | None = None,
+) -> Scan:
     """The scan for complex, centred Cartesian k-space that is 0 where it was not sampled.
 
     The picture has the phase and the scale of ``maps``. Without them it is nearly real, and has
     the size of the coils' root sum of squares. A slice that folds over gets two sets of maps.
+    ``weights`` are shaped as the k-space.
     """
     stack = axes.arrange(kspace, KSPACE)
+    weights = None if weights is None else shared_weights(weights, axes, KSPACE)
     slices, coils, shape = stack.shape[:-3], stack.shape[-3], stack.shape[-2:]
     peaks = {index: abs(stack[index]).max() for index in np.ndindex(slices)}
     strongest = max(peaks, key=peaks.__getitem__)  # The checks look at this slice.
@@ -53,7 +66,7 @@ def mri_scan(kspace: np.ndarray, axes: Axes, maps: np.ndarray | None = None) -> 
     check_pictures(sample, maps_of(strongest))
     filled = [index for index, peak in peaks.items() if peak]
     pieces = (
-        _piece(index, single_precision(stack[index]), maps_of(index))
+        _piece(index, single_precision(stack[index]), maps_of(index), weights)
         for index in filled
         if maps_of(index).any()
     )
@@ -72,7 +85,7 @@ def _needed_sets(y: Tensor, maps: Tensor) -> Tensor:
     return maps if peaks[-1] > _LEAST_FOLD * peaks[0] else maps[:1]
 
 
-def _piece(index: tuple[int, ...], y: Tensor, maps: Tensor) -> Piece:
+def _piece(index: tuple[int, ...], y: Tensor, maps: Tensor, weights: np.ndarray | None) -> Piece:
     """One slice with whitened coils, and with the picture's smooth phase moved into the maps."""
     folded = torch.stack([fold_phase(y, each) for each in maps])
     phase = (maps[0].conj() * folded[0]).sum(0).sgn()
@@ -87,7 +100,8 @@ def _piece(index: tuple[int, ...], y: Tensor, maps: Tensor) -> Piece:
         return phase * x, variance
 
     operator = MultiCoil(mixed.squeeze(0), y.any(0), sets=len(maps))
-    return Piece(index, white[0].kspace, operator, finish)
+    own = None if weights is None else single_precision(weights[index])
+    return Piece(index, white[0].kspace, operator, finish, own)
 
 
 def _split_sets(maps: np.ndarray, axes: Axes) -> list[np.ndarray]:

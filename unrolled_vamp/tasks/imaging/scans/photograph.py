@@ -23,6 +23,7 @@ from unrolled_vamp.tasks.imaging.scans.pieces import (
     Piece,
     Scan,
     count_of,
+    shared_weights,
     single_precision,
     tiles,
 )
@@ -53,9 +54,16 @@ class Camera(NamedTuple):
 
 
 def photo_scan(
-    photo: np.ndarray, axes: Axes, camera: Camera, network: Network | None = None
+    photo: np.ndarray,
+    axes: Axes,
+    camera: Camera,
+    network: Network | None = None,
+    weights: np.ndarray | None = None,
 ) -> Scan:
-    """The scan for a picture or a stack of them. The ``network`` tries the camera on a part."""
+    """The scan for a picture or a stack of them. The ``network`` tries the camera on a part.
+
+    ``weights`` are shaped as the photo.
+    """
     is_colour, kernel = "colour" in axes.names, camera.kernel
     order = PICTURE if is_colour else PICTURE[1:]
     photo = axes.arrange(photo, order)
@@ -65,6 +73,8 @@ def photo_scan(
             f"{axes}, but a photograph has sides over 4 pixels, and three colours or none. Leave "
             "out any channel for opacity. For pictures along a last axis, give --axes y,x,slice."
         )
+    weights = np.broadcast_to(1, axes.shape) if weights is None else weights
+    given = shared_weights(weights, axes, PICTURE)
     what = count_of(math.prod(stack), "colour picture" if is_colour else "picture")
     text, margins = f"{what} of {describe_shape(size)}", [_MARGIN] * 2
     if kernel is not None:
@@ -79,7 +89,8 @@ def photo_scan(
         # The trial is on the first picture's green. The noise of compression is alike in all three
         # colours, so it is three times as strong in the first opponent colour.
         camera = camera._replace(least_noise=camera.least_noise * (3 if is_colour else 1))
-        camera = _tried(network, photo[(0,) * len(stack) + (1,) * is_colour], camera)
+        first = (0,) * len(stack)
+        camera = _tried(network, photo[first + (1,) * is_colour], given[first], camera)
     if kernel is not None:
         text += (
             " that blurred sRGB's linear light" if camera.is_srgb else " that blurred the values"
@@ -95,7 +106,7 @@ def photo_scan(
             slice(inner.start - outer.start, inner.stop - outer.start)
             for inner, outer in zip(tile, seen, strict=True)
         )
-        whole = _piece(photo[index][..., *seen], camera)
+        whole = _piece(photo[index][..., *seen], given[index][*seen], camera)
         return whole._replace(
             place=(*index, ..., *tile),
             finish=lambda x, v: [each[..., rows, columns] for each in whole.finish(x, v)],
@@ -110,11 +121,12 @@ def _white(photo: np.ndarray) -> float:
     return float(np.iinfo(photo.dtype).max) if photo.dtype.kind in "iu" else 1.0
 
 
-def _piece(photo: np.ndarray, camera: Camera) -> Piece:
+def _piece(photo: np.ndarray, given: np.ndarray, camera: Camera) -> Piece:
     """The problem for one picture, (H, W) or (3, H, W), with a result of the same shape."""
     y, white, noise = single_precision(photo), _white(photo), camera.noise_variance
-    weights = torch.ones(y.shape[-2:])
-    if noise is None and not y.is_complex():
+    weights = single_precision(given)
+    # Given weights already say how uneven the noise is, which must not count twice.
+    if noise is None and not y.is_complex() and (given == 1).all():
         weights, found = found_weights(y, is_colour=y.ndim == 3)
         noise = float(found) or None
     if camera.kernel is None:
@@ -137,23 +149,26 @@ def _piece(photo: np.ndarray, camera: Camera) -> Piece:
 
 
 @torch.no_grad()
-def _tried(network: Network, picture: np.ndarray, camera: Camera) -> Camera:
+def _tried(network: Network, picture: np.ndarray, given: np.ndarray, camera: Camera) -> Camera:
     """The camera with its noise and encoding settled on the busiest part of a grey picture."""
     kernel, white, device = camera.kernel, _white(picture), next(network.parameters()).device
     side = max(_TRIAL_SIDE, 0 if kernel is None else 4 * max(kernel.shape))
-    parts = (picture[tile] for tile in tiles(picture.shape, side))
-    part = max(parts, key=lambda each: float(np.std(np.gradient(each))))
+    tile = max(
+        tiles(picture.shape, side),
+        key=lambda each: float(np.std(np.gradient(picture[each]) * np.sqrt(given[each]))),
+    )
+    part, own = picture[tile], given[tile]
+    least_noise = camera.least_noise * float(own.mean())
 
     def run(**changes: Any) -> tuple[float, float]:
         """The cost of the estimate under a changed camera, and the noise variance."""
-        _, y, operator, _, weights, noise = _piece(part, camera._replace(**changes))
+        _, y, operator, _, weights, noise = _piece(part, own, camera._replace(**changes))
         problem = network.make_problem(y.to(device), operator.to(device), noise, weights=weights)
         state = network.run(problem).state
         x = state.estimate.clamp_min(0) if y.min() >= 0 else state.estimate
         x = x.clamp_max(white) if y.max() <= white else x
-        return _cost(x, operator(x) - y.to(device), float(np.ptp(part))), float(
-            state.noise_in(problem)
-        )
+        residual = (operator(x) - y.to(device)) * single_precision(own).to(device).sqrt()
+        return _cost(x, residual, float(np.ptp(part))), float(state.noise_in(problem))
 
     # Clipped pixels have no noise, and would hide the others'. Compression removes the finest
     # detail, which is where the network looks for the noise.
@@ -161,8 +176,8 @@ def _tried(network: Network, picture: np.ndarray, camera: Camera) -> Camera:
     is_clipped = is_clipped and picture.max() == white
     if camera.noise_variance is None and (is_clipped or camera.least_noise):
         found = run(clipped_weight=0, is_srgb=camera.is_srgb is not False)[1]
-        if is_clipped or found < camera.least_noise:
-            camera = camera._replace(noise_variance=max(found, camera.least_noise))
+        if is_clipped or found < least_noise:
+            camera = camera._replace(noise_variance=max(found, least_noise))
     if kernel is None:
         return camera
     cost = functools.cache(lambda is_srgb: run(is_srgb=is_srgb)[0])

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.evaluation.assessment import assess_run, simulate_errors
 from unrolled_vamp.evaluation.calibration import Calibration
 from unrolled_vamp.evaluation.result import Assessment
@@ -144,6 +145,17 @@ def tiles(shape: tuple[int, ...], side: int, multiple: int = 1) -> list[tuple[sl
         return [slice(*ends) for ends in itertools.pairwise([*sorted(starts), length])]
 
     return list(itertools.product(*map(spans, shape)))
+
+
+def shared_weights(weights: np.ndarray, axes: Axes, order: Sequence[str]) -> np.ndarray:
+    """Weights arranged as (*slices, H, W), which the coils or colours, ``order[0]``, must share."""
+    weights = axes.arrange(weights, order)
+    if weights.strides[-3] and (weights != weights[..., :1, :, :]).any():
+        raise InputError(
+            f"The weights differ from {order[0]} to {order[0]}, but the {order[0]}s are mixed "
+            f"before the picture is recovered. Give all {order[0]}s the same weights."
+        )
+    return weights[..., 0, :, :]
 
 
 def single_precision(array: np.ndarray) -> Tensor:

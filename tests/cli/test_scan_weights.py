@@ -1,0 +1,63 @@
+"""`reconstruct --weights` for scans and photographs."""
+
+import json
+
+import numpy as np
+import pytest
+
+from tests.tasks.imaging.instruments import coils, kspace, phantom, psnr, sinogram
+
+X, DEGREES = phantom(), np.arange(0, 180, 12.0)
+PATTERNS = np.random.default_rng(0).normal(size=(400, 1024)) / 20
+# The measurements as stored, the shape of their weights, and the options.
+SCANS = {
+    "mri": (np.moveaxis(kspace(X, coils()), 0, -1), (32, 32, 1), "--operator mri --axes y,x,coil"),
+    "ct": (sinogram(X, DEGREES).T, (15,), "--operator ct --axes detector,angle --centre 16"),
+    "noise": (X + 0.2 * PATTERNS[0].reshape(32, 32), (32, 32), "--operator noise"),
+    "readings": (
+        PATTERNS @ X.ravel() + 0.06 * PATTERNS[:, 0],
+        (400,),
+        "--shape 32x32 --matrix patterns.npy",
+    ),
+}
+DEVIATIONS = {"mri": 0.003, "ct": 0.02, "noise": 0.01, "readings": 0.003}
+
+
+@pytest.mark.parametrize("kind", SCANS)
+def test_weights_follow_the_stored_axes_and_discount_bad_measurements(command_line, kind):
+    y, shape, options = SCANS[kind]
+    random = np.random.default_rng(1)
+    weights = random.choice([1, 1e-4, 0], shape, p=[0.8, 0.1, 0.1])
+    if kind == "mri":
+        weights[10:22, 10:22] = 1
+    deviations = DEVIATIONS[kind] * np.select([weights == 0, weights < 1], [1e4, 100]) * (y != 0)
+    np.save("y.npy", y + deviations * random.normal(size=y.shape))
+    np.save("patterns.npy", PATTERNS)
+    np.savez("more.npz", weights=weights, angles=DEGREES, maps=np.moveaxis(coils(), 0, -1))
+    options += {"mri": " --maps more.npz", "ct": " --angles more.npz"}.get(kind, "")
+    code, out, error = command_line(
+        f"reconstruct y.npy {options} --weights more.npz --out x.npy --json"
+    )
+    assert code == 0, error
+    assert psnr(np.load("x.npy"), X) > 30
+    assert kind == "mri" or json.loads(out)["missing"] == (weights + 0 * y == 0).sum()
+
+
+@pytest.mark.parametrize(
+    ("options", "weights", "cause"),
+    [
+        ("k.npy --operator mri", np.arange(1, 5).reshape(4, 1, 1), "the coils are mixed"),
+        ("rgb.npy --operator noise", np.arange(1, 4).reshape(3, 1, 1), "the colours are mixed"),
+        ("k.npy --operator mri", np.ones(5), "but the measurements 4×32×32"),
+        ("k.npy --operator mri", -np.ones(32), "at least 0"),
+        ("k.npy --operator mri", np.full(32, np.nan), "holds nan"),
+    ],
+)
+def test_weights_that_cannot_apply_are_refused_with_the_cause(
+    command_line, options, weights, cause
+):
+    np.save("k.npy", kspace(X, coils()))
+    np.save("rgb.npy", np.stack([X, X, X]))
+    np.save("w.npy", weights)
+    code, _, error = command_line(f"reconstruct {options} --weights w.npy --out x.npy")
+    assert code == 1 and cause in " ".join(error.split())
