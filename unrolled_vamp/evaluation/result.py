@@ -120,7 +120,19 @@ class Recovery(Assessment):
     def __repr__(self) -> str:
         if self.undetermined is None or not self.undetermined.any():
             return super().__repr__()
-        return f"{super().__repr__()}\n{describe_undetermined(self.undetermined)}"
+        return f"{super().__repr__()}\n{self._why_undetermined()}"
+
+    def _why_undetermined(self) -> str:
+        """A sentence that names the undetermined unknowns, and any missing measurements."""
+        assert self.undetermined is not None
+        if not self.missing.any():
+            return describe_undetermined(self.undetermined)
+        gaps = (self.weights == 0).reshape(self.missing.numel(), -1).any(0)
+        lost, unknowns = (list_some(m.nonzero().squeeze(1), 0) for m in (gaps, self.undetermined))
+        return (
+            f"Measurements {lost} (counting from 0) are missing, and the others cannot determine "
+            f"unknowns {unknowns}."
+        )
 
 
 Result = TypeVar("Result", bound=Assessment)

@@ -50,7 +50,7 @@ class Verdict(IntEnum):
     )
     UNDETERMINED = (
         5,
-        "zero or duplicate columns leave a part of the signal unknown",
+        "missing measurements, or zero or duplicate columns, leave a part of the signal unknown",
         "Remove or merge the undetermined unknowns, or measure them.",
     )
     WEAK_COLUMNS = (
@@ -97,8 +97,9 @@ class Verdict(IntEnum):
     OUTLIERS = (
         15,
         "the residual shows outliers among the measurements",
-        "Give them the weight 0, or pass likelihood=Outliers(noise_variance, fraction, "
-        "outlier_variance), for which reconstruct needs only rough guesses.",
+        "Use reconstruct, which sets outliers aside by default. If it leaves some, give them the "
+        "weight 0, or pass likelihood=Outliers(noise_variance, fraction, outlier_variance) with "
+        "rough guesses.",
     )
     UNEVEN_NOISE = (
         16,

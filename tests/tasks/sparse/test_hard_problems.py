@@ -168,3 +168,11 @@ def test_a_column_far_from_zero_beside_an_intercept_gets_its_coefficient(likelih
     expected = peer.fit(A[:, 1:3], y).coef_.ravel()
     found = uvamp.reconstruct(A, y, likelihood=likelihood).estimate[1:3]
     assert found.numpy() == pytest.approx(expected, rel=0.02 if offset else 0.1)
+
+
+def test_an_unknown_that_only_a_missing_measurement_shows_is_put_down_to_it():
+    y = uvamp.BernoulliGaussian(0.1).sample(100, generator=0)
+    y[7] = torch.nan
+    with pytest.warns(UserWarning, match=r"Measurements \W?7\W? .* are missing.* unknowns \W?7"):
+        result = uvamp.reconstruct(torch.eye(100), y)
+    assert "are missing" in repr(result) and "zero or duplicates" not in repr(result)

@@ -77,7 +77,15 @@ def reconstruct(
     # A prior that relates the entries to each other is meant to fill in those that y misses.
     is_separable = isinstance(prior, str) or getattr(prior, "separable", False)
     if is_separable and result.undetermined is not None and result.undetermined.any():
-        warnings.warn(describe_undetermined(result.undetermined), stacklevel=2)
+        is_by_matrix = reconstructor.undetermined is not None and reconstructor.undetermined.equal(
+            result.undetermined
+        )
+        warnings.warn(
+            describe_undetermined(result.undetermined)
+            if is_by_matrix
+            else result._why_undetermined(),
+            stacklevel=2,
+        )
     return result
 
 
