@@ -21,6 +21,7 @@ from unrolled_vamp.operators.matrices.dense import Dense
 from unrolled_vamp.operators.matrices.real_dense import RealDense
 from unrolled_vamp.operators.transforms.fourier import MaskedFourier
 from unrolled_vamp.priors.base import Prior
+from unrolled_vamp.tasks.signals.gaps import GappedStart, has_few_gaps
 from unrolled_vamp.tasks.signals.levels import gain_of_white_signals
 from unrolled_vamp.tasks.signals.neural import NeuralDenoiser
 from unrolled_vamp.tasks.signals.own_module import StandardizedModule
@@ -31,6 +32,8 @@ from unrolled_vamp.tasks.signals.stationary import StationaryGaussian
 # An operator is formed as a matrix if its signals have at most this many entries: the first number
 # for vectors, and the second for other shapes. The same limits hold for a dense covariance.
 MAX_LENGTH, _MAX_SHAPED = 8192, 2048
+# Beyond this size, one Gaussian under gaps is left to `WienerStart`, which needs no eigenvectors.
+_MAX_GAPPED = 1024
 
 
 def is_small(shape: tuple[int, ...]) -> bool:
@@ -123,6 +126,9 @@ class LearnedPrior(SignalModel):
             if self.is_exact:
                 return ExactStart(gaussians, operator, self.levels)
             return GaussianStart(gaussians, operator)
+        is_cheap = gaussians.count > 1 or max(operator.rows, self.length) <= _MAX_GAPPED
+        if isinstance(self.model, VectorMixture) and is_cheap and has_few_gaps(operator):
+            return GappedStart(gaussians, operator.unweighted, self.levels)
         if gaussians.count > 1:
             return EachExactStart(gaussians, self.levels)
         return WienerStart(gaussians, operator, self.is_exact)

@@ -11,9 +11,9 @@ from unrolled_vamp.denoisers.vector_mixture import posterior_shares
 _NOISE_FRACTIONS = [10 ** (step / 3) for step in range(-27, 1)]
 # The prior on an unknown σ² grows as this power of it. Of variances that fit y equally well, this
 # picks the largest.
-_NOISE_PRIOR_EXPONENT = 0.25
+NOISE_PRIOR_EXPONENT = 0.25
 # The belief that a signal has its component's scale counts as this many measurements.
-_SCALE_PSEUDO_COUNT = 4
+SCALE_PSEUDO_COUNT = 4
 
 
 class MeasuredMixture(nn.Module):
@@ -71,7 +71,7 @@ class MeasuredMixture(nn.Module):
         noises = (fractions * abs2(y).mean(-1, keepdim=True)).maximum(least)
         energies = torch.stack([_energy(squares, scale * variances + noise) for noise in noises])
         log_evidence = (self.weights.like(y).log()[:, None, None] - half * energies).logsumexp(1)
-        best = (log_evidence + _NOISE_PRIOR_EXPONENT * noises.log()).argmax(0, keepdim=True)
+        best = (log_evidence + NOISE_PRIOR_EXPONENT * noises.log()).argmax(0, keepdim=True)
         return noises.gather(0, best)[0]
 
     def variance(self, y: Tensor, noise_variance: Tensor, diagonals: Tensor) -> Tensor:
@@ -87,7 +87,7 @@ class MeasuredMixture(nn.Module):
         for mean, gains, diagonal, share, residual, variances in zip(*parts, strict=True):
             within = (diagonal - variances.reciprocal() @ abs2(gains)).relu()
             misfit = (abs2(residual) / variances).sum(-1, keepdim=True)
-            scale = (misfit + _SCALE_PSEUDO_COUNT) / (y.shape[-1] + _SCALE_PSEUDO_COUNT)
+            scale = (misfit + SCALE_PSEUDO_COUNT) / (y.shape[-1] + SCALE_PSEUDO_COUNT)
             # Noise beyond what was assumed shows most in the weakest modes.
             weights = variances.pow(-2)
             excess = (weights * (abs2(residual) - variances)).sum(-1, True) / weights.sum(-1, True)
