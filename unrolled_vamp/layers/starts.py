@@ -1,15 +1,21 @@
 """Starts: the state before a VAMP network's first layer."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Bounds, Message
-from unrolled_vamp.core.tensors import as_tensor, is_eager_on_cpu, to_precision
+from unrolled_vamp.core.tensors import abs2, as_tensor, is_eager_on_cpu, to_precision
 from unrolled_vamp.layers.base import State
+from unrolled_vamp.layers.solver import Solution
 from unrolled_vamp.operators.base import Operator, Problem
+
+# On average a posterior mean is no further from the linear estimate than x is. A run has run away
+# at this many times that distance, in energy. On heartbeats, sound runs stay below 5.
+_RUNAWAY = 25
 
 
 class Start(nn.Module):
@@ -39,6 +45,35 @@ class Start(nn.Module):
     def corrected(self, variance: Tensor, state: State, problem: Problem) -> Tensor:
         """The variances that the last layer claims in this state, as the start corrects them."""
         return variance
+
+
+class LinearEstimate(NamedTuple):
+    """A start's linear estimate, which the state keeps for :func:`fall_back`."""
+
+    value: Tensor
+    noisy: Message
+    """The start's (r₁, t₁)."""
+    error: Tensor
+    """The mean squared error that the prior expects of it, shaped (*batch, 1)."""
+
+
+def fall_back(run: Solution, _: Sequence[State]) -> Solution:
+    """A readout that returns each signal whose run has run away to its :class:`LinearEstimate`."""
+    state, operator = run.state, run.problem.operator
+    if (linear := state.find(LinearEstimate)) is None:
+        return run
+    distance = operator.signal_mean(abs2(state.estimate - linear.value))
+    is_sound = operator.per_signal(distance <= _RUNAWAY * linear.error)
+    estimate, denoised, *earlier = (
+        each.where(is_sound, linear.value)
+        for each in (state.estimate, state.denoised, *run.earlier)
+    )
+    noisy = state.noisy._replace(
+        value=state.noisy.value.where(is_sound, linear.noisy.value),
+        variance=state.noisy.variance.where(is_sound, linear.noisy.variance),
+    )
+    state = state._replace(estimate=estimate, denoised=denoised, noisy=noisy)
+    return run._replace(state=state, earlier=tuple(earlier))
 
 
 class SignalModel(Denoiser):

@@ -21,7 +21,7 @@ from unrolled_vamp.layers.base import State
 from unrolled_vamp.layers.lmmse import LearnedFactors, LMMSEStage, SpectralGains
 from unrolled_vamp.layers.onsager import Onsager, Rule
 from unrolled_vamp.layers.solver import Readout, Solution
-from unrolled_vamp.layers.starts import SignalModel, Start, given_start, moment_start
+from unrolled_vamp.layers.starts import SignalModel, Start, fall_back, given_start, moment_start
 from unrolled_vamp.layers.vamp import VAMPLayer
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.networks.base import Network, Solver
@@ -264,7 +264,9 @@ class VAMP(Network):
 
     def solver_for(self, problem: Problem, message: Message | None = None) -> Solver:
         start = self.first_state if message is None else functools.partial(given_start, message)
-        return Solver(list(self.layers), start, Readout(self.readout) if self.readout else None)
+        # Under a likelihood the start sees only an approximate problem, and is no safe answer.
+        read = self.readout or (None if self.likelihood else fall_back)
+        return Solver(list(self.layers), start, Readout(read) if read else None)
 
     def first_state(self, problem: Problem) -> State:
         # A tuned prior's units are unknown, so it starts at the power that y implies.

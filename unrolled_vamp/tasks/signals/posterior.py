@@ -1,5 +1,7 @@
 """The exact posterior under a Gaussian mixture, for one matrix."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 
@@ -9,11 +11,25 @@ from unrolled_vamp.denoisers.vector_mixture import posterior_shares
 
 # The noise variances that are tried, as fractions of y's mean square: three in each decade.
 _NOISE_FRACTIONS = [10 ** (step / 3) for step in range(-27, 1)]
-# The prior on an unknown σ² grows as this power of it. Of variances that fit y equally well, this
-# picks the largest.
+# The prior on an unknown log σ² grows as this power of σ². Where y gives only an upper limit, the
+# posterior's median is then a sixteenth of that limit.
 NOISE_PRIOR_EXPONENT = 0.25
+# An estimate assumes this quantile of an unknown noise, since too little costs little, and too much
+# smooths what was measured well. Chosen on spectra, heartbeats and simulated loads.
+_CAUTIOUS_QUANTILE = 0.03
 # The belief that a signal has its component's scale counts as this many measurements.
 SCALE_PSEUDO_COUNT = 4
+
+
+class FoundNoise(NamedTuple):
+    """Three readings of the noise's posterior, which are far apart where y only bounds it."""
+
+    cautious: Tensor
+    """A low quantile, to estimate x with."""
+    median: Tensor
+    """The σ² to report."""
+    mean: Tensor
+    """The σ² for error bars."""
 
 
 class MeasuredMixture(nn.Module):
@@ -47,7 +63,7 @@ class MeasuredMixture(nn.Module):
         """P(k | y), shaped (K, count, 1), then y − A μₖ and its variance in the modes of Sₖ."""
         variances = self.variances.like(y).unsqueeze(1) + noise_variance
         residuals = matmul(y - self.measured_means.like(y).unsqueeze(1), self.modes.like(y).conj())
-        energy = _energy(abs2(residuals), variances)
+        energy = (abs2(residuals) / variances + variances.log()).sum(-1, keepdim=True)
         shares = posterior_shares(self.weights.like(y), energy, residuals.is_complex())
         return shares, residuals, variances
 
@@ -60,19 +76,33 @@ class MeasuredMixture(nn.Module):
         estimate = mean + matmul(scores, self.gains.like(y).flatten(0, 1))
         return estimate, matmul(scores, self.modes.like(y).mT.flatten(0, 1))
 
-    def likeliest_noise(self, y: Tensor, scale: Tensor | float, least: Tensor) -> Tensor:
-        """The σ² ≥ ``least`` that explains each y best, with the covariances times ``scale``.
+    def find_noise(self, y: Tensor, scale: Tensor | float, least: Tensor) -> FoundNoise:
+        """What each y shows of σ² ≥ ``least``, with the covariances times ``scale``.
 
-        If y cannot tell the noise from the signal, the result lies well below the weakest mode.
+            y − A μₖ ~ N(0, c (scale · A Cₖ Aᴴ + ρ I)),    σ² = c ρ
+
+        Each signal has its own factor c, so that one which varies more than the examples is not
+        taken for a noisy one. Under an inverse gamma prior on c, y has Student's density. The
+        estimate of x depends on ρ alone.
         """
         _, residuals, variances = self.e_step(y, y.real.new_zeros(()))
         squares, half = abs2(residuals), 1.0 if residuals.is_complex() else 0.5
         fractions = least.new_tensor(_NOISE_FRACTIONS)[:, None, None]
-        noises = (fractions * abs2(y).mean(-1, keepdim=True)).maximum(least)
-        energies = torch.stack([_energy(squares, scale * variances + noise) for noise in noises])
-        log_evidence = (self.weights.like(y).log()[:, None, None] - half * energies).logsumexp(1)
-        best = (log_evidence + NOISE_PRIOR_EXPONENT * noises.log()).argmax(0, keepdim=True)
-        return noises.gather(0, best)[0]
+        ratios = (fractions * abs2(y).mean(-1, keepdim=True)).maximum(least)
+        count, log_weights = y.shape[-1] + SCALE_PSEUDO_COUNT, self.weights.like(y).log()
+        evidences, noises = [], []
+        for ratio in ratios:
+            total = scale * variances + ratio
+            factor = ((squares / total).sum(-1, keepdim=True) + SCALE_PSEUDO_COUNT) / count
+            energy = total.log().sum(-1, keepdim=True) + count * factor.log()
+            joint = log_weights[:, None, None] - half * energy
+            evidences.append(joint.logsumexp(0) + NOISE_PRIOR_EXPONENT * ratio.log())
+            noises.append(ratio * (joint.softmax(0) * factor).sum(0))
+        shares, each = torch.stack(evidences).softmax(0), torch.stack(noises).maximum(least)
+        low, middle = ((shares.cumsum(0) < q).sum(0, True) for q in (_CAUTIOUS_QUANTILE, 0.5))
+        return FoundNoise(
+            ratios.gather(0, low)[0], each.gather(0, middle)[0], (shares * each).sum(0)
+        )
 
     def variance(self, y: Tensor, noise_variance: Tensor, diagonals: Tensor) -> Tensor:
         """Var[x | y], shaped (count, N), given the ``diagonals`` (K, N) of the Cₖ.
@@ -94,8 +124,3 @@ class MeasuredMixture(nn.Module):
             within = torch.maximum(scale * within, within + excess * (weights @ abs2(gains)))
             total += share * (within + abs2(mean + matmul(residual / variances, gains) - estimate))
         return total
-
-
-def _energy(squares: Tensor, variances: Tensor) -> Tensor:
-    """dᴴ S⁻¹ d + log det S, from |d|² and the variances along the eigenvectors of S."""
-    return (squares / variances + variances.log()).sum(-1, keepdim=True)

@@ -12,7 +12,7 @@ from unrolled_vamp.denoisers.vector_mixture import VectorMixture
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.layers.mean_mode import MeanMode
 from unrolled_vamp.layers.onsager import AdaptiveDamping
-from unrolled_vamp.layers.starts import Start
+from unrolled_vamp.layers.starts import LinearEstimate, Start
 from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.convert import as_matrix
 from unrolled_vamp.operators.matrices.dense import factorize
@@ -24,6 +24,9 @@ from unrolled_vamp.theory.evolution.stand_in import StandIn
 
 # The first damping of r₁ under an operator that does not mix. Chosen by experiment.
 _UNMIXED_WEIGHT = 0.5
+# A linear estimate's expected error is at least this share of the signal's variance. That covers
+# rounding, and a covariance that is too sure of itself.
+_LEAST_ERROR = 1e-4
 
 
 class _MixtureStart(Start):
@@ -81,7 +84,7 @@ class ExactStart(_MixtureStart):
         variances, gains = model.variances.like(y)[0], model.gains.like(y)[0]
         # The estimator gets a first guess of the gain, or it would take a loud signal for noise.
         scale = ((abs2(y).mean(-1, keepdim=True) - noise) / variances.mean()).clamp_min(1)
-        noise = (noise if noise_is_known else model.likeliest_noise(y, scale, noise)) / scale
+        noise = (noise if noise_is_known else model.find_noise(y, scale, noise).median) / scale
         visible = (abs2(gains).mean(-1) / (variances + noise)).sum(-1, keepdim=True)
         ratio = abs2(model(y, noise)[0]).mean(-1, keepdim=True) / visible
         share = torch.full_like(ratio, min(1, rows / length))
@@ -91,17 +94,19 @@ class ExactStart(_MixtureStart):
         y, noise = self.equations(problem)
         gain = self._gain(y, noise, problem.noise_is_known)
         y, noise = y / gain, noise / gain.square()
+        assumed = noise
         if not problem.noise_is_known:
-            noise = self.posterior.likeliest_noise(y, 1.0, noise)
-        estimate = gain * self.posterior(y, noise)[0]
+            assumed, noise, _ = self.posterior.find_noise(y, 1.0, noise)
+        estimate = gain * self.posterior(y, assumed)[0]
         return exact_state(estimate, noise * gain.square() / self.noise_share, problem)
 
     def variance(self, state: State, problem: Problem) -> Tensor:
-        gain = self._gain(*self.equations(problem), problem.noise_is_known)
-        y, noise = self.equations(problem._replace(noise_variance=state.noise_in(problem)))
-        variance = self.posterior.variance(
-            y / gain, noise / gain.square(), self.diagonals.value.double()
-        )
+        y, noise = self.equations(problem)
+        gain = self._gain(y, noise, problem.noise_is_known)
+        y, noise = y / gain, noise / gain.square()
+        if not problem.noise_is_known:
+            noise = self.posterior.find_noise(y, 1.0, noise).mean
+        variance = self.posterior.variance(y, noise, self.diagonals.value.double())
         return (gain.square() * variance).reshape(state.estimate.shape).to(noise)
 
 
@@ -145,14 +150,26 @@ class GaussianStart(_MixtureStart):
         # The covariance is scaled so that it explains the energy of y − A μ beyond the noise.
         energy = abs2(y - posterior.measured_means.like(y)).mean(-1, keepdim=True)
         scale = ((energy - noise).maximum(0.1 * noise) / variances.mean()).detach()
+        assumed = noise
         if not problem.noise_is_known:
-            noise = posterior.likeliest_noise(y, scale, noise)
-        linear, score = posterior(y, noise / scale)
-        precision = (self.reach.like(y) / (variances + noise / scale)).sum(-1, keepdim=True)
+            assumed, noise, _ = posterior.find_noise(y, scale, noise)
+        linear, score = posterior(y, assumed / scale)
+        precision = (self.reach.like(y) / (variances + assumed / scale)).sum(-1, keepdim=True)
+        error = self._error(y, score, noise, scale)
         u, noise = matmul(score, self.matrix.like(y).conj()), noise / self.noise_share
-        return fixed_point_state(
+        state = fixed_point_state(
             linear, u, precision, values, noise, problem, self.mean_mode, self.mixes
         )
+        error = error.reshape(problem.noise_variance.shape)
+        return state.keeping(LinearEstimate(state.estimate, state.noisy, error))
+
+    def _error(self, y: Tensor, score: Tensor, noise: Tensor, scale: Tensor) -> Tensor:
+        """The Wiener estimate's mean squared error, raised for a y that is rougher than C says."""
+        posterior, power = self.posterior, self.eigenvalues.like(y).mean()
+        variances = posterior.variances.like(y)[0] + noise / scale
+        explained = (abs2(posterior.gains.like(y)[0]).mean(-1) / variances).sum(-1, keepdim=True)
+        misfit = ((y - posterior.measured_means.like(y)).conj() * score).real.mean(-1, keepdim=True)
+        return scale.maximum(misfit) * (power - explained).maximum(_LEAST_ERROR * power)
 
 
 def strong_mean_mode(operator: Operator, mixes: bool) -> MeanMode | None:
