@@ -60,10 +60,19 @@ class _Noise(NamedTuple):
 
 
 def is_suspect(
-    operator: Operator, y: Tensor, weights: Tensor, estimate: Tensor, noise_variance: float | None
+    operator: Operator,
+    y: Tensor,
+    weights: Tensor,
+    estimate: Tensor,
+    noise_variance: float | None,
+    found: Tensor | None = None,
 ) -> Tensor:
-    """Which signals' residuals show outliers or uneven noise beyond doubt, shaped (*batch,)."""
-    _, sensors, excess = _examine(operator, y, weights, weights, estimate, noise_variance)
+    """Which signals' residuals show outliers or uneven noise beyond doubt, shaped (*batch,).
+
+    ``found`` is the σ² that the fit reports, (*batch, 1). A residual far below it shows only which
+    sensors the fit follows most closely, and not how noisy they are.
+    """
+    _, sensors, excess = _examine(operator, y, weights, weights, estimate, noise_variance, found)
     deviations, count = _OUTLIER * excess.sqrt(), operator.sum_measurements
     # A fit that has absorbed an outlier rings around it, and leaves many moderate residuals.
     rings = count(deviations > _MODERATE) > _BY_CHANCE + _MODERATE_SHARE * count(weights > 0)
@@ -134,6 +143,7 @@ def _examine(
     weights: Tensor,
     estimate: Tensor,
     noise_variance: float | None,
+    found: Tensor | None = None,
 ) -> _Noise:
     """The noise that an estimate leaves, beyond what the ``given`` weights already say.
 
@@ -143,7 +153,8 @@ def _examine(
     squares = (given * abs2(y - fitted)).where(given > 0, torch.nan).flatten(axes)
     power = _power(operator, y, weights)
     least = (_NEGLIGIBLE * power).clamp_min(noise_variance or 0.0)
-    sensors = _sensor_factors(squares / _level(squares).maximum(least), (y - fitted).sgn())
+    level = _level(squares).maximum(least if found is None else least.fmax(found.to(least)))
+    sensors = _sensor_factors(squares / level, (y - fitted).sgn())
     expected = variance = _level(squares * sensors).maximum(least)
     flaw = _FLAW if operator.is_complex else operator.model_error**2
     if flaw and len(operator.output_shape) > 1:

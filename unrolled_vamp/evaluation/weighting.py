@@ -62,7 +62,8 @@ def _found_weights(
     noise_variance: float | None,
 ) -> Tensor:
     """The weights, with those of the signals that the ``first`` result makes suspect searched."""
-    suspects = is_suspect(operator, y, weights, first.estimate, noise_variance)
+    reported = first.noise_variance.unsqueeze(-1)
+    suspects = is_suspect(operator, y, weights, first.estimate, noise_variance, reported)
     suspects |= (first.verdict == Verdict.OUTLIERS) | (first.verdict == Verdict.UNEVEN_NOISE)
     found, rows = weights.clone(), _index(suspects, operator)
     if suspects.any():
