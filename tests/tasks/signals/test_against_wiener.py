@@ -47,6 +47,7 @@ def test_under_a_few_filters_an_unknown_noise_costs_little():
     result = uvamp.reconstruct(A, y, prior=gaussian_prior(examples))
     assert nmse_db(result.estimate, x) < nmse_db(best_linear(A, y, noise, examples), x) + 1
     assert ((result.estimate - x).square() < 3.84 * result.variance).double().mean() > 0.9
+    assert result.set_aside.double().mean() < 0.1
 
 
 @pytest.mark.parametrize("seed", [0, 1])

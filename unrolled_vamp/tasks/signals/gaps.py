@@ -13,18 +13,16 @@ from unrolled_vamp.core.tensors import abs2, is_eager_on_cpu, matmul, to_double
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.tasks.signals.posterior import (
-    NOISE_PRIOR_EXPONENT,
     SCALE_PSEUDO_COUNT,
+    FoundNoise,
     MeasuredMixture,
+    noise_posterior,
 )
-from unrolled_vamp.tasks.signals.starts import ExactStart, exact_state
+from unrolled_vamp.tasks.signals.starts import ExactStart
 
 # The blocks stay positive definite in spite of rounding if no variance is under this share of the
 # largest.
 _LEAST_VARIANCE = 1e-12
-# σ² is searched among the same values as without gaps: from y's mean square times the first number,
-# by steps of these many thirds of a decade.
-_FIRST_NOISE, _NOISE_STEPS = 10 ** (-13 / 3), (7, 4, 2, 1)
 # The gain is read from y with its gaps filled, as if at least this share of it were noise.
 _FILLING_NOISE = 1e-4
 # Signals are taken in chunks whose (count, M, N) tensors have about this many entries.
@@ -71,14 +69,15 @@ class GappedStart(ExactStart):
     def forward(self, problem: Problem) -> State:
         estimates, noises = [], []
         for posterior, gain, least in self._chunks(problem):
-            noise = least if problem.noise_is_known else posterior.likeliest_noise(least)
-            estimates.append(gain * posterior.mean(noise))
-            noises.append(noise * gain.square() / self.noise_share)
-        estimate, noise = torch.cat(estimates), torch.cat(noises)
-        return exact_state(estimate.to(problem.zeros()), noise.to(problem.noise_variance), problem)
+            found = FoundNoise(least, least, least)
+            if not problem.noise_is_known:
+                found = posterior.find_noise(least)
+            estimates.append(gain * posterior.mean(found.cautious))
+            noises.append(gain.square() * torch.stack(found))
+        return self._ending(torch.cat(estimates).to(problem.zeros()), torch.cat(noises, 1), problem)
 
     def variance(self, state: State, problem: Problem) -> Tensor:
-        chunks, noise = self._chunks(problem), self.noise_share * state.noise_in(problem)
+        chunks, noise = self._chunks(problem), self.noise_share * state.get(FoundNoise).mean
         noises = noise.reshape(-1, 1).split(len(chunks[0][1]))
         variances = [
             gain.square() * posterior.variance(own / gain.square(), self.diagonals.value.double())
@@ -103,6 +102,10 @@ class _Gaps:
         self.padding = torch.diag_embed(1 - is_used)
         _, self.residuals, self.variances = model.e_step(y, y.real.new_zeros(()))
 
+    @property
+    def half(self) -> float:
+        return 1.0 if self.residuals.is_complex() else 0.5
+
     def _solve(self, noise: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """log p(k, y), then S⁻¹ (y − A μ) and S⁻¹ in the modes, and the factor of (S⁻¹)_GG."""
         variances = (self.variances + noise).clamp_min(_LEAST_VARIANCE * self.variances.max())
@@ -114,9 +117,9 @@ class _Gaps:
         residuals = self.residuals - (fills.mT @ self.rows.conj()).squeeze(-2)
         energy = (abs2(residuals) * precisions + variances.log()).sum(-1, keepdim=True)
         energy = energy + 2 * factor.diagonal(dim1=-2, dim2=-1).real.log().sum(-1, keepdim=True)
-        weights, half = self.model.weights.like(self.y), 1.0 if residuals.is_complex() else 0.5
+        weights = self.model.weights.like(self.y)
         return (
-            weights.log()[:, None, None] - half * energy,
+            weights.log()[:, None, None] - self.half * energy,
             residuals * precisions,
             precisions,
             factor,
@@ -139,21 +142,17 @@ class _Gaps:
         return (evidence.softmax(0) * self._means(scores)).sum(0)
 
     @torch.no_grad()
-    def likeliest_noise(self, least: Tensor) -> Tensor:
-        """As without gaps, but by bisection, since each σ² costs a factorization."""
+    def find_noise(self, least: Tensor) -> FoundNoise:
+        """As without gaps, though each σ² that is tried costs a factorization."""
 
-        def merit(noise: Tensor) -> Tensor:
-            noise = noise.maximum(least)
-            return self._solve(noise)[0].logsumexp(0) + NOISE_PRIOR_EXPONENT * noise.log()
+        def terms(noise: Tensor) -> tuple[Tensor, Tensor]:
+            _, scores, precisions, factor = self._solve(noise)
+            gaps = 2 * factor.diagonal(dim1=-2, dim2=-1).real.log().sum(-1, keepdim=True)
+            misfit = (abs2(scores) / precisions).sum(-1, keepdim=True)
+            return misfit, gaps - precisions.log().sum(-1, keepdim=True)
 
-        square = abs2(self.y).sum(-1, keepdim=True) / self.measured
-        noise = (_FIRST_NOISE * square).maximum(least)
-        best = merit(noise)
-        for step in _NOISE_STEPS:
-            lower, higher = noise / 10 ** (step / 3), (noise * 10 ** (step / 3)).minimum(square)
-            best, choice = torch.stack([best, merit(lower), merit(higher)]).max(0)
-            noise = torch.stack([noise, lower, higher]).gather(0, choice[None])[0].maximum(least)
-        return noise
+        weights = self.model.weights.like(self.y)
+        return noise_posterior(terms, weights, self.y, self.measured, self.half, least)
 
     def variance(self, noise: Tensor, diagonals: Tensor) -> Tensor:
         """Var[x | y], with the adjustments of :meth:`MeasuredMixture.variance`."""

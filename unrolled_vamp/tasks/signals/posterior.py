@@ -1,5 +1,6 @@
 """The exact posterior under a Gaussian mixture, for one matrix."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from unrolled_vamp.denoisers.vector_mixture import posterior_shares
 _NOISE_FRACTIONS = [10 ** (step / 3) for step in range(-27, 1)]
 # The prior on an unknown log σ² grows as this power of σ². Where y gives only an upper limit, the
 # posterior's median is then a sixteenth of that limit.
-NOISE_PRIOR_EXPONENT = 0.25
+_NOISE_PRIOR_EXPONENT = 0.25
 # An estimate assumes this quantile of an unknown noise, since too little costs little, and too much
 # smooths what was measured well. Chosen on spectra, heartbeats and simulated loads.
 _CAUTIOUS_QUANTILE = 0.03
@@ -30,6 +31,37 @@ class FoundNoise(NamedTuple):
     """The σ² to report."""
     mean: Tensor
     """The σ² for error bars."""
+
+
+def noise_posterior(
+    terms: Callable[[Tensor], tuple[Tensor, Tensor]],
+    weights: Tensor,
+    y: Tensor,
+    measured: Tensor | int,
+    half: float,
+    least: Tensor,
+) -> FoundNoise:
+    """What the ``measured`` entries of each y show of σ² ≥ ``least``, under a mixture.
+
+        d = y − A μₖ ~ N(0, c Sₖ),    Sₖ = A Cₖ Aᴴ + ρ I,    σ² = c ρ
+
+    Each signal has its own factor c, so that one which varies more than the examples is not taken
+    for a noisy one. Under an inverse gamma prior on c, y has Student's density. The estimate of x
+    depends on ρ alone. ``terms(ρ)`` gives dᴴ Sₖ⁻¹ d and log det Sₖ, each (K, count, 1), and
+    ``half`` is 1/2 for real numbers and 1 for complex ones.
+    """
+    fractions, count = least.new_tensor(_NOISE_FRACTIONS), measured + SCALE_PSEUDO_COUNT
+    ratios = (fractions[:, None, None] * abs2(y).sum(-1, keepdim=True) / measured).fmax(least)
+    evidences, noises = [], []
+    for ratio in ratios:
+        misfit, log_determinant = terms(ratio)
+        factor = (misfit + SCALE_PSEUDO_COUNT) / count
+        joint = weights.log()[:, None, None] - half * (log_determinant + count * factor.log())
+        evidences.append(joint.logsumexp(0) + _NOISE_PRIOR_EXPONENT * ratio.log())
+        noises.append(ratio * (joint.softmax(0) * factor).sum(0))
+    shares, each = torch.stack(evidences).softmax(0), torch.stack(noises).maximum(least)
+    low, middle = ((shares.cumsum(0) < q).sum(0, True) for q in (_CAUTIOUS_QUANTILE, 0.5))
+    return FoundNoise(ratios.gather(0, low)[0], each.gather(0, middle)[0], (shares * each).sum(0))
 
 
 class MeasuredMixture(nn.Module):
@@ -77,32 +109,16 @@ class MeasuredMixture(nn.Module):
         return estimate, matmul(scores, self.modes.like(y).mT.flatten(0, 1))
 
     def find_noise(self, y: Tensor, scale: Tensor | float, least: Tensor) -> FoundNoise:
-        """What each y shows of σ² ≥ ``least``, with the covariances times ``scale``.
-
-            y − A μₖ ~ N(0, c (scale · A Cₖ Aᴴ + ρ I)),    σ² = c ρ
-
-        Each signal has its own factor c, so that one which varies more than the examples is not
-        taken for a noisy one. Under an inverse gamma prior on c, y has Student's density. The
-        estimate of x depends on ρ alone.
-        """
+        """:func:`noise_posterior` for each y, with the covariances times ``scale``."""
         _, residuals, variances = self.e_step(y, y.real.new_zeros(()))
-        squares, half = abs2(residuals), 1.0 if residuals.is_complex() else 0.5
-        fractions = least.new_tensor(_NOISE_FRACTIONS)[:, None, None]
-        ratios = (fractions * abs2(y).mean(-1, keepdim=True)).maximum(least)
-        count, log_weights = y.shape[-1] + SCALE_PSEUDO_COUNT, self.weights.like(y).log()
-        evidences, noises = [], []
-        for ratio in ratios:
-            total = scale * variances + ratio
-            factor = ((squares / total).sum(-1, keepdim=True) + SCALE_PSEUDO_COUNT) / count
-            energy = total.log().sum(-1, keepdim=True) + count * factor.log()
-            joint = log_weights[:, None, None] - half * energy
-            evidences.append(joint.logsumexp(0) + NOISE_PRIOR_EXPONENT * ratio.log())
-            noises.append(ratio * (joint.softmax(0) * factor).sum(0))
-        shares, each = torch.stack(evidences).softmax(0), torch.stack(noises).maximum(least)
-        low, middle = ((shares.cumsum(0) < q).sum(0, True) for q in (_CAUTIOUS_QUANTILE, 0.5))
-        return FoundNoise(
-            ratios.gather(0, low)[0], each.gather(0, middle)[0], (shares * each).sum(0)
-        )
+        squares = abs2(residuals)
+
+        def terms(noise: Tensor) -> tuple[Tensor, Tensor]:
+            total = scale * variances + noise
+            return (squares / total).sum(-1, keepdim=True), total.log().sum(-1, keepdim=True)
+
+        half = 1.0 if residuals.is_complex() else 0.5
+        return noise_posterior(terms, self.weights.like(y), y, y.shape[-1], half, least)
 
     def variance(self, y: Tensor, noise_variance: Tensor, diagonals: Tensor) -> Tensor:
         """Var[x | y], shaped (count, N), given the ``diagonals`` (K, N) of the Cₖ.

@@ -18,7 +18,7 @@ from unrolled_vamp.operators.convert import as_matrix
 from unrolled_vamp.operators.matrices.dense import factorize
 from unrolled_vamp.operators.matrices.randomness import looks_haar
 from unrolled_vamp.tasks.signals.levels import Levels, gain_beyond
-from unrolled_vamp.tasks.signals.posterior import MeasuredMixture
+from unrolled_vamp.tasks.signals.posterior import FoundNoise, MeasuredMixture
 from unrolled_vamp.tasks.signals.stationary import StationaryGaussian
 from unrolled_vamp.theory.evolution.stand_in import StandIn
 
@@ -94,19 +94,24 @@ class ExactStart(_MixtureStart):
         y, noise = self.equations(problem)
         gain = self._gain(y, noise, problem.noise_is_known)
         y, noise = y / gain, noise / gain.square()
-        assumed = noise
+        found = FoundNoise(noise, noise, noise)
         if not problem.noise_is_known:
-            assumed, noise, _ = self.posterior.find_noise(y, 1.0, noise)
-        estimate = gain * self.posterior(y, assumed)[0]
-        return exact_state(estimate, noise * gain.square() / self.noise_share, problem)
+            found = self.posterior.find_noise(y, 1.0, noise)
+        estimate = gain * self.posterior(y, found.cautious)[0]
+        return self._ending(estimate, gain.square() * torch.stack(found), problem)
+
+    def _ending(self, estimate: Tensor, noises: Tensor, problem: Problem) -> State:
+        """The exact state, which keeps the stacked ``noises`` as a :class:`FoundNoise`."""
+        given = problem.noise_variance
+        found = FoundNoise(*(noises / self.noise_share).to(given).reshape(3, *given.shape))
+        return exact_state(estimate, found.median, problem).keeping(found)
 
     def variance(self, state: State, problem: Problem) -> Tensor:
-        y, noise = self.equations(problem)
-        gain = self._gain(y, noise, problem.noise_is_known)
-        y, noise = y / gain, noise / gain.square()
-        if not problem.noise_is_known:
-            noise = self.posterior.find_noise(y, 1.0, noise).mean
-        variance = self.posterior.variance(y, noise, self.diagonals.value.double())
+        gain = self._gain(*self.equations(problem), problem.noise_is_known)
+        y, noise = self.equations(problem._replace(noise_variance=state.get(FoundNoise).mean))
+        variance = self.posterior.variance(
+            y / gain, noise / gain.square(), self.diagonals.value.double()
+        )
         return (gain.square() * variance).reshape(state.estimate.shape).to(noise)
 
 
