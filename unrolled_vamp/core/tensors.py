@@ -192,6 +192,11 @@ def reusable_buffer(temporary: Tensor, *operands: Tensor) -> Tensor | None:
     return None if any(map(may_be_differentiated, (temporary, *operands))) else temporary
 
 
+def normal_like(z: Tensor, generator: torch.Generator | None) -> Tensor:
+    """Standard normal entries, complex if z is, that are the same on any device."""
+    return torch.randn(z.shape, dtype=z.dtype, generator=generator).to(z.device)
+
+
 def seeded(seed: int | torch.Generator | None, purpose: str = "") -> torch.Generator | None:
     """A generator for a seed. A generator, or None for torch's global one, is returned as it is.
 

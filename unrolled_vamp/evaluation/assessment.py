@@ -178,11 +178,13 @@ def simulate_errors(network: Network, run: Solution) -> Calibration:
     """Recover simulated signals under this run's operator and noise, and test their variances."""
     problem, state, likelihood = run.problem, run.state, network.likelihood
     operator, denoiser = problem.operator, network.denoiser
-    energy = operator.signal_mean(abs2(state.estimate))
-    is_sound = (energy > 0).squeeze(-1) & ~health(run, likelihood).diverged
     # The claim is exact for an exact posterior, and true by state evolution under a random matrix.
     is_random = operator.isotropic and likelihood is None
-    if state.is_exact or (is_random and not network.outside_theory()) or not is_sound.any():
+    if state.is_exact or (is_random and not network.outside_theory()):
+        return Calibration()
+    energy = operator.signal_mean(abs2(state.estimate))
+    is_sound = (energy > 0).squeeze(-1) & ~health(run, likelihood).diverged
+    if not is_sound.any():
         return Calibration()
     estimate, noise = state.estimate[is_sound], state.noise_in(problem)
     if not network.solves:  # AMP is told no noise variance, so its residual stands in.

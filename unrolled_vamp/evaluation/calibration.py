@@ -92,7 +92,8 @@ def calibrate(
     cutoff = float(predicted.where(has_failed, torch.inf).min())
     # If hardly any draw predicts less than a failed one, the cutoff is 0 and nothing is reliable.
     is_proved = (predicted < cutoff).sum() >= min(_LEAST_DRAWS, len(predicted))
-    # The more draws fail, the likelier a failure predicts still less. The square is by experiment.
+    # The more draws fail, the likelier it is that a failure predicts still less. The share of the
+    # others is squared, since the share itself let failures through under very sparse matrices.
     cutoff = cutoff * float((~has_failed).double().mean()) ** 2 if is_proved else 0.0
     return found._replace(factor=factor.reshape(shape if factor.ndim else ()), cutoff=cutoff)
 

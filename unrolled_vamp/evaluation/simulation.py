@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from unrolled_vamp.core.denoiser import Denoiser
-from unrolled_vamp.core.tensors import abs2, seeded
+from unrolled_vamp.core.tensors import abs2, normal_like, seeded
 from unrolled_vamp.layers.base import has_moved
-from unrolled_vamp.likelihoods.base import Likelihood, normal_like
+from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.iterative import confine
 from unrolled_vamp.operators.product import Product, with_gains
@@ -88,7 +88,7 @@ def shuffled_draws(
 
 
 def transposed_draws(estimate: Tensor, operator: Operator) -> Tensor:
-    """Draws made from estimated pictures, by turning them a quarter and mirroring them.
+    """Draws made from estimated pictures, by transposing them.
 
     That brings edges of the directions that a scan has measured to those that it has missed. A
     picture that is not square is continued periodically and cut to its old shape.

@@ -7,9 +7,9 @@ from unrolled_vamp.core.checks import check_positive
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Correction, Groups, Message, Weighted
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import abs2
+from unrolled_vamp.core.tensors import abs2, normal_like
 from unrolled_vamp.core.values import Tunable
-from unrolled_vamp.likelihoods.base import Likelihood, normal_like
+from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.operators.base import Problem
 
 OUTLIERS_GUESS = 0.0, 0.1, 1.0

@@ -15,6 +15,7 @@ from unrolled_vamp.core.tensors import (
     as_tensor,
     is_concrete,
     is_eager_on_cpu,
+    normal_like,
     seeded,
     to_precision,
 )
@@ -168,11 +169,6 @@ def by_quadrature(moments: Callable[..., Correction], *fields: Tensor) -> Correc
         return moments(*fields)
     results = map(moments, *(chunks(field.flatten(), _QUADRATURE_ENTRIES) for field in fields))
     return Correction(*(torch.cat(f).view(fields[0].shape) for f in zip(*results, strict=True)))
-
-
-def normal_like(z: Tensor, generator: torch.Generator | None) -> Tensor:
-    """Standard normal entries, complex if z is, that are the same on any device."""
-    return torch.randn(z.shape, dtype=z.dtype, generator=generator).to(z.device)
 
 
 def check_possible(y: Tensor, possible: Tensor, expected: str) -> Tensor:

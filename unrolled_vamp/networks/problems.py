@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.checks import check_number
+from unrolled_vamp.core.chunks import chunk_size
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import resolution
 from unrolled_vamp.core.tensors import (
@@ -21,9 +22,8 @@ from unrolled_vamp.core.tensors import (
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.operators.base import Operator, Problem
 
-# A piece of a batch holds about this many entries, so that its temporaries fit a CPU's cache, but
-# never fewer than this many signals, below which a matrix product waits for memory.
-_PIECE_ENTRIES, _PIECE_SIGNALS = 2**19, 256
+# A piece holds at least this many signals. With fewer, a matrix product waits for memory.
+_PIECE_SIGNALS = 256
 
 
 def cache_sized_pieces(y: TensorLike, operator: Operator) -> Sequence[TensorLike]:
@@ -32,7 +32,7 @@ def cache_sized_pieces(y: TensorLike, operator: Operator) -> Sequence[TensorLike
         return [y]
     if y.shape[1:] != operator.output_shape:
         return [y]
-    count = len(y) // max(_PIECE_SIGNALS, _PIECE_ENTRIES // operator.columns)
+    count = len(y) // max(_PIECE_SIGNALS, chunk_size(operator.columns))
     return y.tensor_split(count) if count > 1 else [y]
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from unrolled_vamp.core.entries import Map
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.tensors import is_concrete, seeded, to_complex, to_precision
+from unrolled_vamp.core.tensors import is_concrete, normal_like, seeded, to_complex, to_precision
 
 
 class LinearMap(torch.autograd.Function):
@@ -82,7 +82,7 @@ def check_pair(forward: Map, adjoint: Map, x: Tensor) -> tuple[Tensor, Tensor]:
     if back.is_complex() and not x.is_complex():
         return check_pair(forward, adjoint, to_complex(x) + 1j * x.roll(1, -1))
     # y = A x best reveals a wrong factor. A random y reveals an error outside the range of A.
-    noise = torch.randn(y.shape, generator=seeded(1, "adjoint"), dtype=y.dtype).to(y.device)
+    noise = normal_like(y, seeded(1, "adjoint"))
     for target, returned in ((y, back), (noise, _call_checked("adjoint", adjoint, noise))):
         terms = (y.conj() * target).real.flatten(1).double()
         left, right = terms.sum(1), (x.conj() * returned).real.flatten(1).double().sum(1)

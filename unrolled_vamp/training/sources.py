@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from unrolled_vamp.core.checks import MAX_MATRIX_ENTRIES, check_finite
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.tensors import as_tensor, to_complex, to_precision
+from unrolled_vamp.core.tensors import as_tensor, normal_like, to_complex, to_precision
 from unrolled_vamp.io.arrays import read_signals
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.networks.base import Network
@@ -54,7 +54,7 @@ def simulate(
         clean = operator(x.to(operator.device))
     # A network that has a noise variance keeps it, since that may be a guess that it is to improve.
     told = variance if getattr(network, "noise_variance", None) is None else None
-    noise = torch.randn(clean.shape, generator=generator, dtype=clean.dtype).to(clean.device)
+    noise = normal_like(clean, generator)
     if weights is not None:
         weights = check_weights(weights, clean)
         noise = noise * weights.rsqrt().where(weights > 0, 0)

@@ -153,9 +153,9 @@ class ImageNetwork(VAMP):
         A plain call recovers the channels one by one. This recovers brightness and two colour
         differences, which are far smoother.
         """
-        y, operator = self.checked(y, operator)
-        finds = self._finds_weights(y, operator, noise_variance)
-        y, noise, weights = opponent_problem(y, operator, noise_variance, weights, finds)
+        y, operator, noise, weights = self._in_opponent_colours(
+            y, operator, noise_variance, weights
+        )
         x = self(y, operator, noise, weights=weights)
         return opponent_colours(x, -1 - len(operator.input_shape), inverse=True)
 
@@ -168,10 +168,19 @@ class ImageNetwork(VAMP):
         weights: TensorLike | None = None,
     ) -> Assessment:
         """:meth:`colour` with its error map. A picture's verdict and noise are its brightness's."""
+        y, operator, noise, weights = self._in_opponent_colours(
+            y, operator, noise_variance, weights
+        )
+        return in_rgb(assess(self, y, operator, noise, weights=weights))
+
+    def _in_opponent_colours(
+        self, y: TensorLike, operator: Any, noise_variance: float | None, weights: TensorLike | None
+    ) -> tuple[Tensor, Operator, TensorLike | None, Tensor | None]:
+        """A colour call's checked arguments, for brightness and the two colour differences."""
         y, operator = self.checked(y, operator)
         finds = self._finds_weights(y, operator, noise_variance)
         y, noise, weights = opponent_problem(y, operator, noise_variance, weights, finds)
-        return in_rgb(assess(self, y, operator, noise, weights=weights))
+        return y, operator, noise, weights
 
     def _finds_weights(self, y: Tensor, operator: Operator, noise: TensorLike | None) -> bool:
         """Whether to look for shot noise. A network with an operator of its own reads no values."""

@@ -13,10 +13,9 @@ from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Estimate, Message, Posterior
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.shapes import Shape, check_shape
-from unrolled_vamp.core.tensors import abs2, full_precision, seeded
+from unrolled_vamp.core.tensors import abs2, full_precision, normal_like, seeded
 from unrolled_vamp.core.values import FixedArray
 from unrolled_vamp.denoisers.vector_mixture import VectorMixture
-from unrolled_vamp.likelihoods.base import normal_like
 from unrolled_vamp.tasks.signals.cnn import SUMMARY, ModulatedCNN
 from unrolled_vamp.tasks.signals.stationary import StationaryGaussian
 

@@ -6,11 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from unrolled_vamp.core.tensors import abs2, seeded, to_complex
+from unrolled_vamp.core.tensors import abs2, normal_like, seeded, to_complex
 from unrolled_vamp.denoisers.vector_mixture import VectorMixture
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.layers.starts import Start
-from unrolled_vamp.likelihoods.base import normal_like
 from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.matrices.dense import PlainMatrix
 from unrolled_vamp.tasks.signals.levels import Levels

@@ -12,6 +12,7 @@ from torch.distributions import Distribution
 
 from unrolled_vamp.core.checks import check_number
 from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.tensors import normal_like
 from unrolled_vamp.priors.base import Prior
 
 Noise = float | Prior | Distribution
@@ -37,8 +38,7 @@ def sample_noise(noise: Noise, like: Tensor, generator: torch.Generator | None) 
     if isinstance(noise, Prior):
         return noise.sample(like.shape, generator, like.dtype).to(like.device)
     if not isinstance(noise, Distribution):
-        normal = torch.randn(like.shape, generator=generator, dtype=like.dtype)
-        return math.sqrt(noise_power(noise)) * normal.to(like.device)
+        return math.sqrt(noise_power(noise)) * normal_like(like, generator)
     with torch.random.fork_rng(devices=[]):  # A Distribution takes no generator.
         torch.default_generator.manual_seed(int(torch.randint(2**62, (), generator=generator)))
         parts = noise.sample(torch.Size((1 + like.is_complex(), *like.shape))).to(like.real)

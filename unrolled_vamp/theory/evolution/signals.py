@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.messages import Groups, Weighted
-from unrolled_vamp.core.tensors import abs2, to_double
+from unrolled_vamp.core.tensors import abs2, normal_like, to_double
 from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.theory.evolution.rotation import Space, root
 
@@ -55,7 +55,7 @@ class Signals:
     def gaussian(self, index: int = 0) -> Tensor:
         """Fresh standard normal numbers, one for each particle. ``index`` is ignored."""
         x = self.x
-        return torch.randn(x.shape, generator=self.generator, dtype=x.dtype).to(x.device)
+        return normal_like(x, self.generator)
 
 
 def affordable_particles(axes: int) -> int:

@@ -10,6 +10,7 @@ from pydantic import Field, PositiveFloat
 from torch import Tensor
 
 from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.tensors import normal_like
 from unrolled_vamp.io.pictures import list_pictures
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.tasks.imaging.training.collages import Collages
@@ -96,6 +97,6 @@ class PictureData(Data):
         if torch.rand((), generator=generator) < self.uneven and family != "blocks":
             operator = problems.uneven(operator)
         y = operator(x)
-        noise = torch.randn(y.shape, generator=generator, dtype=y.dtype).to(y.device)
+        noise = normal_like(y, generator)
         noise = variances.sqrt().reshape(-1, *(1,) * (y.ndim - 1)) * noise
         return Batch(x, y + noise, operator, variances)

@@ -21,9 +21,9 @@ _KNOTS, _BANDS = 32, 8
 # The least eigenvalues at which the bands, and the bands with the noise, count as distinct. Both
 # were chosen by experiment, to pass random matrices and to refuse regular subsampling and blurs.
 _DISTINCT_BANDS, _DISTINCT_NOISE = 0.02, 1e-4
-# A scalar prior's Gaussians, its runs of VAMP, the scoring steps after each run, and the entries
-# of x that it is fitted to. All were chosen by experiment.
-_GAUSSIANS, _ROUNDS, _SCORING_STEPS, _POOLED_ENTRIES = 5, 5, 30, 2**16
+# A scalar prior's runs of VAMP, the scoring steps after each run, and the entries of x that it is
+# fitted to. All were chosen by experiment.
+_ROUNDS, _SCORING_STEPS, _POOLED_ENTRIES = 5, 30, 2**16
 
 
 def _frequencies(matrix: Tensor) -> Tensor:
