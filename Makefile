@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-deepinv lint benchmark
+.PHONY: run test test-deepinv lint docs benchmark
 
 run: .venv/installed
 	$(BIN)/unrolled-vamp train
@@ -17,6 +17,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed
+	$(BIN)/sphinx-build --fail-on-warning --fresh-env --quiet --conf-dir docs . build/site
 
 benchmark: .venv/installed
 	$(BIN)/python benchmarks/speed.py

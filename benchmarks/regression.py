@@ -4,13 +4,15 @@ python benchmarks/regression.py [prediction refits selection independent classes
                                  scaling]
 
 The tables are in UNROLLED_VAMP_DATA/regression. Most of the time is the peers': `--peers ridge`
-runs one of them, and `--peers` none.
+runs one of them, and `--peers` none. The peer `susie` needs R and its package susieR.
 """
 
 import argparse
 import multiprocessing
 import os
 import resource
+import subprocess
+import tempfile
 import time
 import warnings
 from pathlib import Path
@@ -101,29 +103,21 @@ def traits(X, effects, explained, count, rng):
     return beta, X @ beta.T + np.sqrt(1 - explained) * rng.standard_normal((len(X), count))
 
 
-def susie(X, y, effects=10):
-    """The inclusions of SuSiE (Wang et al. 2020), with its variances fitted, for centred data."""
-    gram, match, n = X.T @ X, X.T @ y, len(y)
-    lengths, noise = gram.diagonal(), y.var()
-    grid = np.r_[0, np.geomspace(1e-4, 2, 20) * y.var()][:, None]
-    chances, means, squares, fits = np.zeros((4, effects, len(gram)))
-    for _ in range(100):
-        before = chances.copy()
-        for i in range(effects):
-            estimate, spread = (match - fits.sum(0) + fits[i]) / lengths, noise / lengths
-            gains = grid / (grid + spread)
-            logs = (np.log1p(-gains) + gains * estimate**2 / spread) / 2
-            odds = np.exp(logs - logs.max())
-            best = odds.sum(1).argmax()
-            chances[i] = odds[best] / odds[best].sum() * (best > 0)
-            means[i] = chances[i] * gains[best] * estimate
-            squares[i] = chances[i] * gains[best] * (gains[best] * estimate**2 + spread)
-            fits[i] = gram @ means[i]
-        misfit = np.sum((y - X @ means.sum(0)) ** 2) - (means * fits).sum()
-        noise = (misfit + (squares * lengths).sum()) / n
-        if abs(chances - before).max() < 1e-3:
-            break
-    return 1 - (1 - chances).prod(0)
+def susie(X, y):
+    """The inclusions of the R package susieR (Wang et al. 2020) for each column of y.
+
+    It runs with its defaults, which allow ten effects. Debian has it as `r-cran-susier`.
+    """
+    script = """
+        X <- as.matrix(read.table("X")); y <- as.matrix(read.table("y"))
+        fit <- function(trait) suppressMessages(susieR::susie(X, trait))
+        write(apply(y, 2, function(trait) fit(trait)$pip), "pip", ncol(X))
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        np.savetxt(f"{folder}/X", X)
+        np.savetxt(f"{folder}/y", y)
+        subprocess.run(["Rscript", "-"], input=script, text=True, cwd=folder, check=True)
+        return np.loadtxt(f"{folder}/pip", ndmin=2)
 
 
 def confident(inclusion, beta):
@@ -161,7 +155,8 @@ def selection(options):
         beta, y = traits(X, effects, explained, options.count, rng)
         print(f"{name}, {effects} effects that explain {explained:.0%}")
         compare(X, beta, y)
-        print(f"  SuSiE: {confident([susie(X, each - each.mean()) for each in y.T], beta)}")
+        if "susie" in options.peers:
+            print(f"  susieR: {confident(susie(X, y), beta)}", flush=True)
 
 
 def independent(options):
@@ -279,7 +274,7 @@ if __name__ == "__main__":
     parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--peers", nargs="*", default=[*PEERS, "logistic"])
+    parser.add_argument("--peers", nargs="*", default=[*PEERS, "logistic", "susie"])
     parser.add_argument("--tables", nargs="*")
     parser.add_argument("--count", type=int, default=40, help="simulated traits per setting")
     parser.add_argument("--seed", type=int, default=0)

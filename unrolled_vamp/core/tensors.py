@@ -9,10 +9,12 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 from torch.nn import functional
+from typing_extensions import TypeAliasType
 
 from unrolled_vamp.core.entries import entries
 
-TensorLike = Tensor | ArrayLike
+# A named alias, so that `help` shows the name and not the long union behind it.
+TensorLike = TypeAliasType("TensorLike", Tensor | ArrayLike)
 DOUBLES = (torch.float64, torch.complex128)
 # The sizes below were chosen by timing. For a temporary with fewer entries than this, checking
 # whether it may be overwritten takes longer than allocating a new one.
