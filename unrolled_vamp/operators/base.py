@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from unrolled_vamp.core.errors import InputError, OutsideTheory
+from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Correction, Groups, Message, Weighted
 from unrolled_vamp.core.tensors import TensorLike, abs2, as_tensor, full_precision, to_complex
+from unrolled_vamp.operators.lanczos import lanczos
 from unrolled_vamp.operators.random.ensembles import Spectrum
 
 # The fit of σ² weighs its previous value as this share of the M measurements. That keeps it steady
@@ -138,11 +139,8 @@ class Operator(nn.Module):
         return None
 
     def singular_spectrum(self) -> Spectrum:
-        """The singular values for state evolution, or ``OutsideTheory`` if they are not known."""
-        raise OutsideTheory(
-            f"State evolution needs singular values, which a {type(self).__name__} operator does "
-            "not give. Pass an ensemble or a Spectrum as the matrix."
-        )
+        """The distribution of the singular values: exact where they are known, else by Lanczos."""
+        return lanczos(self).spectrum(self)
 
     def balanced(self) -> "Operator":
         """The same map, solved with a variance for each entry if its columns differ in length."""

@@ -21,6 +21,7 @@ def ridge_regression(
     guess: Tensor | None = None,
     accuracy: float = 0.0,
     precondition: Map | None = None,
+    sum_measurements: Map | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The z that minimizes ‖target − B z‖² + ridge ‖z‖², by CGLS, and a flag for each signal.
 
@@ -36,6 +37,7 @@ def ridge_regression(
         accuracy: stop once a step lowers the cost by less than ``accuracy``² · ridge ‖z‖². Such a
             step is about that share of z's posterior standard deviation.
         precondition: a positive definite map near to a multiple of (BᴴB + ridge)⁻¹.
+        sum_measurements: the sum over each signal's target, if that is spread over processes.
     """
     batch = ridge.shape[:-1]
 
@@ -54,7 +56,7 @@ def ridge_regression(
     def advance(z: Tensor, residual: Tensor, along: Tensor, slope: Tensor) -> tuple[Tensor, ...]:
         """An exact line search. Returns the new z, its residual, and how far the cost fell."""
         image = product(along)
-        curvature = total(abs2(image)) + ridge * total(abs2(along))
+        curvature = (sum_measurements or total)(abs2(image)) + ridge * total(abs2(along))
         length = quotient(slope, curvature, curvature > 0)
         return z + times(length, along), residual - times(length, image), length * slope
 

@@ -10,13 +10,13 @@ from unrolled_vamp.core.checks import check_count, check_positive
 from unrolled_vamp.core.entries import Map
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Correction, Groups, Message
-from unrolled_vamp.core.tensors import abs2, is_concrete, real_dtype, seeded
+from unrolled_vamp.core.tensors import abs2, is_concrete, real_dtype
 from unrolled_vamp.operators.base import Operator, Problem, variance_from_residual
 from unrolled_vamp.operators.conjugate_gradients import ridge_regression
+from unrolled_vamp.operators.lanczos import Quadrature, lanczos, sign_probes
+from unrolled_vamp.operators.random.ensembles import Spectrum
 
-# The divergence is a mean over probed entries, and 8192 of them make it good to a few percent.
-# So a small signal gets several probes, up to 16. A variance group is assumed to have 1024 entries.
-_PROBED_ENTRIES, _MOST_PROBES, _TYPICAL_GROUP = 8192, 16, 1024
+_TYPICAL_GROUP = 1024  # The number of probes assumes that a variance group has this many entries.
 # A solve's accuracy is counted in posterior deviations. An Onsager correction amplifies the error
 # of a solve, so a solve whose divergence is wanted must be more accurate than a plain step.
 # Either also ends once its gradient has fallen by the factor _TOLERANCE.
@@ -75,13 +75,14 @@ def feasible(operator: Operator, x: Tensor) -> Tensor:
 class IterativeOperator(Operator):
     """An operator whose LMMSE solve runs conjugate gradients on its two products.
 
-    The divergence is Hutchinson's estimate of a trace, from solves for fixed ±1 probes. Each of the
-    ``groups`` may have a variance of its own.
+    The divergence comes from the singular values, which Lanczos quadrature finds once. They do not
+    give it if each of the ``groups`` has a variance of its own, or if the operator is trained. Each
+    solve then also solves for fixed ±1 probes, which gives Hutchinson's estimate of the trace.
 
-    A solve ends after
-    ``iterations``, or once its steps are small beside the error that the layer leaves anyway. With
-    a ``tolerance``, it goes on until its gradient has fallen by that much. Subclasses define both
-    products and then call :meth:`calibrate`.
+    A solve ends after ``iterations``, or once its steps are small beside the error that the layer
+    leaves anyway. With a ``tolerance``, it goes on until its gradient has fallen by that much.
+    Subclasses define both products and then call :meth:`calibrate`. Every sum over measurements
+    goes through :meth:`sum_measurements`, and every random vector is a signal.
 
     >>> class RunningSums(IterativeOperator):
     ...     def __init__(self, length):
@@ -115,9 +116,8 @@ class IterativeOperator(Operator):
         self.groups = groups or self.groups
         self.is_grouped = not self.groups.is_whole
         size = min(self.columns, _TYPICAL_GROUP) if self.is_grouped else self.columns
-        count = min(_MOST_PROBES, -(-_PROBED_ENTRIES // size))
-        bits = torch.randint(2, (count, *input_shape), generator=seeded(0, "probes"))
-        self.probes: Tensor = nn.Buffer((2 * bits - 1).to(torch.int8))
+        self.probes: Tensor = nn.Buffer(sign_probes(input_shape, size))
+        self._quadratures: dict[torch.dtype, Quadrature] = {}
 
     def _probes(self, batch: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         probes = self.probes.to(dtype).reshape(-1, *(1,) * len(batch), *self.input_shape)
@@ -133,6 +133,15 @@ class IterativeOperator(Operator):
 
     def energy(self, like: Tensor) -> Tensor:
         return self._energy.to(like.device, real_dtype(like))
+
+    def quadrature(self, dtype: torch.dtype = torch.float32) -> Quadrature:
+        """The singular values as nodes with weights. They are found once, unless A is trained."""
+        if dtype not in self._quadratures or self.has_gradient:
+            self._quadratures[dtype] = lanczos(self, self.iterations, self.tolerance, dtype)
+        return self._quadratures[dtype]
+
+    def singular_spectrum(self) -> Spectrum:
+        return self.quadrature().spectrum(self)
 
     def error_variance(self, message: Message, problem: Problem) -> Tensor:
         """With groups, each one's variance comes from its energy in Aᴴ(y − A r).
@@ -158,6 +167,24 @@ class IterativeOperator(Operator):
 
     def solve(self, message: Message, prepared: Workspace, noise_variance: Tensor) -> Correction:
         step = self._step(message, prepared, noise_variance, _SOLVE_ACCURACY)
+        # Single precision is ample for the spectrum, unless a tolerance asks for more.
+        dtype = real_dtype(step) if self.tolerance else torch.float32
+        # Lanczos does not pay for a single solve outside a layer, and cannot run in a traced call.
+        pays = prepared.solutions is not None and not prepared.budget
+        can_run = dtype in self._quadratures or is_concrete(step)
+        if self.is_grouped or self.has_gradient or not (pays and can_run):
+            complement = self._probed_complement(step, message, prepared, noise_variance)
+            return Correction(step, 1 - complement, complement)
+        ridge = self._ridge(message, prepared.y, noise_variance)
+        divergence, complement = self.quadrature(dtype).shares(ridge)
+        if self.support is not None:  # Outside it, x is known exactly.
+            known = 1 - self.signal_mean(self.support.to(ridge.dtype))
+            divergence, complement = (divergence - known).clamp_min(1e-6), complement + known
+        return Correction(step, self.per_signal(divergence), self.per_signal(complement))
+
+    def _probed_complement(
+        self, step: Tensor, message: Message, prepared: Workspace, noise_variance: Tensor
+    ) -> Tensor:
         probes = self._probes(step.shape[: -len(self.input_shape)], step.dtype)
         # 1 − α is the mean diagonal of the map from x to its estimate. Scaling the probes by each
         # entry's deviation makes that map symmetric, which lowers the variance of the estimate.
@@ -166,8 +193,7 @@ class IterativeOperator(Operator):
         seen = self._fit("probes", echo, message, prepared, noise_variance, _SOLVE_ACCURACY)
         if self.support is not None:
             seen = torch.where(self.support, seen, scale * probes)
-        complement = self.groups.mean((probes * seen).real.mean(0) / scale).clamp(1e-4, 1 - 1e-6)
-        return Correction(step, 1 - complement, complement)
+        return self.groups.mean((probes * seen).real.mean(0) / scale).clamp(1e-4, 1 - 1e-6)
 
     def step(self, message: Message, prepared: Workspace, noise_variance: Tensor) -> Tensor:
         return self._step(message, prepared, noise_variance, _STEP_ACCURACY)
@@ -175,6 +201,11 @@ class IterativeOperator(Operator):
     def preconditioner(self, ridge: Tensor) -> Map | None:
         """A map near to a multiple of (AᴴA + ridge)⁻¹, or None. ``ridge`` is (*batch, 1)."""
         return None
+
+    def _ridge(self, message: Message, y: Tensor, noise: Tensor) -> Tensor:
+        """σ²/t at the mean t, shaped (*batch, 1). For a real x, each part of y has half of σ²."""
+        halved = self.real_signals and y.is_complex()
+        return noise / self.signal_mean(message.variance) / (2 if halved else 1)
 
     def _step(
         self, message: Message, workspace: Workspace, noise: Tensor, accuracy: float
@@ -196,10 +227,8 @@ class IterativeOperator(Operator):
 
         ``name`` is the field of :class:`WarmStart` from which it starts, and which it updates.
         """
-        typical = message.variance.flatten(-len(self.input_shape)).mean(-1, keepdim=True)
-        scale = (message.variance / self.per_signal(typical)).sqrt()
-        halved = self.real_signals and target.is_complex()  # Each part has half the noise.
-        ridge = noise / typical / (2 if halved else 1)
+        scale = (message.variance / self.per_signal(self.signal_mean(message.variance))).sqrt()
+        ridge = self._ridge(message, target, noise)
         budget = None if self.tolerance else workspace.budget
         # A solve that starts at its answer takes no steps, and so would have no gradient.
         cold = (target.requires_grad or ridge.requires_grad) and not budget
@@ -214,6 +243,7 @@ class IterativeOperator(Operator):
             None if previous is None else scale * previous,
             0.0 if self.tolerance else accuracy,
             self.preconditioner(ridge),
+            self.sum_measurements,
         )
         if workspace.solutions is not None:
             workspace.solutions[name] = (solution / scale).detach()

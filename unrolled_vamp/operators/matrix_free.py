@@ -78,6 +78,12 @@ class MatrixFree(IterativeOperator):
         self.batch_shape = () if batch is None else (batch,)
         self.probes = self.probes.to(device)
         self.calibrate()
+        with torch.enable_grad():  # A function may close over a tensor that is being learned.
+            self._is_learned = forward(x).requires_grad
+
+    @property
+    def has_gradient(self) -> bool:
+        return self._is_learned or any(weight.requires_grad for weight in self.parameters())
 
     @classmethod
     def wrap(cls, operator: Any, shape: Shape | None = None, **options: Any) -> Self:

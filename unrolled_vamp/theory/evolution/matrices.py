@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from unrolled_vamp.core.errors import InputError, OutsideTheory
+from unrolled_vamp.core.errors import OutsideTheory
 from unrolled_vamp.operators.convert import as_operator
 from unrolled_vamp.operators.diagnosis import iid_mismatch, spectrum_mismatch
 from unrolled_vamp.operators.random.ensembles import Ensemble, Spectrum, marchenko_pastur
@@ -22,8 +22,12 @@ def matrix_law(matrix: Any, solves: bool) -> Spectrum:
             with independent entries.
 
     Raises:
-        OutsideTheory: if the singular values are unknown, or do not suit AMP.
+        OutsideTheory: for a batch of matrices, or if the singular values do not suit AMP.
     """
+    if not isinstance(matrix, Spectrum | Ensemble):
+        matrix = as_operator(matrix, solves)
+        if matrix.batch_shape:
+            raise OutsideTheory("State evolution takes one matrix or an ensemble, not a batch.")
     if solves:
         return condensed(_spectrum(matrix), _VAMP_NODES)
     ratio, column_energy = _amp_shape(matrix)
@@ -44,7 +48,7 @@ def mean_square(spectrum: Spectrum) -> float:
 def _spectrum(matrix: Any) -> Spectrum:
     if isinstance(matrix, Spectrum | Ensemble):
         return matrix if isinstance(matrix, Spectrum) else matrix.spectrum()
-    return as_operator(matrix).singular_spectrum()
+    return matrix.singular_spectrum()
 
 
 def _amp_shape(matrix: Any) -> tuple[float, float]:
@@ -54,16 +58,11 @@ def _amp_shape(matrix: Any) -> tuple[float, float]:
     if isinstance(matrix, Spectrum | Ensemble | LazyHaar):
         spectrum = _spectrum(matrix)
         reason, ratio, energy = spectrum_mismatch(spectrum), spectrum.ratio, mean_square(spectrum)
+    elif matrix.real_signals and matrix.is_complex:
+        raise OutsideTheory("AMP's state evolution does not cover real signals under a complex A.")
     else:
-        operator = as_operator(matrix, False)
-        if operator.batch_shape:
-            raise InputError("State evolution takes one matrix or an ensemble, not a batch.")
-        if operator.real_signals and operator.is_complex:
-            raise OutsideTheory(
-                "AMP's state evolution does not cover real signals under a complex A."
-            )
-        reason, ratio = iid_mismatch(operator), operator.rows / operator.columns
-        energy = float(operator.energy(torch.zeros(1, dtype=torch.float64))) / operator.columns
+        reason, ratio = iid_mismatch(matrix), matrix.rows / matrix.columns
+        energy = float(matrix.energy(torch.zeros(1, dtype=torch.float64))) / matrix.columns
     if reason:
         raise OutsideTheory(
             f"AMP's state evolution needs a matrix with independent entries, but {reason}. "
