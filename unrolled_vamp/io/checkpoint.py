@@ -19,7 +19,7 @@ from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.registry import build, describe
 from unrolled_vamp.io.atomic import atomic_write, expand_home
-from unrolled_vamp.io.migrations import MIGRATIONS
+from unrolled_vamp.io.migrations import MIGRATIONS, with_later_arguments
 from unrolled_vamp.io.shipped import shipped_checkpoints
 from unrolled_vamp.networks.base import Network
 
@@ -134,7 +134,7 @@ def _restore(
     for version in range(int(metadata["format_version"]), FORMAT_VERSION):
         architecture, state = MIGRATIONS[version](architecture, state)
     with _OwnRandomNumbers():
-        net = build(architecture, fetch)
+        net = build(with_later_arguments(architecture), fetch)
     if not isinstance(net, Network | Denoiser):
         raise InputError(f"it holds a {type(net).__name__}, not a network or a prior.")
     net.load_state_dict(state, assign=True)

@@ -161,5 +161,10 @@ def _as_three_stacks(architecture: Tree, state: Weights) -> tuple[Tree, Weights]
     return architecture, weights
 
 
+def with_later_arguments(architecture: Tree) -> Tree:
+    """The architecture, with the old behaviour for an argument that came after it was saved."""
+    return {"balance": False} | architecture if architecture["type"] == "AMP" else architecture
+
+
 MIGRATIONS = {1: from_version_1, 2: from_version_2}
 """For each older version, the step to the next."""

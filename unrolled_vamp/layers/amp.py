@@ -9,8 +9,19 @@ from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.messages import Bounds, Groups, Message
 from unrolled_vamp.core.tensors import abs2, matmul
 from unrolled_vamp.core.values import Offset, Tunable
-from unrolled_vamp.layers.base import Layer, State, has_moved
+from unrolled_vamp.layers.base import Layer, State, Tuned, has_moved
+from unrolled_vamp.layers.entry_variances import (
+    EachEntry,
+    EntryVariances,
+    entry_steps,
+    scored_noise,
+)
+from unrolled_vamp.layers.tuning import Tuning
 from unrolled_vamp.operators.base import Operator, Problem
+
+# Under a thin matrix an entry's own error comes back to it from its few rows, with the opposite
+# sign. Half steps cancel an oscillation of period two.
+THIN_DAMPING = 0.5
 
 
 def amp_step(operator: Operator, like: Tensor) -> Tensor:
@@ -40,6 +51,13 @@ class AMPLayer(Layer):
 
         r = x + c Aᴴ z;    t = c ‖z‖²/M;    x = g(r, t);    z = y − A x + b z,  b = α N/M
 
+    From :meth:`start_with` a matrix's squared entries, each entry has a variance of its own:
+
+        v = |A|² (t ∂g/∂r);    z = y − A x + v s;    s = z/(v + σ²)
+        t = 1/(|A|²ᵀ (v + σ²)⁻¹);    r = x + t Aᴴ s;    x = g(r, t)
+
+    There σ² is fitted to z unless it is known, and damping acts on s, (v + σ²)⁻¹ and the x in r.
+
     Args:
         noise: a tunable factor on t. With None, t is no variance but the step t ← c + b t, under
             which the fixed point of a proximal map is the minimum of its penalty.
@@ -47,6 +65,7 @@ class AMPLayer(Layer):
         matrices: learned additions to r, with a factor ``gain`` on c.
         corrected: False for b = 0, which is a proximal gradient step.
         momentum: μ, to go on from x + μ (x − the x before).
+        tuning: fits the prior to each signal, and estimates σ² in either form.
 
     >>> from unrolled_vamp import AMP, IIDGaussian, SoftThreshold
     >>> net = AMP(IIDGaussian(20, 40), SoftThreshold())
@@ -64,12 +83,13 @@ class AMPLayer(Layer):
         *,
         corrected: bool = True,
         momentum: float = 0.0,
+        tuning: Tuning | None = None,
     ) -> None:
         super().__init__()
         self.denoiser, self.noise, self.damping, self.matrices = denoiser, noise, damping, matrices
         # A longer step helps most. Training finds that faster through one factor than through B.
         self.gain = None if matrices is None else Tunable(1.0)
-        self.corrected, self.momentum = corrected, momentum
+        self.corrected, self.momentum, self.tuning = corrected, momentum, tuning
 
     @staticmethod
     def start(problem: Problem, step: Tensor, first: Tensor) -> State:
@@ -77,7 +97,64 @@ class AMPLayer(Layer):
         zeros = Message(problem.zeros(), first, Groups(len(problem.operator.input_shape)))
         return State.before(zeros, problem, output=Message(problem.y, step))
 
+    @staticmethod
+    def start_with(squares: Operator | None, problem: Problem, damps: bool = True) -> State:
+        """The start with a variance for each entry, or the textbook's if ``squares`` is None.
+
+        Under a thin matrix it ``damps`` the layers that have no damping of their own.
+        """
+        operator, zeros = problem.operator, problem.zeros()
+        if squares is None:
+            step = amp_step(operator, problem.y).expand_as(problem.noise_variance)
+            return AMPLayer.start(problem, operator.per_signal(step), problem.power)
+        noise = problem.noise_variance
+        if not problem.noise_is_known:
+            noise = noise.maximum(Tuning().first_noise_share * problem.output_power)
+        first = Message(zeros, problem.power.expand(zeros.shape), Groups(len(operator.input_shape)))
+        kept = EntryVariances(squares, THIN_DAMPING if damps and squares.is_thin else 1.0)
+        return State.before(first, problem, noise_variance=noise).keeping(kept)
+
     def forward(self, state: State, problem: Problem) -> State:
+        if self.tuning is not None and state.tuned is None:
+            prior = self.denoiser.fitted(self.tuning.limits(problem), state.estimate)
+            state = state._replace(tuned=Tuned(prior))
+        kept = state.find(EntryVariances)
+        return self._textbook(state, problem) if kept is None else self._each(state, kept, problem)
+
+    def _each(self, state: State, kept: EntryVariances, problem: Problem) -> State:
+        assert state.message is not None and self.noise is not None
+        (x, uncertainty, groups), operator = state.message, problem.operator
+        v, z = kept.squares.product(uncertainty), problem.y - operator.product(x)
+        if kept.score is not None:
+            z = z + v * kept.score
+        noise = state.noise_in(problem)
+        if not problem.noise_is_known:
+            noise = scored_noise(abs2(z), v, noise, problem)
+        precision = torch.reciprocal(v + operator.per_measurement(noise))
+        weight = None if self.damping is None else self.damping.like(z)
+        kept = kept.towards((x, z * precision, precision), weight)
+        assert kept.point is not None and kept.score is not None and kept.precision is not None
+        t = entry_steps(kept.squares, kept.precision, problem)
+        r = kept.point + t * operator.adjoint_product(kept.score)
+        noisy = Message(r, t * self.noise.like(t), groups)
+        new = self.denoise(noisy._replace(groups=EachEntry(groups.axes)), state, problem)
+        assert new.divergence is not None
+        # A learned shrinker may slope downwards in places, and a variance must not follow it.
+        message = Message(new.denoised, t * new.divergence.relu(), groups)
+        return new._replace(noisy=noisy, message=message, noise_variance=noise).keeping(kept)
+
+    def denoise(self, noisy: Message, state: State, problem: Problem) -> State:
+        if self.tuning is None or state.tuned is None or state.tuned.prior is None:
+            return super().denoise(noisy, state, problem)
+        prior, whole = state.tuned.prior, noisy._replace(groups=Groups(noisy.groups.axes))
+        (value, divergence), refit = prior.denoise(whole, self.tuning.limits(problem))
+        if isinstance(noisy.groups, EachEntry):
+            divergence = prior.posterior(noisy).variance / noisy.variance
+        return state._replace(
+            estimate=value, noisy=noisy, denoised=value, divergence=divergence, tuned=Tuned(refit)
+        )
+
+    def _textbook(self, state: State, problem: Problem) -> State:
         assert state.message is not None and state.output is not None
         (x, t, groups), (z, step, _), operator = state.message, state.output, problem.operator
         longer = step if self.gain is None else step * self.gain.like(z)
@@ -103,6 +180,10 @@ class AMPLayer(Layer):
             batch = operator.per_measurement(b.flatten(-groups.axes))
             residual = torch.addcmul(residual, batch, z)
             next_t = step + b * t if self.noise is None else t
+            if self.tuning is not None and not problem.noise_is_known:
+                # At a fixed point ‖z‖²/M is σ² + b ‖z‖²/M. Far from one, b may pass 1.
+                noise = operator.signal_mean(energy * (1 - b).clamp_min(0.05))
+                new = new._replace(noise_variance=noise.maximum(problem.noise_variance))
         if self.damping is not None:
             weight = self.damping.like(z)
             pairs = (x, point), (z, residual), (t, next_t)

@@ -14,17 +14,21 @@ from unrolled_vamp.operators.random.lazy import LazyEntries, LazyHaar
 _TRIAL_SIGNALS, _TRIAL_DEPTH = 6, 25
 
 
-def amp_warning(operator: Operator) -> str | None:
+def amp_warning(operator: Operator, is_uneven: bool = False) -> str | None:
     """Why AMP is likely to diverge: a singular value is too large, or a short trial diverged.
+
+    Uneven entries spread the singular values, which does no harm if each entry has a variance.
+    ``is_uneven`` says that it has, and then only the trial counts.
 
     >>> from unrolled_vamp import Dense, Haar
     >>> "VAMP" in amp_warning(Dense(Haar(100, 200, condition_number=10).sample()))
     True
     """
-    reason = None if operator.batch_shape else iid_mismatch(operator, outliers_only=True)
+    may_compare = not (operator.batch_shape or is_uneven)
+    reason = iid_mismatch(operator, outliers_only=True) if may_compare else None
     # A lazy matrix remembers every product, so it gets no trial.
     may_try = not (operator.batch_shape or isinstance(operator, LazyEntries | LazyHaar))
-    if reason is None and may_try and _trial_diverges(operator):
+    if reason is None and may_try and _trial_diverges(operator, is_uneven):
         reason = "it did so on a trial with very sparse signals"
     return reason and (
         f"AMP is likely to diverge on this matrix: {reason}. Use VAMP, which takes any spectrum, "
@@ -33,7 +37,7 @@ def amp_warning(operator: Operator) -> str | None:
 
 
 @torch.no_grad()
-def _trial_diverges(operator: Operator) -> bool:
+def _trial_diverges(operator: Operator, balance: bool) -> bool:
     """Whether soft-thresholded AMP ends with ‖y − A x̂‖ > ‖y‖ on most of a few easy signals."""
     from unrolled_vamp.networks.amp import AMP  # Its constructor calls this module.
 
@@ -44,7 +48,7 @@ def _trial_diverges(operator: Operator) -> bool:
     y = operator.product(x.to(operator.device))
     # The best threshold is about 1.14 at M/N = 1/2, and grows as √log(N/M) with fewer rows.
     threshold = max(1.14, 1.2 * math.sqrt(max(0, -math.log(ratio))))
-    net = AMP(None, SoftThreshold(threshold), _TRIAL_DEPTH, tied=("denoiser", "noise"))
+    net = AMP(None, SoftThreshold(threshold), _TRIAL_DEPTH, tied=True, balance=balance)
     *_, estimate = net.to(operator.device).estimates(y, operator)
     misfit = operator.sum_measurements(abs2(y - operator.product(estimate)))
     return 2 * int((misfit <= operator.sum_measurements(abs2(y))).sum()) < _TRIAL_SIGNALS

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from unrolled_vamp.core.entries import Map
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Correction, Groups, Message, Weighted
 from unrolled_vamp.core.tensors import TensorLike, abs2, as_tensor, full_precision, to_complex
@@ -45,6 +46,8 @@ class Operator(nn.Module):
     """Whether its signals are never negative. The splitting rule then keeps its estimates so."""
     model_error = 0.0
     """By what share of nearby measurements a real instrument may differ without being at fault."""
+    is_thin = False
+    """Whether it is the :meth:`squared` of a matrix with only a few non-zeros in a column."""
     batch_shape: tuple[int, ...] = ()
     """The leading axes, if it is a different map for each sample."""
 
@@ -145,6 +148,18 @@ class Operator(nn.Module):
     def balanced(self) -> "Operator":
         """The same map, solved with a variance for each entry if its columns differ in length."""
         return self
+
+    def entrywise(self, function: Map) -> "Operator | None":
+        """The matrix of f(Aₘₙ), for an f with f(a b) = f(a) f(b). None if A stores no entries."""
+        return None
+
+    def squared(self) -> "Operator | None":
+        """|A|², entry by entry, or None if it is unknown or even. It is worked out only once."""
+        from unrolled_vamp.operators.squares import uneven_squares  # It imports this module.
+
+        if not hasattr(self, "_squares"):
+            self._squares = uneven_squares(self)
+        return self._squares
 
     def measured(self, like: Tensor) -> Tensor | None:
         """A mask that is 1 where y holds a measurement, or None if it does everywhere."""

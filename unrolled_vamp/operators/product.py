@@ -10,7 +10,7 @@ from unrolled_vamp.core.entries import Map
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Correction, Message
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import abs2, to_precision
+from unrolled_vamp.core.tensors import abs2, is_eager_on_cpu, to_precision
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.iterative import IterativeOperator
 from unrolled_vamp.operators.matrices.balanced import Balanced
@@ -98,6 +98,14 @@ class Product(Operator):
     outer: Operator
     inner: Operator
 
+    @staticmethod
+    def of(gains: Tensor, inner: Operator) -> "Product":
+        """Diagonal(gains) @ inner with its two products alone."""
+        product = Product(inner.input_shape, inner.output_shape)
+        product._join(Diagonal(gains, inner.output_shape), inner)
+        product.is_thin = inner.is_thin
+        return product
+
     def _join(self, outer: Operator, inner: Operator) -> None:
         self.outer, self.inner = outer, inner
         self.batch_shape = tuple(torch.broadcast_shapes(outer.batch_shape, inner.batch_shape))
@@ -122,6 +130,21 @@ class Product(Operator):
 
     def adjoint_product(self, y: Tensor) -> Tensor:
         return self.inner.adjoint_product(self.outer.adjoint_product(y))
+
+    def entrywise(self, function: Map) -> Operator | None:
+        if not isinstance(self.outer, Diagonal):
+            return None
+        inner = self.inner.entrywise(function)
+        return inner and Product.of(function(self.outer.gains.value), inner)
+
+    def squared(self) -> Operator | None:
+        if not isinstance(self.outer, Diagonal):
+            return None
+        gains = self.outer.gains.value
+        if (inner := self.inner.squared()) is not None:
+            return Product.of(abs2(gains), inner)
+        # Gains that cannot be read may be uneven, and |A|² serves even ones as well.
+        return super().squared() if is_eager_on_cpu(gains) else self.entrywise(abs2)
 
     def measured(self, like: Tensor) -> Tensor | None:
         if not isinstance(self.outer, Diagonal):

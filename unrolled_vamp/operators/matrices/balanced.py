@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.checks import check_detached, check_finite
+from unrolled_vamp.core.entries import Map
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Correction, Message
 from unrolled_vamp.core.registry import register
@@ -69,6 +70,10 @@ class Balanced(Wrapper):
     def matrix(self) -> Tensor:
         """A."""
         return self.operator.matrix() * self.scales.value  # type: ignore[operator]
+
+    def entrywise(self, function: Map) -> Operator | None:
+        inner = self.operator.entrywise(function)
+        return inner and Balanced(inner, function(self.scales.value))
 
     def product(self, x: Tensor) -> Tensor:
         return self.operator.product(self.scales.like(x) * x)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.checks import check_finite, check_fixed_matrix, check_vector
+from unrolled_vamp.core.entries import Map
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.tensors import TensorLike, abs2, matmul, needs_gradient, to_double
@@ -97,6 +98,9 @@ class Dense(SpectralOperator):
         """A, formed again from its factors."""
         return matmul(self.left.value * self.singular_values.value, self.right.value)
 
+    def entrywise(self, function: Map) -> Operator | None:
+        return None if self.real_signals else PlainMatrix(function(self.matrix()))
+
     def balanced(self) -> Operator:
         if not self.is_uneven:
             return self
@@ -136,6 +140,9 @@ class PlainMatrix(Operator):
     def matrix(self) -> Tensor:
         """A."""
         return self.entries.value
+
+    def entrywise(self, function: Map) -> Operator:
+        return PlainMatrix(function(self.matrix()))
 
     def product(self, x: Tensor) -> Tensor:
         return matmul(x, self.entries.like(x).T)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from unrolled_vamp.core.checks import check_finite, check_matrix_size
+from unrolled_vamp.core.entries import Map
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Correction, Message
 from unrolled_vamp.core.registry import register
@@ -151,6 +152,11 @@ class Matrix(Operator):
         matrix = to_precision(self.entries, like).resolve_conj()
         parts = torch.view_as_real(matrix).flatten(-2) if self.is_complex else matrix
         return torch.linalg.vector_norm(parts, dim=(-2, -1)).square().unsqueeze(-1)
+
+    def entrywise(self, function: Map) -> Operator | None:
+        # A matrix that is being learned may change, and a traced one cannot be read.
+        is_fixed = not (may_be_differentiated(self.entries) or self.entries.is_meta)
+        return Matrix(function(to_double(self.entries))) if is_fixed else None
 
     def balanced(self) -> Operator:
         """Each matrix is judged alone: one whose columns are of even length keeps scales of 1."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from unrolled_vamp.core.checks import check_detached, check_nonzero
+from unrolled_vamp.core.entries import Map
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.shapes import Shape, check_shape
@@ -72,6 +73,9 @@ class Sparse(IterativeOperator):
         """The matrix with these values at these places, which are shaped (2, count)."""
         size = (rows, math.prod(check_shape("shape", shape)))
         return cls(_checked(torch.as_tensor(places), values, size), shape, **options)
+
+    def entrywise(self, function: Map) -> Self:
+        return self.from_config(self.places, function(self.values.value), self.rows, self.shape)
 
     def energy(self, like: Tensor) -> Tensor:
         return abs2(self.values.like(like)).sum().reshape(1).to(real_dtype(like))

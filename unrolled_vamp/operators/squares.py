@@ -1,0 +1,73 @@
+"""What the squared entries |A|² of a matrix say about the form of AMP that it needs."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from unrolled_vamp.core.tensors import abs2, seeded
+from unrolled_vamp.operators.base import Operator
+
+_POWER_STEPS = 8  # A pattern that stands well above chance is found in a few steps.
+FEWEST_ENTRIES = 30
+"""With fewer Gaussian non-zeros a column, AMP needs damping and strays from state evolution.
+
+``benchmarks/uneven_matrices.py`` measures both on either side of this number.
+"""
+
+
+def uneven_squares(operator: Operator) -> Operator | None:
+    """|A|², if the operator knows its entries and they are uneven. No checkpoint will hold it."""
+    with torch.inference_mode(False), torch.no_grad():
+        squares = operator.entrywise(abs2)
+        if squares is None or not is_uneven(squares):
+            return None
+        squares.is_thin = entries_per_column(squares) < FEWEST_ENTRIES
+    for module in squares.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            module.register_buffer(name, buffer, persistent=False)
+    return squares
+
+
+def is_uneven(squares: Operator) -> bool:
+    """Whether |A|² is further from flat than it is for a Gaussian matrix, in any of a batch.
+
+    Textbook AMP replaces S = |A|² by its mean m. The spectral norm of S/m − 1 bounds what that does
+    to a variance, and it grows with uneven rows or columns, with blocks, and with sparsity. For a
+    Gaussian matrix the entries of S/m − 1 have the variance 2, so the norm is about √2 (√M + √N).
+    The largest entry can add to that, and is below 2 log(1000 M N) in 999 of 1000 matrices.
+    """
+    start = torch.randn(squares.input_shape, generator=seeded(0, "uneven")).double()
+    vector = start.to(squares.device).expand(*squares.batch_shape, *start.shape)
+    rows, columns, mask = squares.rows, squares.columns, squares.measured(vector)
+    total = squares.sum_measurements(squares.product(torch.ones_like(vector)))
+    mean = total / (squares.measurement_count(vector) * columns)
+    for _ in range(_POWER_STEPS):
+        length = squares.signal_mean(vector.square()).sqrt() * math.sqrt(columns)
+        vector = vector / squares.per_signal(length)
+        flat = squares.per_measurement(columns * squares.signal_mean(vector))
+        image = squares.product(vector) / squares.per_measurement(mean) - flat
+        image = image if mask is None else image * mask
+        flat = squares.per_signal(squares.sum_measurements(image))
+        vector = squares.adjoint_product(image) / squares.per_signal(mean) - flat
+    chance = math.sqrt(2 * rows) + math.sqrt(2 * columns) + 2 * math.log(1000 * rows * columns)
+    return bool((squares.sum_measurements(image.square()) > chance**2).any())
+
+
+def entries_per_column(squares: Operator) -> float:
+    """The number d of Gaussian non-zeros that would share a column's energy as unequally.
+
+    The squares of their shares sum to 3/(d + 2) on average. Rows are first scaled to one length,
+    since AMP weighs them so.
+    """
+    fourth_powers = squares.entrywise(abs2)
+    assert fourth_powers is not None
+    ones = torch.ones(squares.input_shape, dtype=torch.float64, device=squares.device)
+    scales = _inverse(squares.product(ones))
+    inverse_totals = _inverse(squares.adjoint_product(scales))
+    shares = fourth_powers.adjoint_product(scales.square()) * inverse_totals.square()
+    return 3 / float(shares[shares > 0].mean()) - 2
+
+
+def _inverse(sums: Tensor) -> Tensor:
+    return sums.reciprocal().where(sums > 0, 0)
