@@ -13,9 +13,8 @@ CASES = PROBLEMS | {f"condition number {k}": Problem(conditioned(k)) for k in (1
     [
         "condition number 10",
         "0/1, half ones",
-        "0/1, 3% ones",
         "columns correlated 0.9",
-        "blur of width 1",
+        "blur of width 2",
     ],
 )
 def test_amp_warns_where_it_diverges(name):
@@ -27,7 +26,15 @@ def test_amp_warns_where_it_diverges(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["standard", "condition number 1", "condition number 3", "random cosines"]
+    "name",
+    [
+        "standard",
+        "condition number 1",
+        "condition number 3",
+        "random cosines",
+        "0/1, 3% ones",
+        "column norms span 10",
+    ],
 )
 def test_amp_is_silent_where_it_works(name):
     A, _, y = CASES[name].draw(4)

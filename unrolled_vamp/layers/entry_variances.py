@@ -46,7 +46,7 @@ class EntryVariances(NamedTuple):
 
 
 def entry_steps(squares: Operator, precision: Tensor, problem: Problem) -> Tensor:
-    """t = 1/(|A|²ᵀ precision), within the guards. An entry that no row measures gets the largest."""
+    """t = 1/(|A|²ᵀ precision), within the guards. An unmeasured entry gets the largest."""
     low, high = Bounds().variance_limits(problem.power)
     return squares.adjoint_product(precision).clamp(1 / high, 1 / low).reciprocal()
 

@@ -9,9 +9,13 @@ from unrolled_vamp.denoisers.shrinkers import SoftThreshold
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.diagnosis import iid_mismatch
 from unrolled_vamp.operators.random.lazy import LazyEntries, LazyHaar
+from unrolled_vamp.priors.bernoulli_gaussian import BernoulliGaussian
 
 # The size of the trial run, chosen by experiment: enough for divergence to show, and still quick.
 _TRIAL_SIGNALS, _TRIAL_DEPTH = 6, 25
+# The textbook's failures grow past y itself. With a variance for each entry, the fitted σ² takes a
+# failure for noise and keeps it bounded. The trial has no noise, so a working run leaves far less.
+_UNEXPLAINED = 0.01
 
 
 def amp_warning(operator: Operator, is_uneven: bool = False) -> str | None:
@@ -37,18 +41,20 @@ def amp_warning(operator: Operator, is_uneven: bool = False) -> str | None:
 
 
 @torch.no_grad()
-def _trial_diverges(operator: Operator, balance: bool) -> bool:
-    """Whether soft-thresholded AMP ends with ‖y − A x̂‖ > ‖y‖ on most of a few easy signals."""
+def _trial_diverges(operator: Operator, is_uneven: bool) -> bool:
+    """Whether AMP leaves too much of y unexplained, on most of a few easy signals."""
     from unrolled_vamp.networks.amp import AMP  # Its constructor calls this module.
 
     ratio, shape = operator.rows / operator.columns, (_TRIAL_SIGNALS, *operator.input_shape)
     generator = seeded(0, "trial")
     x = torch.randn(shape, generator=generator, dtype=torch.float64)
-    x *= torch.rand(shape, generator=generator) < 0.1 * min(ratio, 1)
+    x *= torch.rand(shape, generator=generator) < (density := 0.1 * min(ratio, 1))
     y = operator.product(x.to(operator.device))
     # The best threshold is about 1.14 at M/N = 1/2, and grows as √log(N/M) with fewer rows.
     threshold = max(1.14, 1.2 * math.sqrt(max(0, -math.log(ratio))))
-    net = AMP(None, SoftThreshold(threshold), _TRIAL_DEPTH, tied=True, balance=balance)
+    denoiser = BernoulliGaussian(density) if is_uneven else SoftThreshold(threshold)
+    net = AMP(None, denoiser, _TRIAL_DEPTH, tied=True, balance=is_uneven)
     *_, estimate = net.to(operator.device).estimates(y, operator)
     misfit = operator.sum_measurements(abs2(y - operator.product(estimate)))
-    return 2 * int((misfit <= operator.sum_measurements(abs2(y))).sum()) < _TRIAL_SIGNALS
+    allowed = operator.sum_measurements(abs2(y)) * (_UNEXPLAINED if is_uneven else 1)
+    return 2 * int((misfit <= allowed).sum()) < _TRIAL_SIGNALS
