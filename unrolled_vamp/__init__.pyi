@@ -81,6 +81,7 @@ from .operators.random.ensembles import Spectrum as Spectrum
 from .operators.random.lazy import LazyGaussian as LazyGaussian
 from .operators.random.lazy import LazyGOE as LazyGOE
 from .operators.random.lazy import LazyHaar as LazyHaar
+from .operators.sharded import Sharded as Sharded
 from .operators.spectral import SpectralOperator as SpectralOperator
 from .operators.transforms import patterns as patterns
 from .operators.transforms.bases import DCTBasis as DCTBasis

@@ -76,7 +76,7 @@ def test_a_scan_sets_its_hot_pixels_aside():
     camera = uvamp.Blur(torch.ones(5, 5) / 25, (24, 24))
     y = camera(scene) + 0.003 * torch.randn(24, 24, generator=torch.Generator().manual_seed(0))
     y[5, 7], y[15, 12], y[20, 3] = 1.5, 1.5, torch.nan
-    scan = Scan((), (28, 28), False, 1, [Piece((...,), y, camera)])
+    scan = Scan((), (28, 28), False, [Piece((...,), y, camera)])
     pictures = recover(uvamp.load("image"), scan)
     assert (pictures.missing, pictures.set_aside) == (1, 2)
     assert np.abs(pictures.estimate - scene.numpy())[2:-2, 2:-2].mean() < 0.02

@@ -47,10 +47,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(1)
     except (MemoryError, RuntimeError) as error:
-        # Torch reports a failed allocation as a RuntimeError.
-        if isinstance(error, RuntimeError) and not re.search(
-            "(allocate|out of) memory", str(error)
-        ):
+        # Torch reports a failed allocation, and a rank that no longer answers, as a RuntimeError.
+        if isinstance(error, MemoryError) or re.search("(allocate|out of) memory", str(error)):
+            cause = "there is not enough memory for a problem of this size."
+        elif re.search("(closed|reset) by peer|Broken pipe|monitoredBarrier", str(error)):
+            cause = "another rank has stopped. To go on, run the command again with --resume."
+        else:
             raise
-        print("Error: there is not enough memory for a problem of this size.", file=sys.stderr)
+        print(f"Error: {cause}", file=sys.stderr)
         sys.exit(1)

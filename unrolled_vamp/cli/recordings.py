@@ -9,6 +9,7 @@ import numpy as np
 
 from unrolled_vamp.cli.console import print_reconstruction
 from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.runner import Runner
 from unrolled_vamp.core.tensors import as_tensor
 from unrolled_vamp.io.arrays import (
     check_writable,
@@ -71,7 +72,7 @@ def holds_a_prior(model: str) -> bool:
     return isinstance(load(model), LearnedPrior)
 
 
-def fill_recording(given: Mapping[str, Any]) -> None:
+def fill_recording(given: Mapping[str, Any], runner: Runner) -> None:
     """Fill a file's gaps and remove its noise. The results are laid out as that file is."""
     source, errors = given["measurements"], given["error_map"]
     keeps_sound = _is_sound(given["out"]) and _is_sound(source)
@@ -88,7 +89,8 @@ def fill_recording(given: Mapping[str, Any]) -> None:
     y = as_tensor(array.T if is_turned else array).to(given["device"])
     weights = given["weights"] and read_array(given["weights"])
     weights = weights.T if is_turned and weights is not None else weights
-    result = fill(y, prior, given["noise_variance"], weights, progress=True)
+    result = fill(y, prior, given["noise_variance"], weights, runner)
+    runner.finish()
     estimate, variance = (
         (each.T if is_turned else each).numpy(force=True)
         for each in (result.estimate, result.variance)

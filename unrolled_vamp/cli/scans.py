@@ -6,7 +6,7 @@ import itertools
 import math
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from rich.progress import Progress
 from unrolled_vamp.cli.console import print_reconstruction
 from unrolled_vamp.cli.scan_files import read_scan
 from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.runner import Runner
 from unrolled_vamp.evaluation.result import describe_weights
 from unrolled_vamp.evaluation.verdict import summarize
 from unrolled_vamp.io.arrays import split_spec, write_array
@@ -27,7 +28,7 @@ from unrolled_vamp.io.checkpoint import load
 from unrolled_vamp.io.conventions import Axes
 from unrolled_vamp.io.pictures import check_picture_path, is_picture, write_picture
 from unrolled_vamp.tasks.imaging.network import ImageNetwork
-from unrolled_vamp.tasks.imaging.scans.pieces import Pictures, Piece, Scan, recover
+from unrolled_vamp.tasks.imaging.scans.pieces import Pictures, Scan, recover
 
 _SECONDS_BETWEEN_LINES = 5.0  # Of progress, where standard error is no terminal.
 
@@ -41,39 +42,42 @@ def load_image_network(model: str, device: str) -> ImageNetwork:
 
 
 def recover_with_progress(
-    network: ImageNetwork, scan: Scan, noise_variance: float | None, device: str
+    network: ImageNetwork,
+    scan: Scan,
+    noise_variance: float | None,
+    device: str,
+    runner: Runner | None = None,
 ) -> Pictures:
     """:func:`recover`, with its progress on standard error: a bar, or else a line now and then.
 
     One piece can take minutes, so the progress advances with each layer.
     """
-    console, printed = Console(stderr=True), -math.inf
+    console, printed, running = Console(stderr=True), -math.inf, runner or Runner()
     bar = Progress(console=console, transient=True, disable=not console.is_terminal)
     task = bar.add_task("Reconstructing", total=1)
 
-    def show(share: float, *_: Any) -> None:
+    def show(share: float) -> None:
         nonlocal printed
         bar.update(task, completed=share)
         if bar.disable and (share == 1 or time.monotonic() - printed > _SECONDS_BETWEEN_LINES):
             printed = time.monotonic()
             print(f"Reconstructing: {round(100 * share, 1):g}%", file=sys.stderr, flush=True)
 
-    def watched() -> Iterator[Piece]:
-        for done, piece in enumerate(scan.pieces):
-            with contextlib.ExitStack() as hooks:
-                for name, index in itertools.product(network.stacks, range(network.depth)):
-                    hook = functools.partial(show, (done + index / network.depth) / scan.length)
-                    hooks.enter_context(
-                        getattr(network, name)[index].register_forward_pre_hook(hook)
-                    )
-                yield piece
+    def show_layer(index: int, *_: Any) -> None:
+        show((running.done + index / network.depth) / len(scan.pieces))
+
+    with bar, contextlib.ExitStack() as hooks:
+        for name, index in itertools.product(network.stacks, range(network.depth)):
+            hook = functools.partial(show_layer, index)
+            hooks.enter_context(getattr(network, name)[index].register_forward_pre_hook(hook))
+        pictures = recover(network, scan, noise_variance, device, running)
         show(1)
-
-    with bar:
-        return recover(network, scan._replace(pieces=watched()), noise_variance, device)
+    return pictures
 
 
-def reconstruct_pictures(options: Mapping[str, Any], out: Path, error_map: Path | None) -> None:
+def reconstruct_pictures(
+    options: Mapping[str, Any], out: Path, error_map: Path | None, runner: Runner
+) -> None:
     """Check all that can be checked, recover the scan, write both files or neither, and report."""
     paths = [_writable(path) for path in (out, error_map) if path is not None]
     if len({path.resolve() for path in paths}) < len(paths):
@@ -85,7 +89,7 @@ def reconstruct_pictures(options: Mapping[str, Any], out: Path, error_map: Path 
         _check_holds(path, scan)
     if not options["as_json"]:
         print(f"Read {scan.description}.", flush=True)
-    pictures = recover_with_progress(network, scan, given, device)
+    pictures = recover_with_progress(network, scan, given, device, runner)
     estimate, variance, noise, verdicts, missing, set_aside = pictures
 
     # A photograph keeps its own white, so that it is as bright as it was.

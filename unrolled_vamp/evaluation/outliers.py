@@ -119,7 +119,7 @@ def reweighted(
 
 
 def _fitted(operator: Operator, estimate: Tensor, y: Tensor) -> Tensor:
-    return to_double(operator(estimate.to(operator.device)).to(y.device))
+    return to_double(operator.product(estimate.to(operator.device)).to(y.device))
 
 
 def _is_smooth(rows: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from unrolled_vamp.evaluation.verdict import Verdict
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.networks.weights import is_unmeasured, with_missing
 from unrolled_vamp.operators.base import Operator
+from unrolled_vamp.operators.sharded import assembled
 
 
 def with_weights(
@@ -28,7 +29,7 @@ def with_weights(
     With an ``estimator``, the signals whose residuals show outliers or uneven noise are recovered
     again under the weights that :func:`reweighted` finds. ``noise_variance`` is σ² if it is known.
     """
-    y = operator.check_measurements(y)
+    y, weights, own = assembled(operator, operator.check_measurements(y), weights)
     every = operator.check_measurements(torch.ones_like(y.real))
     y, given = with_missing(y, weights)
     given = every * (1 if given is None else given)
@@ -50,6 +51,7 @@ def with_weights(
     result.weights = found.masked_fill(is_empty, 0)
     result.missing = operator.sum_measurements((given == 0) & (every > 0)).squeeze(-1)
     result.set_aside = operator.sum_measurements(result.weights < given).squeeze(-1)
+    result.weights = result.weights[..., own]
     return result
 
 

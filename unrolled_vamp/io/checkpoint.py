@@ -156,7 +156,7 @@ def load(source: str | os.PathLike[str], device: torch.device | str = "cpu") -> 
     Nothing in the file is run: its types resolve through the registry. The network or prior
     comes in evaluation mode, with ``net.recipe`` as it was saved.
     """
-    path = _locate(source)
+    path = locate(source)
     try:
         with safetensors.safe_open(path, framework="pt") as file:
             metadata = file.metadata() or {}
@@ -184,7 +184,8 @@ def load(source: str | os.PathLike[str], device: torch.device | str = "cpu") -> 
     return net.to(device).eval()
 
 
-def _locate(source: str | os.PathLike[str]) -> Path:
+def locate(source: str | os.PathLike[str]) -> Path:
+    """The file that a path, a run's folder or a shipped name stands for."""
     path, shipped = expand_home(source), shipped_checkpoints()
     for candidate in (path, path / "model.safetensors", shipped.get(str(source))):
         if candidate is not None and candidate.is_file():

@@ -30,6 +30,7 @@ from unrolled_vamp.networks.trace import Trace, record
 from unrolled_vamp.networks.weights import check_weights, warn_if_per_measurement, whitened
 from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.convert import as_operator, is_same_map
+from unrolled_vamp.operators.sharded import assembled
 
 _ABOUT_OWN_MATRIX = ("measurements", "result")  # These entries of a recipe hold for no other.
 
@@ -239,6 +240,7 @@ class Network(nn.Module):
     ) -> Problem:
         """Check one call's arguments and do the work that its layers share."""
         y, operator = self.checked(y, operator)
+        y, weights, _ = assembled(operator, y, weights)
         warn_if_per_measurement(noise_variance, y, operator)
         if weights is None:
             return self.problem_for(y, operator, noise_variance)

@@ -14,6 +14,7 @@ from unrolled_vamp.operators.matrices.matrix import Matrix
 from unrolled_vamp.operators.matrices.sparse import Sparse
 from unrolled_vamp.operators.matrix_free import MatrixFree
 from unrolled_vamp.operators.random.ensembles import Ensemble
+from unrolled_vamp.operators.streamed import Streamed, is_streamed
 
 # A sparse matrix or LinearOperator with up to this many entries is made dense, since an SVD then
 # takes seconds and gives exact solves. A larger one is solved by conjugate gradients.
@@ -40,6 +41,8 @@ def as_operator(matrix: Any, solves: bool = True) -> Operator:
     """
     if isinstance(matrix, Operator):
         return Dense(matrix.matrix()) if solves and isinstance(matrix, PlainMatrix) else matrix
+    if is_streamed(matrix):
+        return Streamed(matrix)
     if hasattr(matrix, "rmatvec") and not _is_small_matrix(matrix):
         return MatrixFree.wrap(matrix)
     is_torch_sparse = isinstance(matrix, Tensor) and matrix.layout != torch.strided
@@ -71,5 +74,5 @@ def is_same_map(own: Operator, other: Operator) -> bool:
         return False
     probe = torch.randn(own.input_shape, generator=torch.Generator().manual_seed(0))
     with torch.enable_grad():
-        mine, theirs = (o(probe.to(o.device)).cpu() for o in (own, other))
+        mine, theirs = (o.product(probe.to(o.device)).cpu() for o in (own, other))
     return not theirs.requires_grad and bool((mine - theirs).norm() <= 1e-4 * mine.norm())

@@ -33,7 +33,7 @@ def reordered(names, order):
 
 
 def same_problems(scan, other):
-    assert scan[:4] == other[:4]
+    assert scan[:3] == other[:3]
     for mine, theirs in zip(scan.pieces, other.pieces, strict=True):
         x = torch.ones(mine.operator.input_shape)
         torch.testing.assert_close((mine.y, mine.operator(x)), (theirs.y, theirs.operator(x)))
@@ -149,7 +149,7 @@ def test_overlapping_tiles_are_put_back_in_place(kernel, monkeypatch):
         estimate, variance = finish(x, torch.ones_like(x))
         result[place] += estimate.numpy()
         torch.testing.assert_close(variance, torch.ones_like(variance))
-    assert scan.length >= 6
+    assert len(scan.pieces) >= 6
     np.testing.assert_allclose(result, np.moveaxis(photo, -1, 0), atol=1e-6)
 
 

@@ -59,7 +59,7 @@ def picture(
     from unrolled_vamp.cli.scans import load_image_network, recover_with_progress
     from unrolled_vamp.core.tensors import seeded
     from unrolled_vamp.io.pictures import check_picture_path, read_picture, write_picture
-    from unrolled_vamp.tasks.imaging.scans.pieces import TILE, Piece, Scan, tiles
+    from unrolled_vamp.tasks.imaging.scans.pieces import TILE, OnDemand, Piece, Scan, tiles
 
     plot = options.plot_path(plot, f"{file.stem}-{operator}")
     x = torch.from_numpy(read_picture(file, grey))
@@ -96,7 +96,7 @@ def picture(
         adjoint[..., *tile] = shown(sensor.adjoint(y))
         return Piece((..., *tile), y, sensor)
 
-    scan = Scan((), x.shape, False, len(places), map(measure, places))
+    scan = Scan((), x.shape, False, OnDemand(measure, places))
     result = recover_with_progress(load_image_network(model, device), scan, noise_variance, device)
     estimate = shown(torch.from_numpy(result.estimate))
     scores = {"adjoint_psnr_db": psnr(adjoint, x), "psnr_db": psnr(estimate, x)}

@@ -4,7 +4,7 @@ import csv
 import enum
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -12,6 +12,9 @@ from unrolled_vamp.cli import options
 from unrolled_vamp.cli.console import print_reconstruction
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.io.atomic import atomic_write
+
+if TYPE_CHECKING:
+    from unrolled_vamp.cli.job import Job
 
 Instrument = enum.StrEnum("Instrument", "mri ct blur noise")
 Encoding = enum.StrEnum("Encoding", "srgb linear")
@@ -120,6 +123,9 @@ def reconstruct(
     error_map: Annotated[
         Path | None, typer.Option(help="Also write each entry's predicted squared error.")
     ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on from where the same job was stopped.")
+    ] = False,
     layout: options.SignalLayout = None,
     device: options.Device = "cpu",
     as_json: options.Json = False,
@@ -127,8 +133,11 @@ def reconstruct(
     """Recover signals or pictures from measurements, and say how far to trust them.
 
     With a learned prior as --model and no --matrix, the file is a recording of any length. Its gaps
-    (NaN or empty cells) are filled, and its noise is removed.
+    (NaN or empty cells) are filled, and its noise is removed. Under torchrun, the ranks share the
+    work.
     """
+    from unrolled_vamp.cli.job import running
+
     task = "--matrix and --shape" if shape is not None else "signals"
     task = f"--operator {operator}" if operator else task
     if task == "signals" and model is not None and matrix is None:
@@ -141,17 +150,21 @@ def reconstruct(
                 f"--{name.replace('_', '-')} does not go with {task}. It goes with "
                 f"{' or '.join(owners)}."
             )
-    if task == "signals":
-        _reconstruct_signals(context.params, out, details)
-    elif task == _RECORDING:
-        fill_recording(context.params)
-    else:
-        from unrolled_vamp.cli.scans import reconstruct_pictures
+    with running(context.params) as job:
+        if task == "signals":
+            _reconstruct_signals(context.params, out, details, job)
+        elif task == _RECORDING:
+            fill_recording(context.params, job)
+        else:
+            from unrolled_vamp.cli.scans import reconstruct_pictures
 
-        reconstruct_pictures(context.params, out, error_map)
+            job.shows_progress = False  # A scan shows its own, layer by layer.
+            reconstruct_pictures(context.params, out, error_map, job)
 
 
-def _reconstruct_signals(given: Mapping[str, Any], out: Path, details: Path | None) -> None:
+def _reconstruct_signals(
+    given: Mapping[str, Any], out: Path, details: Path | None, job: "Job"
+) -> None:
     """Check all that can be checked, recover the signals, write both files or neither, report."""
     from unrolled_vamp.cli.signals import from_matrix, from_model, read_weights, solve_in_chunks
     from unrolled_vamp.io.arrays.writing import check_fits, check_writable, write_array
@@ -164,12 +177,12 @@ def _reconstruct_signals(given: Mapping[str, Any], out: Path, details: Path | No
         raise InputError("Give --matrix FILE, --model with a trained model, or --operator.")
     if given["model"] is not None and (given["prior"] or given["basis"]):
         raise InputError("--prior and --basis go with --matrix alone: a model has its own prior.")
-    y, solve, operator, undetermined = from_model(given) if given["model"] else from_matrix(given)
+    y, solve, operator, undetermined = (from_model if given["model"] else from_matrix)(given, job)
     for path in filter(None, (out, details)):
         check_fits(path, y.nbytes // operator.rows * operator.columns)
 
     weights, keeps_all = read_weights(given, y, operator.output_shape), suffix in (".npz", ".mat")
-    results = solve_in_chunks(solve, operator, y, weights, given["device"], keeps_all)
+    results = solve_in_chunks(solve, operator, y, weights, given["device"], keeps_all, job)
     with atomic_write(out) as temporary:  # Both files or neither: one would block the next try.
         write_array(temporary, results["estimate"])
         if details:

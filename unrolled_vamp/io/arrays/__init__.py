@@ -4,7 +4,9 @@ import contextlib
 import errno
 import os
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
@@ -26,6 +28,7 @@ from unrolled_vamp.io.arrays.writing import (
 )
 from unrolled_vamp.io.atomic import PathLike
 from unrolled_vamp.io.layout import Layout
+from unrolled_vamp.operators.streamed import is_streamed
 
 __all__ = [
     "check_writable",
@@ -112,7 +115,10 @@ def read_described(
         if suffix in _SINGLE_READERS:
             return _as_floating(path, _SINGLE_READERS[suffix](path)), str(spec)
         with _open_variables(path, name) as variables:
-            return _as_floating(path, pick(path, variables, name)), str(spec)
+            if not (variable := pick(path, variables, name)).is_mapped:
+                check_size(path, variable.shape)
+            array = np.empty(variable.shape) if 0 in variable.shape else variable.load()
+            return _as_floating(path, array), str(spec)
 
 
 def _open_variables(path: Path, name: str | None) -> contextlib.AbstractContextManager[Variables]:
@@ -178,6 +184,23 @@ def read_matrix(spec: PathLike) -> np.ndarray:
             "Every entry of a matrix must be finite."
         )
     return matrix
+
+
+def open_matrix(spec: PathLike) -> Any:
+    """As :func:`read_matrix`, but a large ``.npy`` or HDF5 matrix stays on disk, in its own type.
+
+    Its entries are checked by the operator that reads them.
+    """
+    path, name = split_spec(spec)
+    stored, suffix = None, path.suffix.lower()
+    with _reading(path):
+        if suffix == ".npy" and name is None:
+            stored = read_npy(path, partial(np.memmap, mode="r"))
+        elif suffix not in (*_SINGLE_FORMATS, *_OPENERS):
+            with _open_variables(path, name) as variables:
+                opener = pick(path, variables, name).open
+                stored = opener and opener()
+    return stored if is_streamed(stored) else read_matrix(spec)
 
 
 def read_signals(spec: PathLike, length: int | None, layout: str | None = None) -> np.ndarray:

@@ -4,7 +4,7 @@ import contextlib
 import math
 import pickle
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -45,8 +45,11 @@ def _not_numbers(place: str, dtype: np.dtype) -> InputError:
     return InputError(f"{place} holds {held}. Save it as one array of numbers.")
 
 
-def read_npy(path: Path) -> np.ndarray:
-    """Read a ``.npy`` file. A large one is mapped, so that it need not fit in memory."""
+def read_npy(path: Path, load: Callable[..., np.ndarray] = read_raw) -> np.ndarray:
+    """Read a ``.npy`` file. A large one is mapped, so that it need not fit in memory.
+
+    ``load`` gets the path, and the data's dtype, shape, offset and order.
+    """
     with path.open("rb") as stream:
         (shape, is_fortran, dtype), offset = _read_header(stream), stream.tell()
     if dtype.kind not in "biufc":
@@ -58,7 +61,7 @@ def read_npy(path: Path) -> np.ndarray:
             f"{path} is truncated: its data ends after {held:,} of {declared:,} bytes. "
             "Copy or save it again."
         )
-    return read_raw(path, dtype, shape, offset, "F" if is_fortran else "C")
+    return load(path, dtype=dtype, shape=shape, offset=offset, order="F" if is_fortran else "C")
 
 
 @contextlib.contextmanager

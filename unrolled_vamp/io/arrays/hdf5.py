@@ -56,9 +56,17 @@ def open_hdf5(path: Path, wanted: str = "") -> Iterator[Variables]:
                 if node.nbytes > MAP_ABOVE_BYTES and offset and node.dtype.kind in "fc":
                     raw = partial(read_raw, holder, node.dtype, node.shape, offset)
                     variable = Variable(node.shape, raw, is_mapped=True)
+                if node.dtype.kind in "biufc":
+                    variable = variable._replace(open=partial(_open_dataset, path, stored_name))
                 address = holder, h5py.h5o.get_info(node.id).addr
                 variables[name] = by_address.setdefault(address, variable)
         yield variables
+
+
+def _open_dataset(path: Path, name: bytes) -> Any:
+    """A dataset that can be read. Its file stays open for as long as the dataset is in use."""
+    _check_storage(dataset := h5py.File(path, "r")[name])
+    return dataset
 
 
 def _walk(file: Any, first_group: bytes) -> Iterator[tuple[bytes, Any]]:

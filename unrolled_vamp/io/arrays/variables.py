@@ -24,13 +24,15 @@ class Variable(NamedTuple):
     """Whether `load` maps the array from disk if it is large, so that it may have any size."""
     obstacle: str = ""
     """Why the array cannot be read, if it cannot: a phrase that completes "It is ..."."""
+    open: Callable[[], Any] | None = None
+    """Gives the array as something that reads only what is sliced, if the format allows that."""
 
 
 Variables = dict[str, Variable]
 
 
-def pick(path: Path, variables: Variables, name: str | None) -> np.ndarray:
-    """Load the named variable, or the file's only one. One variable may have several names."""
+def pick(path: Path, variables: Variables, name: str | None) -> Variable:
+    """The named variable, or the file's only one. One variable may have several names."""
     if not variables:
         raise InputError(
             f"{path} holds no array of numbers. Save the array by itself, not in a struct, "
@@ -48,9 +50,7 @@ def pick(path: Path, variables: Variables, name: str | None) -> np.ndarray:
         raise InputError(f"{path} {problem} {listing}. Pick one, as in {path}:{example}")
     if variable.obstacle:
         raise InputError(f"{path}:{name} is {variable.obstacle}.")
-    if not variable.is_mapped:
-        check_size(path, variable.shape)
-    return np.empty(variable.shape) if 0 in variable.shape else variable.load()
+    return variable
 
 
 def describe_shape(shape: tuple[int, ...]) -> str:

@@ -1,15 +1,13 @@
 """A recording of any length, with gaps and noise, recovered window by window."""
 
 import math
-from collections.abc import Iterator
 
 import torch
-from rich.console import Console
-from rich.progress import track
 from torch import Tensor
 
 from unrolled_vamp.core.chunks import chunks
 from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.runner import Runner
 from unrolled_vamp.core.tensors import TensorLike, abs2, to_complex, to_precision
 from unrolled_vamp.evaluation.assessment import assess_run
 from unrolled_vamp.evaluation.calibration import Calibration
@@ -35,7 +33,7 @@ def fill(
     prior: object,
     noise_variance: float | None = None,
     weights: TensorLike | None = None,
-    progress: bool = False,
+    runner: Runner | None = None,
 ) -> Recovery:
     """Recover x from y = x + w, where NaN marks a gap: ``reconstruct(None, y, prior=prior)``.
 
@@ -59,12 +57,15 @@ def fill(
     operator = Mask(torch.ones(prior.shape)).to(y.device)
     if noise_variance is None:
         some = spread_over(windows.places, min(_NOISE_WINDOWS, len(windows.places)))
-        problems = (net.make_problem(v, operator, weights=w) for _, v, w in windows.cut(some))
+        cuts = map(windows.cut, windows.chunks(some))
+        problems = (net.make_problem(v, operator, weights=w) for v, w in cuts)
         noise_variance = float(torch.cat([net.run(p).state.noise_in(p) for p in problems]).median())
         net = VAMP(None, prior).to(y.device)
     # A start's own simulation widens the variances in the gaps, and independent entries need none.
     calibration = Calibration() if prior.has_start or prior.takes_entry_variances else None
-    for places, values, w in windows.cut(windows.places, progress):
+
+    def recover(places: Tensor) -> tuple[Tensor, Tensor]:
+        values, w = windows.cut(places)
         run = net.run(net.make_problem(values, operator, noise_variance, weights=w))
         result = assess_run(net, run, calibration)
         estimate, variance = result.estimate, result.variance
@@ -73,7 +74,11 @@ def fill(
             mean, spread = (to_precision(moment, variance) for moment in moments)
             estimate = estimate.where(w > 0, mean.expand(prior.length).reshape(prior.shape))
             variance = variance.where(w > 0, spread)
-        windows.add(places, estimate, variance)
+        return estimate, variance
+
+    parts = windows.chunks(windows.places)
+    for places, fields in zip(parts, (runner or Runner()).map(recover, parts), strict=True):
+        windows.add(places, *(field.to(y.device) for field in fields))
     if len(windows.empty):  # In a gap that holds whole windows, only the prior is left.
         draws = prior.sample(_NOISE_WINDOWS, generator=0).to(y)
         level = draws.mean((0, -1), keepdim=True)
@@ -110,7 +115,7 @@ class _Windows:
         last = self.y.shape[-1] - self.size
         starts = torch.tensor([*range(0, last, max(1, self.size // 2)), last])
         places = torch.cartesian_prod(torch.arange(len(self.y)), starts)
-        holds_any = torch.cat([w.flatten(1).any(1).cpu() for _, _, w in self.cut(places)])
+        holds_any = torch.cat([self.cut(p)[1].flatten(1).any(1).cpu() for p in self.chunks(places)])
         if not holds_any.any():
             raise InputError("Every sample of the recording is missing.")
         self.places, self.empty = places[holds_any], places[~holds_any]
@@ -123,17 +128,17 @@ class _Windows:
         for start in starts.tolist():
             self.total[start : start + self.size] += self.taper
 
-    def cut(
-        self, places: Tensor, progress: bool = False
-    ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Chunks of these places, with their windows of y and of its weights."""
-        parts = chunks(places, _COPIES * self.y[0, ..., : self.size].numel())
-        for part in track(parts, "Filling", console=Console(stderr=True), disable=not progress):
-            values, weights = (
-                each.unfold(-1, self.size, 1)[part[:, 0], ..., part[:, 1], :]
-                for each in (self.y, self.weights)
-            )
-            yield part, values.nan_to_num(), weights
+    def chunks(self, places: Tensor) -> tuple[Tensor, ...]:
+        """These places, in chunks that are small enough to recover at once."""
+        return chunks(places, _COPIES * self.y[0, ..., : self.size].numel())
+
+    def cut(self, places: Tensor) -> tuple[Tensor, Tensor]:
+        """The windows of y and of its weights at these places."""
+        values, weights = (
+            each.unfold(-1, self.size, 1)[places[:, 0], ..., places[:, 1], :]
+            for each in (self.y, self.weights)
+        )
+        return values.nan_to_num(), weights
 
     def add(self, places: Tensor, *fields: Tensor) -> None:
         """Add the estimates and variances at these places to the sums."""

@@ -8,7 +8,13 @@ from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.io.arrays import orient
 from unrolled_vamp.io.arrays.variables import describe_shape
 from unrolled_vamp.operators.transforms.blockwise import Blockwise
-from unrolled_vamp.tasks.imaging.scans.pieces import Piece, Scan, count_of, single_precision
+from unrolled_vamp.tasks.imaging.scans.pieces import (
+    OnDemand,
+    Piece,
+    Scan,
+    count_of,
+    single_precision,
+)
 
 
 def patterns_scan(
@@ -40,10 +46,10 @@ def patterns_scan(
     _check_row_length(matrix, y[(0,) * (y.ndim - 1)], shape)
     operator, stack = Blockwise(matrix, shape, shape), y.shape[:-1]
     readings, own = (single_precision(each.reshape(*stack, 1, -1)) for each in (y, weights))
-    pieces = (Piece(i, readings[i], operator, weights=own[i]) for i in np.ndindex(stack))
+    pieces = OnDemand(lambda i: Piece(i, readings[i], operator, weights=own[i]), np.ndindex(stack))
     count, is_complex = math.prod(stack), np.iscomplexobj(y) or np.iscomplexobj(matrix)
     text = f"{count_of(count, 'picture')} of {describe_shape(shape)}, from {len(matrix):,} patterns"
-    return Scan(stack, shape, is_complex, count, pieces, text)
+    return Scan(stack, shape, is_complex, pieces, text)
 
 
 def _check_row_length(matrix: np.ndarray, y: np.ndarray, shape: tuple[int, int]) -> None:

@@ -12,7 +12,13 @@ from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.shapes import broadcasts_to
 from unrolled_vamp.io.arrays.variables import describe_shape
 from unrolled_vamp.io.conventions import SINOGRAM, Axes
-from unrolled_vamp.tasks.imaging.scans.pieces import Piece, Scan, count_of, single_precision
+from unrolled_vamp.tasks.imaging.scans.pieces import (
+    OnDemand,
+    Piece,
+    Scan,
+    count_of,
+    single_precision,
+)
 from unrolled_vamp.tasks.imaging.scans.rings import RadonWithOffsets, trust_in_means
 from unrolled_vamp.tasks.imaging.scans.rotation_axis import find_centre
 from unrolled_vamp.tasks.imaging.scans.sinogram import (
@@ -117,8 +123,8 @@ def ct_scan(
         f"{'' if white is None else ', as counts'}, with "
         f"{'; '.join(finding for finding, holds in findings.items() if holds)}"
     )
-    pieces = map(piece, np.ndindex(slices))
-    return Scan(slices, (shown, shown), False, count, pieces, text, advice=_ADVICE)
+    pieces = OnDemand(piece, np.ndindex(slices))
+    return Scan(slices, (shown, shown), False, pieces, text, advice=_ADVICE)
 
 
 def _for_each_ray(name: str, field: np.ndarray, axes: Axes) -> np.ndarray:

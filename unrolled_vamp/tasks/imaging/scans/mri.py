@@ -21,6 +21,7 @@ from unrolled_vamp.tasks.imaging.operators.calibration import (
 from unrolled_vamp.tasks.imaging.operators.coils import MultiCoil
 from unrolled_vamp.tasks.imaging.scans.kspace import check_axes, check_centre, check_pictures
 from unrolled_vamp.tasks.imaging.scans.pieces import (
+    OnDemand,
     Piece,
     Scan,
     count_of,
@@ -64,19 +65,19 @@ def mri_scan(
         return _needed_sets(y, torch.stack(own) if own else coil_maps(y, sets=2))
 
     check_pictures(sample, maps_of(strongest))
-    filled = [index for index, peak in peaks.items() if peak]
-    pieces = (
-        _piece(index, single_precision(stack[index]), maps_of(index), weights)
-        for index in filled
-        if maps_of(index).any()
-    )
+
+    def piece(index: tuple[int, ...]) -> Piece | None:
+        y, own = single_precision(stack[index]), maps_of(index)
+        return _piece(index, y, own, weights) if own.any() else None
+
+    pieces = OnDemand(piece, [index for index, peak in peaks.items() if peak])
     text = (
         f"{count_of(math.prod(slices), 'slice')} of {describe_shape(shape)} from "
         f"{count_of(coils, 'coil')}, {float(sample.any(0).float().mean()):.1%} sampled"
         f"{'' if given else ', with maps from the centre of k-space'}"
         f"{', in two sets for what folds over' if len(maps_of(strongest)) > 1 else ''}"
     )
-    return Scan(slices, shape, True, len(filled), pieces, text, axes)
+    return Scan(slices, shape, True, pieces, text, axes)
 
 
 def _needed_sets(y: Tensor, maps: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from unrolled_vamp.tasks.imaging.operators.blur import Blur
 from unrolled_vamp.tasks.imaging.operators.exposure import Exposure
 from unrolled_vamp.tasks.imaging.scans.pieces import (
     TILE,
+    OnDemand,
     Piece,
     Scan,
     count_of,
@@ -112,8 +113,8 @@ def photo_scan(
             finish=lambda x, v: [each[..., rows, columns] for each in whole.finish(x, v)],
         )
 
-    pieces = itertools.starmap(piece, places)
-    return Scan(stack, shape, np.iscomplexobj(photo), len(places), pieces, text)
+    pieces = OnDemand(lambda place: piece(*place), places)
+    return Scan(stack, shape, np.iscomplexobj(photo), pieces, text)
 
 
 def _white(photo: np.ndarray) -> float:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.runner import Runner
 from unrolled_vamp.evaluation.assessment import assess_run, simulate_errors
 from unrolled_vamp.evaluation.calibration import Calibration
 from unrolled_vamp.evaluation.result import Assessment
@@ -44,18 +45,29 @@ class Piece(NamedTuple):
     """σ², if the file shows it. One that the user gives comes first."""
 
 
+class OnDemand(Sequence[Piece | None]):
+    """The pieces ``make(item)``, each made only when it is asked for. None is an empty piece."""
+
+    def __init__(self, make: Callable[[Any], Piece | None], items: Iterable[Any]) -> None:
+        self.make, self.items = make, list(items)
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.make(self.items[index])
+
+
 class Scan(NamedTuple):
     """The problems behind pictures shaped ``(*stack, *shape)``, with a shape (H, W) or (3, H, W).
 
-    Each of the ``length`` pieces is made only when it is needed, and pixels that none covers are 0.
-    ``description`` tells the user how the arrays were read.
+    Pixels that no piece covers are 0. ``description`` tells the user how the arrays were read.
     """
 
     stack: tuple[int, ...]
     shape: tuple[int, ...]
     is_complex: bool
-    length: int
-    pieces: Iterable[Piece]
+    pieces: Sequence[Piece | None]
     description: str = ""
     axes: Axes | None = None
     """The axes of the measurements, if the pictures have the same ones, as in MRI."""
@@ -81,41 +93,82 @@ class Pictures(NamedTuple):
 
 @torch.no_grad()
 def recover(
-    network: Network, scan: Scan, noise_variance: float | None = None, device: Any = "cpu"
+    network: Network,
+    scan: Scan,
+    noise_variance: float | None = None,
+    device: Any = "cpu",
+    runner: Runner | None = None,
 ) -> Pictures:
-    """Assess each piece in turn, again without its outliers if it has any, and join the results."""
+    """Assess each piece, again without its outliers if it has any, and join the results."""
+    runner, simulations = runner or Runner(), {}
+
+    def work(number: int) -> dict[str, Any] | None:
+        if (piece := scan.pieces[number - 1]) is None:
+            return None
+        like = simulations.get(number.bit_length())
+        return _assess_piece(network, scan, piece, noise_variance, device, like)
+
+    # A simulation costs as much as a piece, and the pieces are measured alike. So only pieces
+    # 1, 2, 4, 8, ... get one. They come first, and each of the others uses the one before it.
+    numbers = range(1, len(scan.pieces) + 1)
+    firsts = list(runner.map(work, [n for n in numbers if n.bit_count() == 1]))
+    simulations = {n: Calibration(*each["simulation"]) for n, each in enumerate(firsts, 1) if each}
+    others = runner.map(work, [n for n in numbers if n.bit_count() > 1])
+    runner.finish()
+    return _joined(scan, filter(None, itertools.chain(firsts, others)))
+
+
+def _assess_piece(
+    network: Network,
+    scan: Scan,
+    piece: Piece,
+    noise_variance: float | None,
+    device: Any,
+    like: Calibration | None,
+) -> dict[str, Any]:
+    """One piece's results. It runs a simulation, unless it is given that of a ``like`` piece."""
+    is_colour = len(scan.shape) == 3  # Colours are recovered as in `ImageNetwork.colour`.
+    y = (opponent_colours(piece.y, 0) if is_colour else piece.y).to(device)
+    operator, calibration = piece.operator.to(device), Calibration()
+    known = piece.noise_variance if noise_variance is None else noise_variance
+
+    def assess(y: Tensor, weights: Tensor | None) -> Assessment:
+        nonlocal calibration
+        run = network.run(network.make_problem(y, operator, known, weights=weights))
+        calibration = like or simulate_errors(network, run)
+        return assess_run(network, run, calibration)
+
+    estimator = network_estimator(network, operator)
+    result = with_weights(assess, operator, y, piece.weights, estimator, known)
+    if scan.keeps_measured:  # Gaps and outliers are not put back.
+        x = result.estimate
+        result.estimate = keep_measured(x, y.where(result.weights > 0, operator(x)), operator)
+        result.variance = result.variance + (result.estimate - x).abs().square()
+    shown = in_rgb(result) if is_colour else result
+    return {
+        "place": piece.place,
+        "fields": tuple(piece.finish(shown.estimate.cpu(), shown.variance.cpu())),
+        "noise": float(result.noise_variance.mean()),
+        "verdicts": result.verdict.flatten().tolist(),
+        "tallies": torch.stack([result.missing.max(), result.set_aside.max()]).cpu(),
+        "simulation": tuple(calibration),
+    }
+
+
+def _joined(scan: Scan, results: Iterable[dict[str, Any]]) -> Pictures:
+    """The whole pictures, from the results of their pieces."""
     shape = (*scan.stack, *scan.shape)
     estimate = _zeros(shape, np.complex64 if scan.is_complex else np.float32)
     variance, verdicts, noises = _zeros(shape, np.float32), np.zeros(scan.stack, np.int64), []
-    is_colour = len(scan.shape) == 3  # Colours are recovered as in `ImageNetwork.colour`.
-    calibration, tallies = Calibration(), torch.zeros(2, dtype=torch.long)
-
-    def assess_piece(y: Tensor, weights: Tensor | None) -> Assessment:
-        nonlocal calibration
-        run = network.run(network.make_problem(y, operator, known, weights=weights))
-        # A simulation costs as much as a piece, and the pieces are measured alike. So only pieces
-        # 1, 2, 4, 8, ... get one, and the others use the latest.
-        if count.bit_count() == 1:
-            calibration = simulate_errors(network, run)
-        return assess_run(network, run, calibration)
-
-    for count, (place, y, operator, finish, weights, known) in enumerate(scan.pieces, 1):  # noqa: B007
-        known = known if noise_variance is None else noise_variance
-        y, operator = (opponent_colours(y, 0) if is_colour else y).to(device), operator.to(device)
-        estimator = network_estimator(network, operator)
-        result = with_weights(assess_piece, operator, y, weights, estimator, known)
-        tallies += torch.stack([result.missing.max(), result.set_aside.max()]).cpu()
-        if scan.keeps_measured:  # Gaps and outliers are not put back.
-            x = result.estimate
-            result.estimate = keep_measured(x, y.where(result.weights > 0, operator(x)), operator)
-            result.variance = result.variance + (result.estimate - x).abs().square()
-        shown = in_rgb(result) if is_colour else result
-        estimate[place], variance[place] = finish(shown.estimate.cpu(), shown.variance.cpu())
-        noises.append(float(result.noise_variance.mean()))
+    tallies = torch.zeros(2, dtype=torch.long)
+    for result in results:
+        estimate[result["place"]], variance[result["place"]] = result["fields"]
+        noises.append(result["noise"])
+        tallies += result["tallies"]
         # A dark tile or a faint colour difference has a large relative error without spoiling the
         # picture. So accuracy is judged for each whole picture, below.
-        for verdict in set(result.verdict.flatten().tolist()) - _JUDGED_WHOLE:
-            verdicts[place[: len(scan.stack)]] = verdict
+        for verdict in set(result["verdicts"]) - _JUDGED_WHOLE:
+            verdicts[result["place"][: len(scan.stack)]] = verdict
     for index in np.ndindex(scan.stack):
         allowed = allowed_picture_error(torch.as_tensor(estimate[index]), len(scan.shape))
         if not verdicts[index] and not variance[index].mean() <= allowed:
