@@ -13,7 +13,7 @@ import torch
 from unrolled_vamp.cli.console import warn
 from unrolled_vamp.cli.job import Job
 from unrolled_vamp.cli.problem import load_network, operator_of
-from unrolled_vamp.core.chunks import chunk_size
+from unrolled_vamp.core import chunks
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.tensors import as_tensor
 from unrolled_vamp.deploy.compilation import compiled_if_repaid
@@ -54,7 +54,7 @@ def _read_problem(given: Mapping[str, Any], job: Job) -> tuple[Any, Any]:
     """A and y. A large matrix stays on disk, and the job makes an operator of it."""
     matrix = open_matrix(given["matrix"])
     y = _read_measurements(given, matrix.shape[:1])
-    pieces = math.ceil(y.size / len(matrix) / chunk_size(max(matrix.shape), given["device"]))
+    pieces = math.ceil(y.size / len(matrix) / chunks.chunk_size(max(matrix.shape), given["device"]))
     return job.operator(matrix, pieces).to(given["device"]) if is_streamed(matrix) else matrix, y
 
 
@@ -113,7 +113,7 @@ def solve_in_chunks(
     Unless ``keeps_all``, the estimate is the only result of its size that outlives its chunk.
     """
     batch, rows = y.shape[: -len(operator.output_shape)], y.reshape(-1, *operator.output_shape)
-    size = chunk_size(max(operator.rows, operator.columns), device)
+    size = chunks.chunk_size(max(operator.rows, operator.columns), device)
     weights, starts = weights.reshape(rows.shape), range(0, len(rows), size)
 
     def work(start: int) -> dict[str, torch.Tensor]:
