@@ -117,7 +117,7 @@ def test_a_combination_works_or_is_refused(choice, tmp_path):
         return
     net = build()
     prior = denoiser if choice["denoiser"] == "joint" else uvamp.BernoulliGaussian()
-    count = 32 if choice["operator"] in ("dense", "uneven", "scrambled", "multiple", "tall") else 2
+    count = 2 if choice["operator"] in ("fourier", "convolution", "mask") else 32
     x = prior.sample((count, *operator.input_shape), 1, torch.cfloat if is_complex else torch.float)
     y = (likelihood or uvamp.GaussianNoise(NOISE)).sample(operator(x), 2).contiguous()
 
