@@ -85,10 +85,10 @@ def test_one_signal_under_a_huge_matrix_resumes_from_its_products(run, count_cal
     np.save("y.npy", np.load("y.npy")[0])
     uvamp.save(uvamp.VAMP(None, uvamp.BernoulliGaussian(0.08), 1e-4, depth=4), "net.safetensors")
     command = "reconstruct y.npy --matrix A.h5:group/A --model net.safetensors --out"
-    whole = count_calls(streamed.Streamed, "_multiply", fatal=None)
+    whole = count_calls(streamed.Streamed, "multiply", fatal=None)
     run(f"{command} whole.npy")
     passes = len(whole)
-    calls = count_calls(streamed.Streamed, "_multiply", fatal=passes // 2)
+    calls = count_calls(streamed.Streamed, "multiply", fatal=passes // 2)
     kill(run, f"{command} x.npy")
     check_resumed(run, command)
     assert len(calls) <= passes + 1

@@ -8,6 +8,7 @@ import torch
 
 import unrolled_vamp as uvamp
 from unrolled_vamp.core import chunks
+from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.operators import streamed
 from unrolled_vamp.operators.convert import as_operator
 from unrolled_vamp.operators.streamed import Streamed
@@ -58,6 +59,7 @@ def test_the_products_are_numpys(store, kind, tmp_path):
         assert y.real.dtype == x.real.dtype
         assert np.allclose(y, x @ A.T, atol=1e-4)
         assert np.allclose(operator.adjoint(y), y @ A.conj(), atol=1e-3)
+    assert np.allclose(operator.entrywise(abs2)(np.ones(53)), (abs(A) ** 2).sum(1))
     assert float(operator.energy(torch.zeros(1))) == pytest.approx((abs(A) ** 2).sum())
 
 

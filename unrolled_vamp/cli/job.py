@@ -93,7 +93,7 @@ class Job(Runner):
         is_huge = rows * columns > MAX_MATRIX_ENTRIES
         self.shares_rows = self.ranks > 1 and (is_huge or pieces < self.ranks <= rows)
         own = slice(rows * self.rank // self.ranks, rows * (self.rank + 1) // self.ranks)
-        operator = Sharded(matrix, own) if self.shares_rows else Streamed(matrix)
+        operator: Any = Sharded(matrix, own) if self.shares_rows else Streamed(matrix)
         if is_huge:
             operator.multiply = functools.partial(self._recall, operator.multiply)
         return operator

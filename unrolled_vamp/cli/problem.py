@@ -81,11 +81,11 @@ def network_to_study(options: Mapping[str, Any], default_depth: int) -> Network:
             raise InputError("--algorithm, --depth and --damping do not apply to a model.")
         return load_estimator(options["model"], options["device"])
     prior = BernoulliGaussian(_or(options["density"], _DENSITY), _or(options["variance"], 1.0))
-    depth, damping = _or(options["depth"], default_depth), _or(options["damping"], 1.0)
+    depth, damping = _or(options["depth"], default_depth), options["damping"]
     if options["algorithm"] == "amp":
         return AMP(None, prior, depth, damping=damping).to(options["device"])
     noise = _or(options["noise_variance"], _NOISE_VARIANCE)
-    return VAMP(None, prior, noise, depth, damping=damping).to(options["device"])
+    return VAMP(None, prior, noise, depth, damping=_or(damping, 1.0)).to(options["device"])
 
 
 def problem_to_study(net: Network, options: Mapping[str, Any]) -> tuple[Prior, Any, Any]:

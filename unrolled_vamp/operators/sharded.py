@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, distributed
 
 from unrolled_vamp.core.checks import check_detached
+from unrolled_vamp.core.entries import Map
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.shapes import broadcasts_to
 from unrolled_vamp.core.tensors import TensorLike, as_tensor, to_complex
@@ -51,14 +52,17 @@ class Sharded(LargeMatrix):
             energy = float(local.energy(torch.empty(0, dtype=torch.float64, device=local.device)))
             return local.output_shape[0], local.input_shape, local.is_complex, energy
 
-        self.counts, shapes, is_complex, energies = zip(*_from_every_rank(describe), strict=True)
+        counts, shapes, is_complex, energies = zip(*_from_every_rank(describe), strict=True)
         if len(set(shapes)) > 1:
             raise InputError(f"The ranks' rows must have one length, but they have {[*shapes]}.")
-        super().__init__((sum(self.counts), *shapes[0]), sum(energies), self._multiply)
-        start = sum(self.counts[: distributed.get_rank()])
+        like = torch.tensor(1j if any(is_complex) else 1.0, device=local.device)
+        super().__init__((sum(counts), *shapes[0]), sum(energies), like)
+        start = sum(counts[: distributed.get_rank()])
         self.local, self.own = local, slice(start, start + local.output_shape[0])
-        self.is_complex = any(is_complex)
-        self.to(local.device)
+
+    def entrywise(self, function: Map) -> Operator | None:
+        local = self.local.entrywise(function)
+        return None if any(_from_every_rank(lambda: local is None)) else Sharded(local)
 
     def forward(self, x: TensorLike) -> Tensor:
         """This rank's rows of A x."""
@@ -72,7 +76,7 @@ class Sharded(LargeMatrix):
         """y as a tensor. Its shape is checked when it is gathered, so that every rank raises."""
         return as_tensor(y, "y")
 
-    def _multiply(self, values: Tensor, is_adjoint: bool) -> Tensor:
+    def multiply(self, values: Tensor, is_adjoint: bool) -> Tensor:
         _check_in_step(is_adjoint, values)
         values = to_complex(values) if self.is_complex else values
         if is_adjoint:

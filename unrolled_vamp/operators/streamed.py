@@ -3,7 +3,7 @@
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from unrolled_vamp.core.checks import check_detached
 from unrolled_vamp.core.chunks import chunk_size
-from unrolled_vamp.core.entries import entries
+from unrolled_vamp.core.entries import Map, entries
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.tensors import abs2, matmul, real_dtype, to_precision
 from unrolled_vamp.operators.adjoints import LinearMap
@@ -29,34 +29,32 @@ _MOST_STEPS = 200  # Of conjugate gradients in one solve, as for any matrix-free
 def is_streamed(matrix: Any) -> bool:
     """Whether it is a large matrix on disk, or one of integers, which floats would inflate."""
     if isinstance(matrix, Tensor):
-        is_wanted = matrix.layout == torch.strided and not torch.is_floating_point(matrix)
-        is_wanted &= not matrix.is_complex()
-    elif type(matrix) is np.ndarray:
-        is_wanted = matrix.dtype.kind in "biu"
-    else:  # An HDF5 dataset is known by a method, so that h5py need not be imported.
-        is_wanted = isinstance(matrix, np.memmap) or hasattr(matrix, "read_direct")
+        is_whole_numbers = not (matrix.is_floating_point() or matrix.is_complex())
+        is_wanted = is_whole_numbers and matrix.layout == torch.strided
+    else:
+        is_whole_numbers = type(matrix) is np.ndarray and matrix.dtype.kind in "biu"
+        is_wanted = is_whole_numbers or isinstance(matrix, np.memmap) or _is_dataset(matrix)
     return is_wanted and matrix.ndim == 2 and math.prod(matrix.shape) > LARGEST_TO_LOAD
 
 
 class LargeMatrix(IterativeOperator):
     """An M×N matrix whose products are costly passes, which autograd cannot see into.
 
-    Args:
-        squared_norm: ‖A‖_F².
-        multiply: maps (values, is_adjoint) to A or Aᴴ times those values. A long job replaces this
-            attribute by a function that also stores the results.
+    It is complex if ``like`` is, and computes on that device. A subclass gives ‖A‖_F² and defines
+    :meth:`multiply`.
     """
 
-    def __init__(
-        self,
-        shape: tuple[int, int],
-        squared_norm: float,
-        multiply: Callable[[Tensor, bool], Tensor],
-    ) -> None:
+    def __init__(self, shape: tuple[int, int], squared_norm: float, like: Tensor) -> None:
         super().__init__(shape[1:], shape[:1], _MOST_STEPS, None)
         if not squared_norm > 0:
             raise InputError("The matrix A is all zero, so y says nothing about x.")
-        self._energy, self.multiply = torch.tensor([squared_norm], dtype=torch.float64), multiply
+        self._energy = torch.tensor([squared_norm], dtype=torch.float64)
+        self.is_complex = like.is_complex()
+        self.to(like.device)
+
+    def multiply(self, values: Tensor, is_adjoint: bool) -> Tensor:
+        """A or Aᴴ times the values, in one pass. A long job wraps this, to store its results."""
+        raise NotImplementedError
 
     def product(self, x: Tensor) -> Tensor:
         return self._differentiable(x, False)
@@ -76,41 +74,41 @@ class Streamed(LargeMatrix):
     """y = A[rows] x, for an array, a tensor, a ``numpy.memmap`` or an ``h5py.Dataset`` A.
 
     The entries may be of any numeric type, and stay where they are. Each product reads them once,
-    in the order in which they are stored. So does the constructor, which checks them.
+    in the order in which they are stored. So does the constructor, which checks them. A
+    ``function`` is applied to each entry as it is read.
 
     >>> A = Streamed(np.array([[1, -1], [2, 0], [0, 3]], np.int8), rows=slice(1, 3))
     >>> A(torch.tensor([1.0, 2.0])), A.adjoint(torch.tensor([1.0, 1.0]))
     (tensor([2., 6.]), tensor([2., 3.]))
     """
 
-    def __init__(self, matrix: Any, rows: slice = slice(None)) -> None:
+    def __init__(
+        self, matrix: Any, rows: slice = slice(None), function: Map = lambda block: block
+    ) -> None:
         if len(matrix.shape) != 2 or not (own := range(matrix.shape[0])[rows]) or own.step != 1:
             raise InputError(
                 "The matrix A must have shape (M, N), and give each rank a run of at least one "
                 f"row. It has shape {tuple(matrix.shape)}."
             )
-        corner = check_detached("The matrix A", matrix[own.start : own.start + 1, :1])
-        self._blocks = _Blocks(matrix, own)
-        shape = len(own), matrix.shape[1]
-        super().__init__(shape, self._checked_norm(corner, own.start), self._multiply)
-        self.is_complex = corner.is_complex()
-        self.to(corner.device)
-
-    def _checked_norm(self, like: Tensor, first_row: int) -> float:
-        """‖A‖_F², or an error that names an entry that is not finite."""
+        corner = function(check_detached("The matrix A", matrix[own.start : own.start + 1, :1]))
+        # A copy of the operator shares these functions, and so never copies the matrix.
+        self._blocks = lambda *how: _blocks(matrix, own, function, *how)
+        self._mapped = lambda then: Streamed(matrix, rows, lambda block: then(function(block)))
         total = 0.0
-        for rows, columns, block in self._blocks(torch.float64, like.device):
+        for down, across, block in self._blocks(torch.float64, corner.device):
             total += float(torch.linalg.vector_norm(block).square())
             if not math.isfinite(total):
                 row, column = divmod(int(abs2(block).argmax()), block.shape[1])
                 raise InputError(
                     f"The matrix A holds {block[row, column].item()} at index "
-                    f"{[first_row + rows.start + row, columns.start + column]}. Every entry of a "
-                    "matrix must be finite."
+                    f"{[own[down][row], across.start + column]}. Every entry must be finite."
                 )
-        return total
+        super().__init__((len(own), matrix.shape[1]), total, corner)
 
-    def _multiply(self, values: Tensor, is_adjoint: bool) -> Tensor:
+    def entrywise(self, function: Map) -> "Streamed":
+        return self._mapped(function)
+
+    def multiply(self, values: Tensor, is_adjoint: bool) -> Tensor:
         # Aᴴ y is the conjugate of yᴴ A, which spares the conjugate of each block.
         vectors = values.reshape(-1, values.shape[-1])
         vectors = vectors.conj_physical() if is_adjoint else vectors
@@ -125,41 +123,38 @@ class Streamed(LargeMatrix):
         return (result.conj_physical() if is_adjoint else result).view(*values.shape[:-1], length)
 
 
-class _Blocks:
-    """Gives the blocks of some rows of a matrix, each with its rows among those and its columns."""
+def _blocks(
+    matrix: Any, own: range, function: Map, precision: torch.dtype, device: torch.device
+) -> Iterator[tuple[slice, slice, Tensor]]:
+    """The blocks of a matrix's ``own`` rows, each after its rows among those and its columns.
 
-    def __init__(self, matrix: Any, rows: range) -> None:
-        self.spans = rows, range(matrix.shape[1])
-        # HDF5 decompresses a whole chunk for any entry of it, so a block is made of whole chunks.
-        self.unit = getattr(matrix, "chunks", None) or (1, 1)
-        strides = matrix.stride() if isinstance(matrix, Tensor) else getattr(matrix, "strides", ())
-        self.is_by_column = bool(strides) and abs(strides[0]) < abs(strides[1])
-        is_plain = isinstance(matrix, np.ndarray) and not np.ma.isMaskedArray(matrix)
-        if is_plain and matrix.dtype.isnative and min(strides) >= 0:
-            with warnings.catch_warnings(action="ignore"):  # It is read-only, and only read.
-                matrix = torch.from_numpy(matrix)
-        self.read = lambda *place: entries(matrix[place], "The matrix A")  # A copy shares this.
+    They share one buffer, so a block is good only until the next one is asked for.
+    """
+    strides = matrix.stride() if isinstance(matrix, Tensor) else getattr(matrix, "strides", (1, 1))
+    is_by_column = abs(strides[0]) < abs(strides[1])
+    order = slice(None, None, -1 if is_by_column else 1)  # The axis that changes slowest is first.
+    slow, fast = (own, range(matrix.shape[1]))[order]
+    # HDF5 decompresses a whole chunk for any entry of it, so a block is made of whole chunks.
+    tall, wide = matrix.chunks or (1, 1) if _is_dataset(matrix) else (1, 1)
+    width = wide * max(1, min(len(fast), _BLOCK_WIDTH) // wide)
+    height = tall * max(1, 2 * chunk_size(width, device) // tall)
+    if type(matrix) in (np.ndarray, np.memmap) and matrix.dtype.isnative and min(strides) >= 0:
+        with warnings.catch_warnings(action="ignore"):  # It may be read-only, and is only read.
+            matrix = torch.from_numpy(matrix)
+    buffer = None
+    for place in itertools.product(_runs(slow, height), _runs(fast, width)):
+        rows, columns = place[order]
+        block = entries(matrix[rows, columns], "The matrix A").to(device)
+        if block.dtype != (dtype := precision.to_complex() if block.is_complex() else precision):
+            buffer = block.new_empty(height * width, dtype=dtype) if buffer is None else buffer
+            target = buffer[: block.numel()].view(block.shape[order])
+            block = (target.T if is_by_column else target).copy_(block)
+        yield slice(rows.start - own.start, rows.stop - own.start), columns, function(block)
 
-    def __call__(
-        self, precision: torch.dtype, device: torch.device
-    ) -> Iterator[tuple[slice, slice, Tensor]]:
-        """Each block in turn. They share one buffer, so a block is good only until the next."""
-        order = slice(None, None, -1 if self.is_by_column else 1)
-        (slow, fast), (tall, wide) = self.spans[order], self.unit[order]
-        width = wide * max(1, min(len(fast), _BLOCK_WIDTH) // wide)
-        height = tall * max(1, 2 * chunk_size(width, device) // tall)
-        buffer, first = None, self.spans[0].start
-        for place in itertools.product(_runs(slow, height), _runs(fast, width)):
-            rows, columns = place[order]
-            block = self.read(rows, columns).to(device)
-            if block.dtype != (
-                dtype := precision.to_complex() if block.is_complex() else precision
-            ):
-                if buffer is None:
-                    buffer = block.new_empty(height * width, dtype=dtype)
-                target = buffer[: block.numel()].view(block.shape[order])
-                block = (target.T if self.is_by_column else target).copy_(block)
-            yield slice(rows.start - first, rows.stop - first), columns, block
+
+def _is_dataset(matrix: Any) -> bool:
+    """Whether it is an HDF5 dataset. That shows in a method, so h5py need not be imported."""
+    return hasattr(matrix, "read_direct")
 
 
 def _runs(span: range, size: int) -> list[slice]:
