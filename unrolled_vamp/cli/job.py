@@ -14,7 +14,6 @@ import logging
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -148,8 +147,8 @@ def running(options: Mapping[str, Any]) -> Iterator[Job]:
 
 
 def _digest(options: Mapping[str, Any]) -> str:
-    """A digest of all that decides the results: the program, the options and the files."""
-    facts: list[Any] = [version("unrolled-vamp")]
+    """A digest of all that decides the results: the options, and the files that they name."""
+    facts: list[Any] = []
     for name in sorted(options.keys() - {"out", "resume", "as_json", "device"}):
         value = options[name]
         with contextlib.suppress(InputError):  # Many options name no file.
