@@ -106,7 +106,7 @@ def warn_of_failures(
         warnings.warn(
             f"{name} diverged or oscillates on {failures:,} of {count:,} "
             "signals: assess(net, y) says which. Check the matrix, the prior and the noise, or "
-            "use VAMP with damping=0.5."
+            "use VAMP with damping=0.5. A sparse or spatially coupled matrix needs AMP."
             + (" If the signals are real, pass RealDense(A)." if may_be_real else ""),
             stacklevel=6,
         )

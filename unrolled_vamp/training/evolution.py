@@ -12,7 +12,11 @@ from unrolled_vamp.networks.base import Network
 from unrolled_vamp.operators.matrices.balanced import Balanced
 from unrolled_vamp.operators.random.ensembles import Ensemble
 from unrolled_vamp.priors.base import Prior
-from unrolled_vamp.theory.evolution.matrices import has_complex_signals, matrix_law
+from unrolled_vamp.theory.evolution.matrices import (
+    has_complex_signals,
+    matrix_law,
+    variance_profile,
+)
 from unrolled_vamp.theory.evolution.recursion import resolve_problem, state_evolution
 from unrolled_vamp.training.data import Batch, Data
 from unrolled_vamp.training.fitting import FitOptions, Run, fit
@@ -59,7 +63,9 @@ class StateEvolution(Loss):
             raise InputError("The state-evolution loss needs data of the kind 'distribution'.")
         noise, matrix = resolve_problem(network, noise, matrix)
         is_complex = has_complex_signals(matrix)
-        is_plain = network.likelihood is None and not isinstance(matrix, Balanced)
+        is_plain = not (
+            network.likelihood or isinstance(matrix, Balanced) or variance_profile(network, matrix)
+        )
         # A training step needs only the spectrum. A validation gets the matrix, and so checks it.
         law = _law(matrix, network.solves) if is_plain and torch.is_grad_enabled() else matrix
         return state_evolution(network, prior, noise, law, is_complex=is_complex).nmse

@@ -73,7 +73,7 @@ class Balanced(Wrapper):
 
     def entrywise(self, function: Map) -> Operator | None:
         inner = self.operator.entrywise(function)
-        return inner and Balanced(inner, function(self.scales.value))
+        return inner and Balanced(inner, function(self.scales.value).abs())
 
     def product(self, x: Tensor) -> Tensor:
         return self.operator.product(self.scales.like(x) * x)

@@ -18,7 +18,12 @@ from unrolled_vamp.operators.random.ensembles import Spectrum
 from unrolled_vamp.operators.random.lazy import LazyGaussian, LazyHaar, spectrum_quantiles
 from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.theory.concentration.deviations import Concentration, check_probability
-from unrolled_vamp.theory.evolution.matrices import has_complex_signals, matrix_law, mean_square
+from unrolled_vamp.theory.evolution.matrices import (
+    has_complex_signals,
+    matrix_law,
+    mean_square,
+    variance_profile,
+)
 from unrolled_vamp.theory.evolution.noise import Noise, noise_power, sample_noise
 from unrolled_vamp.theory.evolution.prediction import Loss, apply_loss, squared_loss
 from unrolled_vamp.theory.evolution.recursion import is_separable, resolve_problem, state_evolution
@@ -70,8 +75,8 @@ def simulate(
     size = check_count("size", size, low=8, high=_MAX_SIZE)
     trials = check_count("trials", trials, high=_MAX_TRIALS)
     noise, matrix = resolve_problem(net, noise_variance, matrix)
-    if isinstance(matrix, Balanced):
-        raise OutsideTheory("Runs at another size need columns of one length.")
+    if isinstance(matrix, Balanced) or variance_profile(net, matrix):
+        raise OutsideTheory("Runs at another size need columns of one length, and even entries.")
     law, generator = matrix_law(matrix, net.solves), seeded(seed, f"runs at {size}")
     is_complex = prior.is_complex or net.is_complex or has_complex_signals(matrix)
     dtype, device = torch.complex128 if is_complex else torch.float64, next(net.parameters()).device

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ from unrolled_vamp.layers.starts import SignalModel
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.likelihoods.spectral_start import ITERATIONS
 from unrolled_vamp.networks.base import Network, Solver
-from unrolled_vamp.operators.base import Problem
+from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.matrices.balanced import Balanced
 from unrolled_vamp.operators.random.ensembles import Ensemble, Spectrum
 from unrolled_vamp.theory.evolution.limit import DenoisingStatistics, LimitDenoising
@@ -47,6 +48,8 @@ class TrueProblem(NamedTuple):
     """The columns' lengths, under a balanced matrix."""
     start: tuple[float, float] | None = None
     """The assumed and the true variance of a start at the denoiser."""
+    squares: Operator | None = None
+    """|A|², if AMP gives each entry a variance. The spectrum then plays no part."""
 
 
 class Evolution(NamedTuple):
@@ -57,13 +60,13 @@ class Evolution(NamedTuple):
     true_variances: Tensor
     assumed_variances: Tensor
     divergences: Tensor
-    mismatches: Tensor
+    mismatches: Tensor = torch.zeros(0)
     """Each layer's Onsager coefficient minus its denoiser's true divergence."""
-    denoisers: list[Denoiser | None]
+    denoisers: Sequence[Denoiser | None] = ()
     """Each layer's denoiser, if x̂ is just its output for r = x + N(0, τ), and otherwise None."""
-    errors: list[Tensor]
+    errors: Sequence[Tensor] = ()
     """Each layer's x̂ − x at the particles, in a correlated run."""
-    covariances: Tensor | None
+    covariances: Tensor | None = None
     """(3, count, depth, depth): those of x̂ − x, of r₁ − x and of r₂ − x, in a correlated run."""
 
 

@@ -5,6 +5,9 @@ from typing import Any
 import torch
 
 from unrolled_vamp.core.errors import OutsideTheory
+from unrolled_vamp.networks.amp import AMP
+from unrolled_vamp.networks.base import Network
+from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.convert import as_operator
 from unrolled_vamp.operators.diagnosis import iid_mismatch, spectrum_mismatch
 from unrolled_vamp.operators.random.ensembles import Ensemble, Spectrum, marchenko_pastur
@@ -33,6 +36,11 @@ def matrix_law(matrix: Any, solves: bool) -> Spectrum:
     ratio, column_energy = _amp_shape(matrix)
     values, weights, _ = marchenko_pastur(ratio, _AMP_NODES)
     return Spectrum(values * column_energy**0.5, weights, ratio)
+
+
+def variance_profile(net: Network, matrix: Any) -> Operator | None:
+    """|A|², if the network is AMP with a variance for each entry under this matrix."""
+    return net.squares_of(matrix) if isinstance(net, AMP) and isinstance(matrix, Operator) else None
 
 
 def has_complex_signals(matrix: Any) -> bool:

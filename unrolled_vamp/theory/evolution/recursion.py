@@ -20,9 +20,10 @@ from unrolled_vamp.networks.base import Network
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.convert import as_operator
 from unrolled_vamp.operators.matrices.balanced import Balanced
-from unrolled_vamp.operators.random.ensembles import Ensemble, Spectrum
+from unrolled_vamp.operators.random.ensembles import Ensemble, Spectrum, marchenko_pastur
 from unrolled_vamp.operators.random.lazy import LazyHaar
 from unrolled_vamp.priors.base import Prior
+from unrolled_vamp.theory.evolution.blocks import BlockPrediction
 from unrolled_vamp.theory.evolution.driver import (
     SAMPLED_NODES,
     Evolution,
@@ -31,7 +32,12 @@ from unrolled_vamp.theory.evolution.driver import (
     evolve,
     simulate_exact,
 )
-from unrolled_vamp.theory.evolution.matrices import has_complex_signals, matrix_law, mean_square
+from unrolled_vamp.theory.evolution.matrices import (
+    has_complex_signals,
+    matrix_law,
+    mean_square,
+    variance_profile,
+)
 from unrolled_vamp.theory.evolution.noise import Noise, noise_power
 from unrolled_vamp.theory.evolution.prediction import Prediction
 from unrolled_vamp.theory.evolution.signals import (
@@ -63,6 +69,9 @@ def state_evolution(
 
     The denoiser's input behaves as r = x + N(0, τ), so a layer's MSE is E|g(r, t) − x|², and the
     linear step maps that to the next τ. The result is differentiable in the network's weights.
+
+    Where AMP gives each entry a variance, each block of like columns has its own τ, and the result
+    also has ``entry_mse``, shaped (depth, N).
 
     A given matrix may not act as a random one, so the prediction is checked by a short simulation
     on it. An ensemble or a :class:`Spectrum` needs none, and under Gaussian noise neither does an
@@ -105,7 +114,12 @@ def state_evolution(
         x = _true_signals(prior, matrix, like, generator()).flatten(0, 1)[None]
         return Prediction([simulate_exact(net, x, noise, matrix, generator())], method="simulation")
     truth = _true_problem(net, matrix, noise_power(noise), likelihood, start)
-    if isinstance(prior, Prior) and prior.separable and is_separable(net) and truth.scales is None:
+    prediction: Prediction
+    if truth.squares is not None:
+        prediction = BlockPrediction(net, prior, matrix, truth.noise_variance, is_complex)
+    elif (
+        isinstance(prior, Prior) and prior.separable and is_separable(net) and truth.scales is None
+    ):
         prediction = _predict_by_quadrature(net, prior, truth, is_complex, generator)
     else:  # The denoiser needs whole signals, and every expectation is a mean over them.
         x, source = _true_signals(prior, matrix, like, generator()), generator()
@@ -185,6 +199,8 @@ def _true_problem(
         raise OutsideTheory(
             "Under a likelihood, state evolution does not cover real x with complex y."
         )
+    if (squares := variance_profile(net, matrix)) and not (matrix.batch_shape or start):
+        return TrueProblem(marchenko_pastur(1.0, 2), noise, squares=squares)
     spectrum = matrix_law(matrix, net.solves)
     if not net.solves:  # AMP scales A to unit columns, and y with it.
         energy = mean_square(spectrum)

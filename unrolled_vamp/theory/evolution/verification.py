@@ -150,17 +150,30 @@ def _compare(
     raise OutsideTheory(
         f"State evolution does not hold under this matrix. At layer {layer + 1} it predicts "
         f"{figures[0, layer]:.1f} dB, but a simulation gives {figure[layer]:.1f} dB, where random "
-        f"matrices with the same singular values give {figures[1:, layer].min():.1f} to "
+        f"matrices of the same kind give {figures[1:, layer].min():.1f} to "
         f"{figures[1:, layer].max():.1f} dB. So the matrix does not mix these signals as a random "
         "one does. It may be sparse or banded, have uneven or correlated columns or rows, or line "
         "up with the signals. Measure the error with evaluate."
+        + " If it is sparse or spatially coupled, AMP does better than VAMP."
+        * net.solves
     )
 
 
 def _random_matrices(
     net: Network, matrix: Operator, x: Tensor, truth: TrueProblem
 ) -> Iterator[Operator]:
-    """Random rotations of the matrix's singular values, in the units of ``truth``."""
+    """Random rotations of the matrix's singular values, in the units of ``truth``.
+
+    Where each entry has a variance, they are instead the matrix's own entries with random signs.
+    """
+    generator = seeded(0, "random signs")
+    while truth.squares is not None:
+        yield truth.squares.entrywise(
+            lambda s: (
+                s.sqrt()
+                * torch.randn(s.shape, generator=generator, dtype=x.dtype).sgn().to(s.device)
+            )
+        )
     spectrum = truth.spectrum
     if not net.solves and matrix.rows * matrix.columns <= _FACTORIZED_ENTRIES:
         # AMP is predicted from the Marchenko-Pastur law, from which a small matrix's largest

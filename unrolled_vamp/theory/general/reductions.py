@@ -18,6 +18,7 @@ from unrolled_vamp.networks.base import Network
 from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.operators.base import Problem
 from unrolled_vamp.operators.matrices.dense import Dense
+from unrolled_vamp.theory.evolution.matrices import variance_profile
 from unrolled_vamp.theory.general.arguments import operator_for, real_vectors
 from unrolled_vamp.theory.general.orthogonal import OrthogonalRecursion
 from unrolled_vamp.theory.general.rectangular import RectangularRecursion
@@ -150,10 +151,10 @@ def _checked(net: Network, kind: type, x: TensorLike, noise: TensorLike) -> tupl
     extras = ("final_lmmse", "measure_variance", "self_tuning", "likelihood")
     is_plain = not (any(getattr(net, name, None) for name in extras) or net.outside_theory())
     is_plain = is_plain and all(type(each) is kind and not each.mixes_layers for each in net.layers)
-    if not (is_plain and net.denoiser.separable):
+    if not (is_plain and net.denoiser.separable) or variance_profile(net, net.operator):
         raise OutsideTheory(
             f"The reduction covers {kind.__name__}s with separable denoisers, and no damping, "
-            "learned matrices, measured variances, tuning, likelihood or final stage."
+            "learned matrices, measured or uneven variances, tuning, likelihood or final stage."
         )
     operator = net.operator_for(None)
     x, noise = real_vectors("x", x).double(), real_vectors("noise", noise).double()
