@@ -13,6 +13,7 @@ from unrolled_vamp.layers.base import Layer, State, Tuned, has_moved
 from unrolled_vamp.layers.entry_variances import (
     EachEntry,
     EntryVariances,
+    averaged,
     entry_steps,
     scored_noise,
 )
@@ -57,6 +58,7 @@ class AMPLayer(Layer):
         t = 1/(|A|²ᵀ (v + σ²)⁻¹);    r = x + t Aᴴ s;    x = g(r, t)
 
     There σ² is fitted to z unless it is known, and damping acts on s, (v + σ²)⁻¹ and the x in r.
+    Under a matrix with only a few non-zeros in a column, the estimate is a running mean of x.
 
     Args:
         noise: a tunable factor on t. With None, t is no variance but the step t ← c + b t, under
@@ -111,7 +113,8 @@ class AMPLayer(Layer):
         if not problem.noise_is_known:
             noise = noise.maximum(Tuning().first_noise_share * problem.output_power)
         first = Message(zeros, problem.power.expand(zeros.shape), Groups(len(operator.input_shape)))
-        kept = EntryVariances(squares, THIN_DAMPING if damps and squares.is_thin else 1.0)
+        damping, zero = THIN_DAMPING if damps and squares.is_thin else 1.0, noise.new_zeros(())
+        kept = EntryVariances(squares, damping, (zero, zero, zero), zero)
         return State.before(first, problem, noise_variance=noise).keeping(kept)
 
     def forward(self, state: State, problem: Problem) -> State:
@@ -124,24 +127,23 @@ class AMPLayer(Layer):
     def _each(self, state: State, kept: EntryVariances, problem: Problem) -> State:
         assert state.message is not None and self.noise is not None
         (x, uncertainty, groups), operator = state.message, problem.operator
-        v, z = kept.squares.product(uncertainty), problem.y - operator.product(x)
-        if kept.score is not None:
-            z = z + v * kept.score
-        noise = state.noise_in(problem)
+        v, noise = kept.squares.product(uncertainty), state.noise_in(problem)
+        z = problem.y - operator.product(x) + v * kept.damped[1]
         if not problem.noise_is_known:
             noise = scored_noise(abs2(z), v, noise, problem)
         precision = torch.reciprocal(v + operator.per_measurement(noise))
-        weight = None if self.damping is None else self.damping.like(z)
-        kept = kept.towards((x, z * precision, precision), weight)
-        assert kept.point is not None and kept.score is not None and kept.precision is not None
-        t = entry_steps(kept.squares, kept.precision, problem)
-        r = kept.point + t * operator.adjoint_product(kept.score)
-        noisy = Message(r, t * self.noise.like(t), groups)
+        weight = kept.damping if self.damping is None else self.damping.like(z)
+        pairs = zip((x, z * precision, precision), kept.damped, strict=True)
+        point, s, precision = damped = tuple(weight * a + (1 - weight) * b for a, b in pairs)
+        t = entry_steps(kept.squares, precision, problem)
+        noisy = Message(point + t * operator.adjoint_product(s), t * self.noise.like(t), groups)
         new = self.denoise(noisy._replace(groups=EachEntry(groups.axes)), state, problem)
         assert new.divergence is not None
         # A learned shrinker may slope downwards in places, and a variance must not follow it.
         message = Message(new.denoised, t * new.divergence.relu(), groups)
-        return new._replace(noisy=noisy, message=message, noise_variance=noise).keeping(kept)
+        new = new._replace(noisy=noisy, message=message, noise_variance=noise)
+        new = new.keeping(kept._replace(damped=damped))
+        return averaged(state.estimate, new, problem) if kept.squares.is_thin else new
 
     def denoise(self, noisy: Message, state: State, problem: Problem) -> State:
         if self.tuning is None or state.tuned is None or state.tuned.prior is None:

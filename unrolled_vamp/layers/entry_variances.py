@@ -1,16 +1,18 @@
-"""The linear half of AMP with a variance for each entry (Rangan 2011)."""
+"""The parts of AMP with a variance for each entry (Rangan 2011)."""
 
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from unrolled_vamp.core.messages import Bounds, Groups
+from unrolled_vamp.core.messages import Bounds, Groups, resolution
+from unrolled_vamp.layers.base import State
 from unrolled_vamp.operators.base import Operator, Problem
 
 # While A x̂ is far less certain than y, a step on σ² is mostly chance, and may point below 0. So σ²
 # falls to no less than this share in a layer, which is still faster than the error falls.
 _FASTEST_FALL = 0.25
+# The running mean spans about five layers. A longer one gains little, and lags while errors fall.
+_MEMORY = 0.8
 
 
 class EachEntry(Groups):
@@ -21,28 +23,32 @@ class EachEntry(Groups):
 
 
 class EntryVariances(NamedTuple):
-    """What AMP keeps between layers when each entry has a variance. The tensors are damped."""
+    """What AMP keeps between layers when each entry has a variance."""
 
     squares: Operator
     """|A|²."""
     damping: float
     """The weight of the new values, in layers that have none of their own."""
-    point: Tensor | None = None
-    """The x̂ from which r steps."""
-    score: Tensor | None = None
-    """s = z/(v + σ²), where v = |A|² Var[x] is the variance of A x̂."""
-    precision: Tensor | None = None
-    """1/(v + σ²)."""
+    damped: tuple[Tensor, ...]
+    """The x from which r steps, s = z/(v + σ²), and the precision 1/(v + σ²)."""
+    total: Tensor
+    """The sum of the weights of the layers that the estimate averages."""
 
-    def towards(self, new: tuple[Tensor, Tensor, Tensor], weight: Tensor | None) -> Self:
-        """Itself, moved towards a new point, score and precision. The first are taken whole."""
-        if self.point is None or (weight is None and self.damping == 1):
-            return self._make((*self[:2], *new))
-        moved = (
-            torch.lerp(old, each, self.damping if weight is None else weight.to(each.dtype))  # type: ignore[call-overload]
-            for old, each in zip(self[2:], new, strict=True)
-        )
-        return self._make((*self[:2], *moved))
+
+def averaged(before: Tensor, state: State, problem: Problem) -> State:
+    """The state, with a running mean of the layers' outputs as its estimate.
+
+    Under a thin matrix, entries that share their strongest rows take turns to explain them, however
+    much they are damped. The mean of the turns is about 2 dB better than any one. Each layer counts
+    as the inverse of its own variance, so that the early ones leave no trace.
+    """
+    assert state.message is not None
+    kept, operator = state.get(EntryVariances), problem.operator
+    error = operator.per_signal(operator.signal_mean(state.message.variance)) / problem.power
+    weight = error.clamp_min(resolution(error.dtype)).reciprocal()
+    total = _MEMORY * kept.total + weight
+    estimate = before + weight / total * (state.denoised - before)
+    return state._replace(estimate=estimate).keeping(kept._replace(total=total))
 
 
 def entry_steps(squares: Operator, precision: Tensor, problem: Problem) -> Tensor:
