@@ -3,7 +3,7 @@
 import numpy as np
 
 
-def bernoulli_gaussian(density, variance):
+def bernoulli_gaussian(density, variance, average=np.mean):
     def denoise(r, t):
         dimensions = 2 if np.iscomplexobj(r) else 1
 
@@ -15,7 +15,7 @@ def bernoulli_gaussian(density, variance):
         gain = variance / (variance + t)
         mean = active * gain * r
         second_moment = active * (gain * t + abs(gain * r) ** 2)
-        return mean, np.mean(second_moment - abs(mean) ** 2) / t
+        return mean, average(second_moment - abs(mean) ** 2) / t
 
     return denoise
 
@@ -36,6 +36,26 @@ def amp(A, y, denoise, depth, damping=1.0):
         new_x, alpha = denoise(x + A.conj().T @ z, np.mean(abs(z) ** 2))
         new_z = y - A @ new_x + alpha * columns / rows * z
         x, z = x + damping * (new_x - x), z + damping * (new_z - z)
+        estimates.append(x)
+    return np.array(estimates)
+
+
+def amp_by_entry(A, y, density, noise_variance, depth, damping=1.0):
+    """Rangan's GAMP for Gaussian noise. A noise variance of None is fitted in each layer."""
+    squares, denoise = abs(A) ** 2, bernoulli_gaussian(density, 1.0, lambda each: each)
+    x, vx = np.zeros(A.shape[1]), np.full(A.shape[1], np.sum(abs(y) ** 2) / squares.sum())
+    noise = noise_variance or 0.01 * np.mean(abs(y) ** 2)
+    point, s, vs, estimates = 0, 0, 0, []
+    for _ in range(depth):
+        vp = squares @ vx
+        p = A @ x - vp * s
+        if noise_variance is None:
+            noise = max(np.average(abs(y - p) ** 2 - vp, weights=(vp + noise) ** -2), noise / 4)
+        point = point + damping * (x - point)
+        s, vs = s + damping * ((y - p) / (vp + noise) - s), vs + damping * (1 / (vp + noise) - vs)
+        vr = 1 / (squares.T @ vs)
+        x, slope = denoise(point + vr * (A.conj().T @ s), vr)
+        vx = vr * slope
         estimates.append(x)
     return np.array(estimates)
 

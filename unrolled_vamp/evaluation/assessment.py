@@ -187,7 +187,7 @@ def simulate_errors(network: Network, run: Solution) -> Calibration:
     if not is_sound.any():
         return Calibration()
     estimate, noise = state.estimate[is_sound], state.noise_in(problem)
-    if not network.solves:  # AMP is told no noise variance, so its residual stands in.
+    if not network.solves and state.noise_variance is None:  # Its residual stands in for σ².
         misfit = abs2(problem.y - operator.product(state.estimate))
         noise = operator.sum_measurements(misfit) / operator.measurement_count(misfit)
     operator = simulation.with_fewer_gains(operator)
@@ -205,7 +205,7 @@ def simulate_errors(network: Network, run: Solution) -> Calibration:
     y = simulation.measure(z, operator.per_measurement(noise), likelihood)
 
     def simulate() -> Calibration:
-        told = noise if problem.noise_is_known and network.solves else None
+        told = noise if problem.noise_is_known else None
         with warnings.catch_warnings(action="ignore"):  # They would be about the draws.
             drawn = network.problem_for(operator.check_measurements(y), operator, told)
             result = network.run(drawn._replace(noise_is_known=problem.noise_is_known))

@@ -112,7 +112,11 @@ class AMPLayer(Layer):
         noise = problem.noise_variance
         if not problem.noise_is_known:
             noise = noise.maximum(Tuning().first_noise_share * problem.output_power)
-        first = Message(zeros, problem.power.expand(zeros.shape), Groups(len(operator.input_shape)))
+        # A product of operators only estimates its ‖A‖_F², which the squares give exactly.
+        ones = torch.ones_like(zeros.real)
+        energy = operator.sum_measurements(squares.product(ones))
+        power = problem.power * operator.per_signal(operator.energy(noise) / energy)
+        first = Message(zeros, power * ones, Groups(len(operator.input_shape)))
         damping, zero = THIN_DAMPING if damps and squares.is_thin else 1.0, noise.new_zeros(())
         kept = EntryVariances(squares, damping, (zero, zero, zero), zero)
         return State.before(first, problem, noise_variance=noise).keeping(kept)

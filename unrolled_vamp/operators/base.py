@@ -46,6 +46,7 @@ class Operator(nn.Module):
     """Whether its signals are never negative. The splitting rule then keeps its estimates so."""
     model_error = 0.0
     """By what share of nearby measurements a real instrument may differ without being at fault."""
+    _squares: "Operator | None"
     is_thin = False
     """Whether it is the :meth:`squared` of a matrix with only a few non-zeros in a column."""
     batch_shape: tuple[int, ...] = ()
@@ -155,10 +156,11 @@ class Operator(nn.Module):
 
     def squared(self) -> "Operator | None":
         """|A|², entry by entry, or None if it is unknown or even. It is worked out only once."""
-        from unrolled_vamp.operators.squares import uneven_squares  # It imports this module.
+        from unrolled_vamp.operators.squares import keep_squares  # It imports this module.
 
         if not hasattr(self, "_squares"):
-            self._squares = uneven_squares(self)
+            keep_squares(self)
+            self.register_load_state_dict_post_hook(keep_squares)
         return self._squares
 
     def measured(self, like: Tensor) -> Tensor | None:

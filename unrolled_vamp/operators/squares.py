@@ -16,17 +16,18 @@ FEWEST_ENTRIES = 30
 """
 
 
-def uneven_squares(operator: Operator) -> Operator | None:
-    """|A|², if the operator knows its entries and they are uneven. No checkpoint will hold it."""
-    with torch.inference_mode(False), torch.no_grad():
-        squares = operator.entrywise(abs2)
-        if squares is None or not is_uneven(squares):
-            return None
-        squares.is_thin = entries_per_column(squares) < FEWEST_ENTRIES
+@torch.inference_mode(False)  # What is kept must also serve a later call that needs gradients.
+@torch.no_grad()
+def keep_squares(operator: Operator, *_: object) -> None:
+    """Store the operator's |A|² in it, if that is known and uneven. No checkpoint will hold it."""
+    operator._squares = None
+    if (squares := operator.entrywise(abs2)) is None or not is_uneven(squares):
+        return
+    squares.is_thin = entries_per_column(squares) < FEWEST_ENTRIES
     for module in squares.modules():
         for name, buffer in module.named_buffers(recurse=False):
             module.register_buffer(name, buffer, persistent=False)
-    return squares
+    operator._squares = squares
 
 
 def is_uneven(squares: Operator) -> bool:

@@ -9,7 +9,14 @@ from unrolled_vamp.core.checks import check_finite, check_fixed_matrix, check_ve
 from unrolled_vamp.core.entries import Map
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import TensorLike, abs2, matmul, needs_gradient, to_double
+from unrolled_vamp.core.tensors import (
+    TensorLike,
+    abs2,
+    is_concrete,
+    matmul,
+    needs_gradient,
+    to_double,
+)
 from unrolled_vamp.core.values import FixedArray
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.matrices.balanced import Balanced
@@ -99,7 +106,7 @@ class Dense(SpectralOperator):
         return matmul(self.left.value * self.singular_values.value, self.right.value)
 
     def entrywise(self, function: Map) -> Operator | None:
-        return None if self.real_signals else PlainMatrix(function(self.matrix()))
+        return None if self.real_signals else _for_products(function(self.matrix()))
 
     def balanced(self) -> Operator:
         if not self.is_uneven:
@@ -142,7 +149,7 @@ class PlainMatrix(Operator):
         return self.entries.value
 
     def entrywise(self, function: Map) -> Operator:
-        return PlainMatrix(function(self.matrix()))
+        return _for_products(function(self.matrix()))
 
     def product(self, x: Tensor) -> Tensor:
         return matmul(x, self.entries.like(x).T)
@@ -152,3 +159,8 @@ class PlainMatrix(Operator):
 
     def energy(self, like: Tensor) -> Tensor:
         return self.squared_norm.like(like)
+
+
+def _for_products(entries: Tensor) -> Operator:
+    """An operator with these entries. Traced ones cannot be checked, as a fixed matrix's are."""
+    return PlainMatrix(entries) if is_concrete(entries) else Matrix(entries)
