@@ -8,8 +8,8 @@ import torch
 
 import unrolled_vamp as uvamp
 from unrolled_vamp.operators.base import Problem
-from unrolled_vamp.operators.iterative import solutions_in, warm_started
 from unrolled_vamp.operators.transforms import patterns
+from unrolled_vamp.operators.workspace import solutions_in, warm_started
 
 PRIOR = uvamp.BernoulliGaussian(0.1)
 A = uvamp.IIDGaussian(100, 200).sample()

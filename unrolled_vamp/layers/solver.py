@@ -11,7 +11,8 @@ from unrolled_vamp.core.messages import Bounds
 from unrolled_vamp.core.tensors import full_precision
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.operators.base import Problem
-from unrolled_vamp.operators.iterative import WarmStart
+from unrolled_vamp.operators.iterative import IterativeOperator
+from unrolled_vamp.operators.workspace import WarmStart, with_workspace
 
 Step = Callable[[State, Problem], State]
 Tree = TypeVar("Tree")
@@ -99,7 +100,8 @@ def each_layer(
         before, is_last = solution.state, index == len(layers) - 1
         earlier = (*solution.earlier[-1:], before.estimate.detach()) if index or batch else ()
         with precision:
-            state = before if before.is_exact else layer(before, solution.problem)
+            given = with_workspace(solution.problem, layers_left=len(layers) - 1 - index)
+            state = before if before.is_exact else layer(before, given)
             solution = Solution(solution.problem, state, earlier)
             if batch is not None:
                 solution, is_last = batch.drop_finished(solution, before, index + 1, is_last)
@@ -130,13 +132,16 @@ class _ShrinkingBatch:
         if len(is_done) and not is_done.any():
             return solution, False
         done, going = is_done.nonzero().squeeze(1), (~is_done).nonzero().squeeze(1)
-        # The first axis of a warm start need not be the signal, so the next solve starts cold.
+        warm_start = state.find(WarmStart)
         state, earlier = state.without(WarmStart), (solution.earlier[0], solution.earlier[-1])
         counts = torch.full_like(self.rows, iteration)
         self.finished.append(take((self.rows, state, earlier, counts, converged), done))
         if not len(going):
             rows, *fields = _join(self.finished)
             return Solution(self.problem, *take(tuple(fields), rows.argsort())), True
+        # The signal is not the first axis of the probes, nor of a solve inside another operator.
+        if warm_start is not None and isinstance(problem.operator, IterativeOperator):
+            state = state.keeping(warm_start._replace(probes=None))
         self.rows, self.stop = take((self.rows, self.stop), going)
         return Solution(take(problem, going), *take((state, earlier[1:]), going)), False
 

@@ -13,7 +13,8 @@ from unrolled_vamp.core.values import Tunable
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.layers.onsager import Rule
 from unrolled_vamp.operators.base import Problem
-from unrolled_vamp.operators.iterative import feasible, with_budget
+from unrolled_vamp.operators.iterative import feasible
+from unrolled_vamp.operators.workspace import with_workspace
 
 
 class Coefficients(NamedTuple):
@@ -91,7 +92,7 @@ class Splitting(Rule):
         message = state.message and state.message._replace(variance=chosen.linear_variance)
         noisy = state.noisy._replace(variance=chosen.variance)
         state = state.keeping(chosen)._replace(noisy=noisy, message=message)
-        return state, with_budget(problem, chosen.budget)
+        return state, with_workspace(problem, budget=chosen.budget)
 
     def to_denoiser(self, linear: Correction, state: State, problem: Problem) -> State:
         assert state.message is not None

@@ -20,7 +20,7 @@ from unrolled_vamp.layers.output import (
 from unrolled_vamp.layers.tuning import Tuning, refit_noise
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.operators.base import Problem
-from unrolled_vamp.operators.iterative import WarmStart, solutions_in, warm_started
+from unrolled_vamp.operators.workspace import WarmStart, solutions_in, warm_started, with_workspace
 
 NoiseFinder = Callable[[State, Problem], tuple[State, Problem]]
 """Puts an estimate of σ² in the state. It may leave work in the problem for the solve to reuse."""
@@ -85,6 +85,8 @@ class VAMPLayer(Layer):
 
     def forward(self, state: State, problem: Problem) -> State:
         problem = warm_started(problem, state.find(WarmStart))
+        if self.likelihood or self.noise_finder:  # Both read A x₂, which must fit y in full.
+            problem = with_workspace(problem, in_full=True)
         state, with_noise = self.find_noise(state, problem)  # σ²
         state, with_noise = self.rule.plan(state, with_noise)
         state, as_gaussian = self.observe(state, with_noise)  # (p₂, v₂)

@@ -132,7 +132,12 @@ class Operator(nn.Module):
         self, message: Message, problem: "Problem", unreachable: Tensor | None
     ) -> "Problem":
         """The problem with σ² ← ‖y − A x₂‖² / (M − N (1 − α₂)), the fixed point of EM."""
-        step, _, complement = self.solve(message, problem.prepared, problem.noise_variance)
+        linear = self.solve(message, problem.prepared, problem.noise_variance)
+        return self.noise_after(linear, message, problem)
+
+    def noise_after(self, linear: Correction, message: Message, problem: "Problem") -> "Problem":
+        """:meth:`fit_noise`, given the solve at the problem's σ²."""
+        step, _, complement = linear
         misfit = self.sum_measurements(abs2(problem.y - self.product(message.value + step)))
         explained = self.signal_mean(complement) * self.columns_per_equation(misfit)
         spread = misfit / self.measurement_count(misfit) + _NOISE_INERTIA * problem.noise_variance

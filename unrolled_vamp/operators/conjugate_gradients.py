@@ -11,6 +11,11 @@ from unrolled_vamp.core.tensors import abs2, is_concrete
 _LEAST_STEPS = 3
 
 
+def may_be_any(flags: Tensor) -> bool:
+    """Whether any flag is set. A traced call cannot read them, and so must assume it."""
+    return not is_concrete(flags) or bool(flags.any())
+
+
 def ridge_regression(
     product: Map,
     adjoint: Map,
@@ -22,6 +27,7 @@ def ridge_regression(
     accuracy: float = 0.0,
     precondition: Map | None = None,
     sum_measurements: Map | None = None,
+    stretch: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The z that minimizes ‖target − B z‖² + ridge ‖z‖², by CGLS, and a flag for each signal.
 
@@ -38,6 +44,7 @@ def ridge_regression(
             step is about that share of z's posterior standard deviation.
         precondition: a positive definite map near to a multiple of (BᴴB + ridge)⁻¹.
         sum_measurements: the sum over each signal's target, if that is spread over processes.
+        stretch: a factor on the last of the ``iterations``, shaped as ``ridge``.
     """
     batch = ridge.shape[:-1]
 
@@ -79,13 +86,17 @@ def ridge_regression(
     direction, slope, size = descent(gradient)
     active, gained = size > enough, first
     for count in range(iterations):
-        if tolerance and is_concrete(active) and not active.any():
+        if tolerance and not may_be_any(active):
             break
+        if stretch is not None and count + 1 == iterations:
+            return advance(z, residual, direction, slope * active * stretch)[0], active
         z, residual, gained = advance(z, residual, direction, slope * active)
+        if accuracy and count + 1 >= _LEAST_STEPS:
+            active = active & (gained > accuracy**2 * ridge * total(abs2(z)))
+            if not may_be_any(active):  # That saves the product for another gradient.
+                break
         previous, (steepest, slope, size) = slope, descent(adjoint(residual) - times(ridge, z))
         direction = steepest + times(quotient(slope, previous, active), direction)
         active = active & (size > enough)
-        if accuracy and count + 1 >= _LEAST_STEPS:
-            active = active & (gained > accuracy**2 * ridge * total(abs2(z)))
     is_steep = size > max(accuracy, 0.01) ** 2 * first
     return z, active & is_steep & (gained > ridge * total(abs2(z)))

@@ -1,7 +1,7 @@
 """The LMMSE solve of an operator that offers only its products."""
 
+import math
 import warnings
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,53 +12,17 @@ from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Correction, Groups, Message
 from unrolled_vamp.core.tensors import abs2, is_concrete, real_dtype
 from unrolled_vamp.operators.base import Operator, Problem, variance_from_residual
-from unrolled_vamp.operators.conjugate_gradients import ridge_regression
+from unrolled_vamp.operators.conjugate_gradients import may_be_any, ridge_regression
 from unrolled_vamp.operators.lanczos import Quadrature, lanczos, sign_probes
 from unrolled_vamp.operators.random.ensembles import Spectrum
+from unrolled_vamp.operators.short_solve import short_solve
+from unrolled_vamp.operators.workspace import Workspace, with_workspace
 
 _TYPICAL_GROUP = 1024  # The number of probes assumes that a variance group has this many entries.
 # A solve's accuracy is counted in posterior deviations. An Onsager correction amplifies the error
 # of a solve, so a solve whose divergence is wanted must be more accurate than a plain step.
 # Either also ends once its gradient has fallen by the factor _TOLERANCE.
-_STEP_ACCURACY, _SOLVE_ACCURACY, _TOLERANCE = 0.05, 0.01, 1e-5
-
-
-class WarmStart(NamedTuple):
-    """The last solutions of conjugate gradients, from which the next layer's solves start."""
-
-    step: Tensor | None = None
-    probes: Tensor | None = None
-
-
-class Workspace(NamedTuple):
-    """What an iterative operator prepares: y, and how its solves are to run."""
-
-    y: Tensor
-    solutions: dict[str, Tensor | None] | None = None
-    """One layer's own copy of a :class:`WarmStart`, which that layer's solves update."""
-    budget: int | None = None
-    """The most steps of a solve, for layers that lose nothing if the next one finishes it."""
-
-
-def warm_started(problem: Problem, warm_start: WarmStart | None) -> Problem:
-    """The problem whose solves begin at ``warm_start``, which itself stays as it is."""
-    if not isinstance(problem.prepared, Workspace):
-        return problem
-    solutions = {} if warm_start is None else {"step": warm_start.step, "probes": warm_start.probes}
-    return problem._replace(prepared=problem.prepared._replace(solutions=solutions))
-
-
-def solutions_in(problem: Problem) -> WarmStart | None:
-    """Where the solves of a :func:`warm_started` problem have got to, if they are iterative."""
-    solutions = problem.prepared.solutions if isinstance(problem.prepared, Workspace) else None
-    return None if solutions is None else WarmStart(**solutions)
-
-
-def with_budget(problem: Problem, steps: int | None) -> Problem:
-    """The problem whose iterative solves end after so many steps, without a warning."""
-    if not isinstance(problem.prepared, Workspace):
-        return problem
-    return problem._replace(prepared=problem.prepared._replace(budget=steps))
+_STEP_ACCURACY, _SOLVE_ACCURACY, _TOLERANCE = 0.05, 0.01, 1e-6
 
 
 def confine(operator: Operator, x: Tensor) -> Tensor:
@@ -80,7 +44,9 @@ class IterativeOperator(Operator):
     solve then also solves for fixed ±1 probes, which gives Hutchinson's estimate of the trace.
 
     A solve ends after ``iterations``, or once its steps are small beside the error that the layer
-    leaves anyway. With a ``tolerance``, it goes on until its gradient has fallen by that much.
+    leaves anyway. Under an ill-conditioned operator, a network of over 15 layers starts with solves
+    of six steps. With a ``tolerance``, every solve goes on until its gradient has fallen that much.
+
     Subclasses define both products and then call :meth:`calibrate`. Every sum over measurements
     goes through :meth:`sum_measurements`, and every random vector is a signal.
 
@@ -165,35 +131,37 @@ class IterativeOperator(Operator):
     def observe(self, prepared: Workspace, y: Tensor) -> Workspace:
         return prepared._replace(y=y)
 
-    def solve(self, message: Message, prepared: Workspace, noise_variance: Tensor) -> Correction:
-        step = self._step(message, prepared, noise_variance, _SOLVE_ACCURACY)
-        # Single precision is ample for the spectrum, unless a tolerance asks for more.
-        dtype = real_dtype(step) if self.tolerance else torch.float32
-        # Lanczos does not pay for a single solve outside a layer, and cannot run in a traced call.
-        pays = prepared.solutions is not None and not prepared.budget
-        can_run = dtype in self._quadratures or is_concrete(step)
-        if self.is_grouped or self.has_gradient or not (pays and can_run):
-            complement = self._probed_complement(step, message, prepared, noise_variance)
-            return Correction(step, 1 - complement, complement)
-        ridge = self._ridge(message, prepared.y, noise_variance)
-        divergence, complement = self.quadrature(dtype).shares(ridge)
-        if self.support is not None:  # Outside it, x is known exactly.
-            known = 1 - self.signal_mean(self.support.to(ridge.dtype))
-            divergence, complement = (divergence - known).clamp_min(1e-6), complement + known
-        return Correction(step, self.per_signal(divergence), self.per_signal(complement))
+    def fit_noise(self, message: Message, problem: Problem, unreachable: Tensor | None) -> Problem:
+        """As for any operator, but the layer's solve then reuses this one.
 
-    def _probed_complement(
-        self, step: Tensor, message: Message, prepared: Workspace, noise_variance: Tensor
-    ) -> Tensor:
-        probes = self._probes(step.shape[: -len(self.input_shape)], step.dtype)
-        # 1 − α is the mean diagonal of the map from x to its estimate. Scaling the probes by each
-        # entry's deviation makes that map symmetric, which lowers the variance of the estimate.
-        scale = message.variance.sqrt()
-        echo = self.product(scale * probes)
-        seen = self._fit("probes", echo, message, prepared, noise_variance, _SOLVE_ACCURACY)
-        if self.support is not None:
-            seen = torch.where(self.support, seen, scale * probes)
-        return self.groups.mean((probes * seen).real.mean(0) / scale).clamp(1e-4, 1 - 1e-6)
+        The LMMSE filter has the least error, so a small change of σ² changes the error of r₁ only
+        to second order.
+        """
+        linear = self.solve(message, problem.prepared, problem.noise_variance)
+        problem = self.noise_after(linear, message, problem)
+        return with_workspace(problem, extrinsic_step=linear.step / linear.complement)
+
+    def solve(self, message: Message, prepared: Workspace, noise_variance: Tensor) -> Correction:
+        short, ridge = None, self._ridge(message, prepared.y, noise_variance)
+        if (quadrature := self._quadrature_for(message, prepared)) is None:
+            complement = self._probed_complement(message, prepared, noise_variance)
+            divergence = 1 - complement
+        else:
+            divergence, complement = map(self.per_signal, quadrature.shares(ridge))
+            if not prepared.layers_left:  # Later layers make up for an earlier one's shortfall.
+                self._warn_if(ridge < quadrature.least_ridge.to(ridge))
+            if self.support is not None:  # Outside it, x is known exactly.
+                known = 1 - self.groups.mean(self.support.to(ridge.dtype))
+                divergence, complement = (divergence - known).clamp_min(1e-6), complement + known
+            elif not self.tolerance:
+                short = short_solve(self, quadrature, message, prepared, ridge)
+        if prepared.extrinsic_step is not None:
+            return Correction(prepared.extrinsic_step * complement, divergence, complement)
+        if short is not None and not may_be_any(~short.is_taken):
+            return short.linear
+        step = self._step(message, prepared, noise_variance, _SOLVE_ACCURACY)
+        full = Correction(step, divergence, complement)
+        return full if short is None else short.or_else(full)
 
     def step(self, message: Message, prepared: Workspace, noise_variance: Tensor) -> Tensor:
         return self._step(message, prepared, noise_variance, _STEP_ACCURACY)
@@ -201,6 +169,32 @@ class IterativeOperator(Operator):
     def preconditioner(self, ridge: Tensor) -> Map | None:
         """A map near to a multiple of (AᴴA + ridge)⁻¹, or None. ``ridge`` is (*batch, 1)."""
         return None
+
+    def _quadrature_for(self, message: Message, prepared: Workspace) -> Quadrature | None:
+        """The spectrum, if it gives this solve's divergence and is worth finding."""
+        variance = message.variance
+        if self.is_grouped or math.prod(variance.shape[-len(self.input_shape) :]) > 1:
+            return None
+        # Lanczos does not pay for one solve outside a layer, nor for an operator that changes.
+        if prepared.solutions is None or prepared.budget or self.has_gradient:
+            return None
+        # Single precision is ample, unless a tolerance asks for more.
+        dtype = variance.dtype if self.tolerance else torch.float32
+        can_find = dtype in self._quadratures or is_concrete(prepared.y)  # Lanczos reads values.
+        return self.quadrature(dtype) if can_find else None
+
+    def _probed_complement(self, message: Message, prepared: Workspace, noise: Tensor) -> Tensor:
+        y = prepared.y
+        dtype = real_dtype(y) if self.real_signals else y.dtype
+        probes = self._probes(y.shape[: -len(self.output_shape)], dtype)
+        # 1 − α is the mean diagonal of the map from x to its estimate. Scaling the probes by each
+        # entry's deviation makes that map symmetric, which lowers the variance of the estimate.
+        scale = message.variance.sqrt()
+        echo = self.product(scale * probes)
+        seen = self._fit("probes", echo, message, prepared, noise, _SOLVE_ACCURACY)
+        if self.support is not None:
+            seen = torch.where(self.support, seen, scale * probes)
+        return self.groups.mean((probes * seen).real.mean(0) / scale).clamp(1e-4, 1 - 1e-6)
 
     def _ridge(self, message: Message, y: Tensor, noise: Tensor) -> Tensor:
         """σ²/t at the mean t, shaped (*batch, 1). For a real x, each part of y has half of σ²."""
@@ -247,10 +241,14 @@ class IterativeOperator(Operator):
         )
         if workspace.solutions is not None:
             workspace.solutions[name] = (solution / scale).detach()
-        if not budget and is_concrete(fell_short) and fell_short.any():
+        if not budget:
+            self._warn_if(fell_short)
+        return scale * solution
+
+    def _warn_if(self, fell_short: Tensor) -> None:
+        if is_concrete(fell_short) and fell_short.any():
             warnings.warn(
                 f"Conjugate gradients did not converge in {self.iterations} iterations. Give the "
                 "operator more iterations, or the network a larger noise variance.",
-                stacklevel=2,
+                stacklevel=3,
             )
-        return scale * solution

@@ -18,6 +18,7 @@ _PROBED_ENTRIES, _MOST_PROBES = 8192, 16
 # The recurrence resolves ridges σ²/t down to this share of the mean s², an SNR of 80 dB. By
 # default it finds α and 1 − α to this relative accuracy, which is well below the probes' own.
 _LEAST_RIDGE, _ACCURACY = 1e-8, 1e-3
+_NEARLY_ALL = 0.9  # The probes' sampling error is well below what this leaves.
 
 
 class Quadrature(NamedTuple):
@@ -28,6 +29,8 @@ class Quadrature(NamedTuple):
 
     singular_values: Tensor
     weights: Tensor
+    least_ridge: Tensor
+    """The ridge below which the steps were too few to solve, or 0. It is (*batch_shape, 1)."""
 
     def shares(self, ridge: Tensor) -> tuple[Tensor, Tensor]:
         """The LMMSE stage's α = ⟨ρ/(s² + ρ)⟩ and 1 − α, for ridges ρ shaped (*batch, 1)."""
@@ -116,14 +119,18 @@ def lanczos(
                     operator.product(right) - operator.per_measurement(length) * left
                 )
             lengths.append(length)
-    return _gauss_radau(torch.cat(lengths[: len(lengths) // 2 * 2], -1).double().cpu())
+    values, weights = _gauss_radau(torch.cat(lengths[: count // 2 * 2], -1).double().cpu())
+    # Steps that ran out have missed little if they found nearly as many values as there can be.
+    misses_many = weights[..., 0].mean(0) > 1 - _NEARLY_ALL * operator.rank / operator.columns
+    least = values[..., 1].mean(0).square() * (is_loose.cpu().squeeze(-1) & misses_many)
+    pooled = (each.movedim(0, -2).flatten(-2) for each in (values, weights / len(probes)))
+    return Quadrature(*(each.to(operator.device) for each in (*pooled, least.unsqueeze(-1))))
 
 
-def _gauss_radau(lengths: Tensor) -> Quadrature:
-    """The mean of the probes' rules, from their lengths (count, *batch_shape, 2 k)."""
-    pad = torch.nn.functional.pad
-    bidiagonal = pad(lengths[..., ::2], (0, 1)).diag_embed() + lengths[..., 1::2].diag_embed(1)
-    _, values, right = torch.linalg.svd(bidiagonal)
-    values[..., -1] = 0  # The last row is zero, and this value is only its rounding error.
-    weights = right[..., 0].square() / len(lengths)
-    return Quadrature(*(each.movedim(0, -2).flatten(-2) for each in (values, weights)))
+def _gauss_radau(lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """The k + 1 nodes, in rising order from 0, and the weights that 2 k lengths give."""
+    diagonal = torch.nn.functional.pad(lengths[..., ::2], (0, 1))
+    bidiagonal = diagonal.diag_embed() + lengths[..., 1::2].diag_embed(1)
+    squares, vectors = torch.linalg.eigh(bidiagonal.mT @ bidiagonal)
+    squares[..., 0] = 0  # The last row is zero, so this value is only rounding error.
+    return squares.relu().sqrt(), vectors[..., 0, :].square()

@@ -26,7 +26,7 @@ from unrolled_vamp.operators.iterative import IterativeOperator, confine
 
 
 class MatrixFree(IterativeOperator):
-    """y = ``forward``(x), for a linear function from a batch (B, *shape) to a batch (B, ...).
+    """The operator of a linear function ``forward``, from a batch (B, *shape) to one (B, ...).
 
     If no ``adjoint`` is given, autograd finds it, at about twice the cost. The constructor checks
     that the two functions are adjoint. Gradients pass through them, and reach their parameters if

@@ -29,8 +29,9 @@ from unrolled_vamp.networks.base import Solver
 from unrolled_vamp.networks.error_estimate import ErrorEstimate
 from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.operators.base import Operator, Problem
-from unrolled_vamp.operators.iterative import WarmStart, feasible, warm_started, with_budget
+from unrolled_vamp.operators.iterative import feasible
 from unrolled_vamp.operators.transforms.fourier import MaskedFourier
+from unrolled_vamp.operators.workspace import WarmStart, warm_started, with_workspace
 from unrolled_vamp.tasks.imaging.colour import in_rgb, opponent_colours, opponent_problem
 from unrolled_vamp.tasks.imaging.error_map import ErrorMap
 from unrolled_vamp.tasks.imaging.input_checks import check_measurements
@@ -306,5 +307,6 @@ def _refitted(mean: Tensor, state: State, problem: Problem, is_learned: bool) ->
     problem = warm_started(problem, state.find(WarmStart))
     variance = operator.groups.mean(abs2(state.estimate - mean)).detach() + 1e-8 * problem.power
     if is_learned and last is not None and last.final_variance is not None:
-        variance, problem = variance + last.final_variance, with_budget(problem, last.budget)
+        variance = variance + last.final_variance
+        problem = with_workspace(problem, budget=last.budget)
     return mean + operator.step(Message(mean, variance, operator.groups), problem.prepared, noise)

@@ -25,6 +25,7 @@ from unrolled_vamp.operators.random.ensembles import Spectrum
 from unrolled_vamp.operators.random.lazy import spectrum_quantiles
 from unrolled_vamp.operators.spectral import SpectralOperator
 from unrolled_vamp.operators.transforms.fast import dct, inverse_dct
+from unrolled_vamp.operators.workspace import with_workspace
 from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.theory.evolution.driver import TrueProblem
 from unrolled_vamp.theory.evolution.noise import sample_noise
@@ -200,5 +201,7 @@ def _errors(
         assumed, variance = truth.start
         start = Message(x + sample_noise(variance, x, generator), x.real.new_tensor(assumed))
     told = noise if net.noise_variance is None else None
-    for state in net.states(net.problem_for(matrix.check_measurements(y), matrix, told), start):
+    problem = net.problem_for(matrix.check_measurements(y), matrix, told)
+    # Short solves lag behind the prediction under any matrix, whether it mixes or not.
+    for state in net.states(with_workspace(problem, in_full=True), start):
         yield abs2(to_double(net.aligned(state.estimate, x) - x)).flatten(1).mean(1)
