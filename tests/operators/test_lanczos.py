@@ -62,3 +62,29 @@ def test_each_operator_of_a_batch_has_its_own_divergence():
     torch.testing.assert_close(
         found[:, 0], (squares / (squares + 0.01)).sum(1) / 400, rtol=0.06, atol=0
     )
+
+
+def test_the_spectrum_is_found_once_and_before_the_first_call():
+    calls = []
+    net = uvamp.VAMP(functions(MATRICES["tall"], calls), uvamp.Gaussian(), 0.1, depth=1)
+    counts = []
+    for _ in range(2):
+        calls.clear()
+        net(torch.ones(600))
+        counts.append(len(calls))
+    net.operator.singular_spectrum()
+    assert counts[0] == counts[1] == len(calls)
+
+
+def test_an_operator_that_is_trained_keeps_no_spectrum():
+    def loss(scale):
+        matrix = WIDE[:10, :16].double() * (1 + scale * torch.arange(16))
+        operator = functions(matrix, dtype=torch.float64, tolerance=1e-12)
+        return uvamp.VAMP(operator, uvamp.BernoulliGaussian(0.3), 0.01, 2)(matrix[:, 0]).norm()
+
+    assert torch.autograd.gradcheck(loss, torch.tensor(0.1, dtype=torch.float64).requires_grad_())
+    layer = torch.nn.Linear(400, 150, bias=False)
+    operator = uvamp.MatrixFree(layer, shape=400)
+    before = operator.singular_spectrum().singular_values.max()
+    layer.weight.data *= 2
+    np.testing.assert_allclose(operator.singular_spectrum().singular_values.max(), 2 * before)

@@ -30,6 +30,7 @@ from unrolled_vamp.networks.parts import Names, Parts
 from unrolled_vamp.networks.problems import likelihood_problem
 from unrolled_vamp.networks.weights import with_even_rows
 from unrolled_vamp.operators.base import Operator, Problem
+from unrolled_vamp.operators.iterative import IterativeOperator
 from unrolled_vamp.operators.matrices.dense import Dense
 from unrolled_vamp.priors.bernoulli_gaussian import BernoulliGaussian
 
@@ -210,6 +211,8 @@ class VAMP(Network):
         own, self.own_start = self.operator, None
         if own is not None and not own.has_gradient and self.initializer is None:
             self.own_start = self._start_for(own)
+        if isinstance(own, IterativeOperator) and own.has_one_spectrum:
+            own.quadrature()  # A compiled call could not find it.
         for module in self.layers.modules():
             if isinstance(module, Likelihood):
                 module.noise_variance = self.noise_variance or 0.0

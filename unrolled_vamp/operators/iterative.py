@@ -100,6 +100,11 @@ class IterativeOperator(Operator):
     def energy(self, like: Tensor) -> Tensor:
         return self._energy.to(like.device, real_dtype(like))
 
+    @property
+    def has_one_spectrum(self) -> bool:
+        """Whether one :meth:`quadrature` gives every layer's divergence."""
+        return not (self.is_grouped or self.has_gradient)
+
     def quadrature(self, dtype: torch.dtype = torch.float32) -> Quadrature:
         """The singular values as nodes with weights. They are found once, unless A is trained."""
         if dtype not in self._quadratures or self.has_gradient:
@@ -173,10 +178,10 @@ class IterativeOperator(Operator):
     def _quadrature_for(self, message: Message, prepared: Workspace) -> Quadrature | None:
         """The spectrum, if it gives this solve's divergence and is worth finding."""
         variance = message.variance
-        if self.is_grouped or math.prod(variance.shape[-len(self.input_shape) :]) > 1:
+        if not self.has_one_spectrum or math.prod(variance.shape[-len(self.input_shape) :]) > 1:
             return None
-        # Lanczos does not pay for one solve outside a layer, nor for an operator that changes.
-        if prepared.solutions is None or prepared.budget or self.has_gradient:
+        # Lanczos does not pay for one solve outside a layer, or for a few steps under a budget.
+        if prepared.solutions is None or prepared.budget:
             return None
         # Single precision is ample, unless a tolerance asks for more.
         dtype = variance.dtype if self.tolerance else torch.float32

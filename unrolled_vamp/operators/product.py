@@ -19,6 +19,7 @@ from unrolled_vamp.operators.matrices.matrix import Matrix, eigenbasis
 from unrolled_vamp.operators.random.ensembles import Spectrum
 from unrolled_vamp.operators.transforms.diagonal import Diagonal
 from unrolled_vamp.operators.transforms.mask import Mask
+from unrolled_vamp.operators.transforms.scrambled import Scrambled
 
 # Each signal's own matrix is factorized if it has at most this many entries. For a larger one, that
 # takes longer than conjugate gradients do.
@@ -109,7 +110,10 @@ class Product(Operator):
     def _join(self, outer: Operator, inner: Operator) -> None:
         self.outer, self.inner = outer, inner
         self.batch_shape = tuple(torch.broadcast_shapes(outer.batch_shape, inner.batch_shape))
-        self.is_complex, self.isotropic = outer.is_complex or inner.is_complex, inner.isotropic
+        self.is_complex = outer.is_complex or inner.is_complex
+        # A scrambled transform's rows are in the order of their frequencies. Gains that change
+        # smoothly along them make a filter, which mixes each entry of x with only a few others.
+        self.isotropic = inner.isotropic and not isinstance(inner, Scrambled)
         self.real_signals = inner.real_signals or outer.real_signals
         self.nonnegative = inner.nonnegative
         self.rows = inner.rows if isinstance(outer, Diagonal) else outer.rows
