@@ -80,7 +80,7 @@ def test_an_entry_that_is_not_finite_is_named(store, value, tmp_path):
 
 @pytest.mark.parametrize("store", [mapped, dataset, lambda _, A: A])
 def test_a_large_matrix_is_never_copied(store, tmp_path):
-    A = store(tmp_path, np.ones((1100, 4000), np.int8))
+    A = store(tmp_path, np.ones((2100, 8000), np.int8))
     tracemalloc.start()
     operator = copy.deepcopy(as_operator(A))
     peak = tracemalloc.get_traced_memory()[1]

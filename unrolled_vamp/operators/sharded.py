@@ -56,7 +56,7 @@ class Sharded(LargeMatrix):
         if len(set(shapes)) > 1:
             raise InputError(f"The ranks' rows must have one length, but they have {[*shapes]}.")
         like = torch.tensor(1j if any(is_complex) else 1.0, device=local.device)
-        super().__init__((sum(counts), *shapes[0]), sum(energies), like)
+        super().__init__((sum(counts), shapes[0][0]), sum(energies), like)
         start = sum(counts[: distributed.get_rank()])
         self.local, self.own = local, slice(start, start + local.output_shape[0])
 
@@ -133,8 +133,8 @@ def _from_every_rank(make: Callable[[], Any]) -> list[Any]:
     except (InputError, OSError) as error:
         own = InputError(f"On rank {distributed.get_rank()}: {error}")
     distributed.all_gather_object(results, own)
-    for error in (result for result in results if isinstance(result, InputError)):
-        raise error
+    if errors := [result for result in results if isinstance(result, InputError)]:
+        raise errors[0]
     return results
 
 

@@ -20,6 +20,9 @@ from unrolled_vamp.operators.iterative import IterativeOperator
 
 LARGEST_TO_LOAD = 2**22
 """A matrix of up to this many entries is loaded wherever it is, since its SVD takes seconds."""
+# A matrix of 8 or 16 bits in memory is made floats up to this size, which then take 128 MiB. That
+# keeps its exact solve, and a network that has it can be saved.
+_LARGEST_TO_INFLATE = 2**24
 # A block is converted to floating point and multiplied while it is still in the cache. Of the sizes
 # that were timed, 2²⁰ entries in rows of this length were the fastest.
 _BLOCK_WIDTH = 2**14
@@ -27,14 +30,13 @@ _MOST_STEPS = 200  # Of conjugate gradients in one solve, as for any matrix-free
 
 
 def is_streamed(matrix: Any) -> bool:
-    """Whether it is a large matrix on disk, or one of integers, which floats would inflate."""
-    if isinstance(matrix, Tensor):
-        is_whole_numbers = not (matrix.is_floating_point() or matrix.is_complex())
-        is_wanted = is_whole_numbers and matrix.layout == torch.strided
-    else:
-        is_whole_numbers = type(matrix) is np.ndarray and matrix.dtype.kind in "biu"
-        is_wanted = is_whole_numbers or isinstance(matrix, np.memmap) or _is_dataset(matrix)
-    return is_wanted and matrix.ndim == 2 and math.prod(matrix.shape) > LARGEST_TO_LOAD
+    """Whether it is a large matrix on disk, or one of small numbers that floats would inflate."""
+    if isinstance(matrix, np.memmap) or _is_dataset(matrix):
+        return matrix.ndim == 2 and matrix.size > LARGEST_TO_LOAD
+    is_dense = type(matrix) is np.ndarray or getattr(matrix, "layout", None) == torch.strided
+    is_compact = is_dense and matrix.ndim == 2 and matrix.itemsize <= 2
+    is_fixed = not getattr(matrix, "requires_grad", False)
+    return is_compact and is_fixed and math.prod(matrix.shape) > _LARGEST_TO_INFLATE
 
 
 class LargeMatrix(IterativeOperator):
@@ -113,7 +115,7 @@ class Streamed(LargeMatrix):
         vectors = values.reshape(-1, values.shape[-1])
         vectors = vectors.conj_physical() if is_adjoint else vectors
         dtype = values.dtype.to_complex() if self.is_complex else values.dtype
-        length = self.columns if is_adjoint else self.rows
+        (length,) = self.input_shape if is_adjoint else self.output_shape
         result = vectors.new_zeros(len(vectors), length, dtype=dtype)
         for rows, columns, block in self._blocks(real_dtype(values), values.device):
             if is_adjoint:
@@ -144,7 +146,10 @@ def _blocks(
     buffer = None
     for place in itertools.product(_runs(slow, height), _runs(fast, width)):
         rows, columns = place[order]
-        block = entries(matrix[rows, columns], "The matrix A").to(device)
+        try:
+            block = entries(matrix[rows, columns], "The matrix A").to(device)
+        except OSError as error:  # HDF5 finds a damaged chunk only when it reads it.
+            raise InputError(f"The file of the matrix A may be damaged: {error}") from error
         if block.dtype != (dtype := precision.to_complex() if block.is_complex() else precision):
             buffer = block.new_empty(height * width, dtype=dtype) if buffer is None else buffer
             target = buffer[: block.numel()].view(block.shape[order])

@@ -100,7 +100,7 @@ def recover(
     runner: Runner | None = None,
 ) -> Pictures:
     """Assess each piece, again without its outliers if it has any, and join the results."""
-    runner, simulations = runner or Runner(), {}
+    runner, simulations = runner or Runner(), dict[int, Calibration]()
 
     def work(number: int) -> dict[str, Any] | None:
         if (piece := scan.pieces[number - 1]) is None:
