@@ -127,6 +127,15 @@ def test_it_is_trained_saved_compiled_and_exported(A, tmp_path):
         torch.testing.assert_close(each(y), estimate, atol=1e-4, rtol=0)
 
 
+def test_a_learned_matrix_gets_the_same_iterates_and_their_gradient():
+    A, _, y = draw(UNEVEN["coupled"], 1)
+    net, learned = uvamp.AMP(None, SPARSE, 3), A.clone().requires_grad_()
+    (gradient,) = torch.autograd.grad(net(y, learned).sum(), learned)
+    step = 1e-6 * A * A.roll(1, 1)
+    change = (net(y, A + step) - net(y, A - step)).sum() / 2
+    assert (gradient * step).sum().item() == pytest.approx(change.item(), rel=1e-4)
+
+
 def test_loading_another_matrix_replaces_its_squares():
     net, other = (uvamp.AMP(UNEVEN[name], SPARSE, 10) for name in ("rows", "columns"))
     net.load_state_dict(other.state_dict())

@@ -122,7 +122,8 @@ class Verdict(IntEnum):
         19,
         "the measurements miss a part of the signal, as a simulation of them shows",
         "Measure the entries, frequencies or directions that are left out, widen the sensor's "
-        "range, or make each measurement mix all entries with random signs.",
+        "range, or make each measurement mix all entries with random signs. Under a sparse or "
+        "spatially coupled matrix, use AMP, which gives each entry a variance of its own.",
     )
 
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor
 
@@ -109,9 +109,10 @@ class AMP(Network):
         """|A|², if the network gives each entry a variance under this operator."""
         return operator.squared() if self.balance else None
 
-    def adapt(self, operator: Operator) -> Operator:
-        self.squares_of(operator)  # A traced call could not read the entries.
-        return operator
+    def for_operator(self, operator: Any, noise_variance: float | None = None) -> Self:
+        fixed = super().for_operator(operator, noise_variance)
+        fixed.squares_of(fixed.operator_for(None))  # A traced call could not read the entries.
+        return fixed
 
     def problem_for(
         self, y: Tensor, operator: Operator, noise_variance: TensorLike | None

@@ -10,7 +10,7 @@ from unrolled_vamp.core.entries import Map
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Correction, Message
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import abs2, is_concrete, to_precision
+from unrolled_vamp.core.tensors import abs2, is_eager_on_cpu, to_precision
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.iterative import IterativeOperator
 from unrolled_vamp.operators.matrices.balanced import Balanced
@@ -148,7 +148,7 @@ class Product(Operator):
         if (inner := self.inner.squared()) is not None:
             return Product.of(abs2(gains), inner)
         # Gains that cannot be read may be uneven, and |A|² serves even ones as well.
-        return super().squared() if is_concrete(gains) else self.entrywise(abs2)
+        return super().squared() if is_eager_on_cpu(gains) else self.entrywise(abs2)
 
     def measured(self, like: Tensor) -> Tensor | None:
         if not isinstance(self.outer, Diagonal):

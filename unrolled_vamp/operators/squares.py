@@ -18,16 +18,20 @@ FEWEST_ENTRIES = 30
 
 @torch.inference_mode(False)  # What is kept must also serve a later call that needs gradients.
 @torch.no_grad()
-def keep_squares(operator: Operator, *_: object) -> None:
-    """Store the operator's |A|² in it, if that is known and uneven. No checkpoint will hold it."""
-    operator._squares = None
+def uneven_squares(operator: Operator) -> Operator | None:
+    """|A|², if the operator knows its entries and they are uneven. No checkpoint will hold it."""
     if (squares := operator.entrywise(abs2)) is None or not is_uneven(squares):
-        return
+        return None
     squares.is_thin = entries_per_column(squares) < FEWEST_ENTRIES
     for module in squares.modules():
         for name, buffer in module.named_buffers(recurse=False):
             module.register_buffer(name, buffer, persistent=False)
-    operator._squares = squares
+    return squares
+
+
+def keep_squares(operator: Operator, *_: object) -> None:
+    """Work out what ``operator.squared()`` returns: at first, and after new entries are loaded."""
+    operator._squares = uneven_squares(operator)
 
 
 def is_uneven(squares: Operator) -> bool:

@@ -163,4 +163,4 @@ class PlainMatrix(Operator):
 
 def _for_products(entries: Tensor) -> Operator:
     """An operator with these entries. Traced ones cannot be checked, as a fixed matrix's are."""
-    return PlainMatrix(entries) if is_concrete(entries) else Matrix(entries)
+    return PlainMatrix(entries) if is_concrete(entries) and not entries.is_meta else Matrix(entries)

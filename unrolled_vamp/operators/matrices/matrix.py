@@ -23,6 +23,7 @@ from unrolled_vamp.core.tensors import (
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.matrices.balanced import Balanced, column_scales
 from unrolled_vamp.operators.matrices.randomness import uneven_columns
+from unrolled_vamp.operators.squares import uneven_squares
 
 
 def times(matrices: Tensor, vectors: Tensor) -> Tensor:
@@ -154,9 +155,14 @@ class Matrix(Operator):
         return torch.linalg.vector_norm(parts, dim=(-2, -1)).square().unsqueeze(-1)
 
     def entrywise(self, function: Map) -> Operator | None:
-        # A matrix that is being learned may change, and a traced one cannot be read.
-        is_fixed = not (may_be_differentiated(self.entries) or self.entries.is_meta)
-        return Matrix(function(to_double(self.entries))) if is_fixed else None
+        is_readable = is_concrete(self.entries) and not self.entries.is_meta
+        return Matrix(function(to_double(self.entries.detach()))) if is_readable else None
+
+    def squared(self) -> Operator | None:
+        """The entries may be changed between calls, so they are judged anew at each."""
+        if (squares := uneven_squares(self)) is not None:
+            squares.entries = abs2(self.entries)  # These carry the gradient.
+        return squares
 
     def balanced(self) -> Operator:
         """Each matrix is judged alone: one whose columns are of even length keeps scales of 1."""

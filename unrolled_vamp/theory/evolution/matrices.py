@@ -9,7 +9,7 @@ from unrolled_vamp.networks.amp import AMP
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.convert import as_operator
-from unrolled_vamp.operators.diagnosis import iid_mismatch, spectrum_mismatch
+from unrolled_vamp.operators.diagnosis import iid_mismatch
 from unrolled_vamp.operators.random.ensembles import Ensemble, Spectrum, marchenko_pastur
 from unrolled_vamp.operators.random.lazy import LazyGaussian, LazyHaar
 
@@ -65,7 +65,7 @@ def _amp_shape(matrix: Any) -> tuple[float, float]:
         return matrix.rows / matrix.columns, 1.0
     if isinstance(matrix, Spectrum | Ensemble | LazyHaar):
         spectrum = _spectrum(matrix)
-        reason, ratio, energy = spectrum_mismatch(spectrum), spectrum.ratio, mean_square(spectrum)
+        reason, ratio, energy = iid_mismatch(spectrum), spectrum.ratio, mean_square(spectrum)
     elif matrix.real_signals and matrix.is_complex:
         raise OutsideTheory("AMP's state evolution does not cover real signals under a complex A.")
     else:
