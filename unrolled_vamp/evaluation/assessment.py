@@ -23,7 +23,7 @@ from unrolled_vamp.evaluation.verdict import (
     judge,
 )
 from unrolled_vamp.evaluation.weighting import with_weights
-from unrolled_vamp.layers.solver import Solution
+from unrolled_vamp.layers.solver import Blend, Solution
 from unrolled_vamp.likelihoods.scale import scale_test
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.networks.error_estimate import raised_to
@@ -82,6 +82,8 @@ def _assessment(network: Network, run: Solution, calibration: Calibration | None
     if calibration is None:
         calibration = simulate_errors(network, run) if claimed.any() else Calibration()
     variance = calibration.corrected(claimed, len(operator.input_shape))
+    if (blend := run.state.find(Blend)) is not None:
+        variance = blend.kept * variance + blend.added
     allowed = RELIABLE_NMSE * energy.squeeze(-1)
     if _is_picture(network, run):
         allowed = allowed_picture_error(estimate, len(operator.input_shape))
@@ -208,7 +210,7 @@ def simulate_errors(network: Network, run: Solution) -> Calibration:
         told = noise if problem.noise_is_known else None
         with warnings.catch_warnings(action="ignore"):  # They would be about the draws.
             drawn = network.problem_for(operator.check_measurements(y), operator, told)
-            result = network.run(drawn._replace(noise_is_known=problem.noise_is_known))
+            result = network.untuned().run(drawn._replace(noise_is_known=problem.noise_is_known))
             variance, _ = _claimed_variance(network, result)
         found = network.aligned(result.state.estimate.reshape(x.shape), x)
         is_smooth = not denoiser.separable

@@ -119,6 +119,8 @@ def evaluate(
         baselines = {
             name: name for name in ([baselines] if isinstance(baselines, str) else baselines)
         }
+    if (untuned := net.untuned()) is not net:
+        baselines = {"untuned": untuned, **baselines}
     comparisons.check_baselines(baselines.values())
     if noise_variance is None:
         noise_variance = net.noise_variance if likelihood is None else likelihood.noise_variance

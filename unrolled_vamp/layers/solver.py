@@ -51,6 +51,18 @@ class Readout(NamedTuple):
     """The layers, counted from 0, whose states ``read`` is given."""
 
 
+class Blend(NamedTuple):
+    """What a readout keeps in the state when it has blended the layers' answer with others.
+
+    By convexity, the blend's squared error is at most ``kept`` times the layers' plus ``added``.
+    """
+
+    kept: Tensor
+    """The share of the layers' answer, shaped (*batch, 1)."""
+    added: Tensor
+    """The sum of the other answers' variances, each times its share."""
+
+
 def iterate(
     layers: Sequence[Step],
     problem: Problem,

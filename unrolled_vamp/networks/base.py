@@ -19,7 +19,7 @@ from unrolled_vamp.core.tensors import (
     full_precision,
     is_eager_on_cpu,
 )
-from unrolled_vamp.core.values import Offset
+from unrolled_vamp.core.values import Offset, twin
 from unrolled_vamp.layers.base import Layer, State
 from unrolled_vamp.layers.solver import Readout, Solution, Step, each_layer, iterate
 from unrolled_vamp.likelihoods.base import Likelihood
@@ -126,6 +126,14 @@ class Network(nn.Module):
         for module in self.modules():
             if getattr(module, "suits_one_matrix", False):
                 yield from (*module.parameters(), *module.buffers())
+
+    def untuned(self) -> Self:
+        """The network without a readout that tunes it to one matrix. It shares all its weights.
+
+        State evolution predicts this network, and the error bars of a tuned one start from its own.
+        """
+        is_tuned = getattr(getattr(self, "readout", None), "blends", False)
+        return twin(self, readout=None) if is_tuned else self
 
     def outside_theory(self, operator: Any = None) -> str | None:
         """Why state evolution does not hold for it under this operator, if it does not."""

@@ -286,7 +286,7 @@ class VAMP(Network):
         return start(problem)
 
     def outside_theory(self, operator: Any = None) -> str | None:
-        if self.initializer or self.readout:
+        if self.initializer or self.untuned().readout:
             return "it has a start or a readout of its own"
         if getattr(self.denoiser, "has_start", False) and (self.self_tuning or self.likelihood):
             return "its prior's start is covered for Gaussian noise of a given variance alone"

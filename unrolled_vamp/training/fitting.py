@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
@@ -69,6 +69,7 @@ def fit(
     progress: bool = True,
     notes: Mapping[str, Any] | None = None,
     validate_by: Loss | None = None,
+    finish: Callable[[Any], None] | None = None,
 ) -> Run:
     """Train whatever in ``network`` requires a gradient, in place.
 
@@ -91,6 +92,8 @@ def fit(
         compile: whether to compile the layers; by default, in stages long enough to repay it.
         notes: more JSON for the checkpoint's recipe.
         validate_by: the loss whose errors pick the best model; by default the last stage's.
+        finish: a function that changes the network in place once it has its best weights. The
+            result is validated and saved. A resumed run calls it anew.
 
     >>> import unrolled_vamp as uvamp
     >>> from unrolled_vamp.training import PriorData
@@ -141,6 +144,10 @@ def fit(
                 network, data, schedule, recipe, hardware, place, resume, validate_by
             )
             loop.run(progress)
+            if finish is not None:
+                finish(network.to(home))
+                loop.state.best_db = loop.validate()
+                loop.write(with_model=True)
     finally:
         network.to(home).train(was_training).zero_grad()
         for part, setting in was_checkpointing.items():

@@ -46,12 +46,10 @@ def simulate(
 ) -> Batch:
     """Measure ``x`` with the network's own operator: y = A x + N(0, variance/weights).
 
-    A module that is no network has no operator, and gets the noisy signals y = x + N(0, variance).
+    A module that has no ``operator`` gets the noisy signals y = x + N(0, variance).
     """
-    clean = x
-    if isinstance(network, Network):
-        operator = _own_operator(network)
-        clean = operator(x.to(operator.device))
+    operator = _operator_if_any(network)
+    clean = x if operator is None else operator(x.to(operator.device))
     # A network that has a noise variance keeps it, since that may be a guess that it is to improve.
     told = variance if getattr(network, "noise_variance", None) is None else None
     noise = normal_like(clean, generator)
@@ -62,9 +60,15 @@ def simulate(
 
 
 def _own_operator(network: nn.Module) -> Operator:
-    if not isinstance(network, Network) or network.operator is None:
+    if not isinstance(operator := getattr(network, "operator", None), Operator):
         raise InputError("This data needs the network to have a matrix. Build it with one.")
-    return network.operator
+    return operator
+
+
+def _operator_if_any(module: nn.Module) -> Operator | None:
+    """A module's ``operator``. A network must have one."""
+    has_one = isinstance(module, Network) or isinstance(getattr(module, "operator", None), Operator)
+    return _own_operator(module) if has_one else None
 
 
 def _like(network: nn.Module) -> Tensor:
@@ -185,19 +189,17 @@ class _Examples(_Measured):
     def _pairs(self, network: nn.Module, rows: Tensor, generator: torch.Generator) -> Batch:
         """The examples in these rows, with their measurements."""
 
-    def _split(self, operator: Operator | None) -> Split:
-        shape = None if operator is None else operator.input_shape
-        if shape not in self._splits:
-            table = self._table("signals", shape)
-            self._splits[shape] = split_examples(table, self.validation_fraction, self.reach)
-        return self._splits[shape]
-
     def split(self, network: nn.Module) -> tuple[Tensor, Split]:
         """All the signals, shaped (count, ...) to suit ``network``, and which of them train."""
-        if not isinstance(network, Network):
-            return self._table("signals", None), self._split(None)
-        operator = _own_operator(network)
-        return self._table("signals", operator.input_shape), self._split(operator)
+        return self.split_for(_operator_if_any(network))
+
+    def split_for(self, operator: Operator | None) -> tuple[Tensor, Split]:
+        """The same for an operator. Without one, the signals keep their own shape."""
+        shape = None if operator is None else operator.input_shape
+        table = self._table("signals", shape)
+        if shape not in self._splits:
+            self._splits[shape] = split_examples(table, self.validation_fraction, self.reach)
+        return table, self._splits[shape]
 
     def draw(self, network: Any, count: int, generator: torch.Generator) -> Batch:
         signals, (rows, _) = self.split(network)

@@ -113,6 +113,7 @@ def state_evolution(
     if net.is_exact and start is None and likelihood is None:
         x = _true_signals(prior, matrix, like, generator()).flatten(0, 1)[None]
         return Prediction([simulate_exact(net, x, noise, matrix, generator())], method="simulation")
+    net = net.untuned()
     truth = _true_problem(net, matrix, noise_power(noise), likelihood, start)
     prediction: Prediction
     if truth.squares is not None:

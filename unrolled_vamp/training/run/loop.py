@@ -84,7 +84,7 @@ class TrainingLoop(Callback):
         self.monitor = Monitor(logs, show_bar and self.leads, self.steps_done, steps)
         try:
             restore(network, state.best)
-            self._write(with_model=True)
+            self.write(with_model=True)
             with self.monitor.bar:
                 if self.steps_done == 0:
                     self.monitor.validated(0, state.best_db, state.best_db[-1], network, self.data)
@@ -93,7 +93,7 @@ class TrainingLoop(Callback):
                     self._train(self.stages[state.stage])
                 restore(network.to(self.device).eval(), state.best)
                 self.monitor.show_shrinkers(steps, network, self._on_device(self.batches[0]))
-            self._write(with_model=True)
+            self.write(with_model=True)
         finally:
             restore(network, state.best)
 
@@ -149,7 +149,7 @@ class TrainingLoop(Callback):
             state.best, state.best_db, state.best_step = state.weights, errors, self.steps_done
         if state.step == stage.steps:
             state.stage, state.step, state.optimizer = state.stage + 1, 0, {}
-        self._write(with_model=improved)
+        self.write(with_model=improved)
         self.monitor.validated(self.steps_done, errors, state.best_db[-1], self.network, self.data)
         self.network.train()
 
@@ -157,7 +157,7 @@ class TrainingLoop(Callback):
     def validate(self) -> list[float]:
         """Each layer's validation error in dB, by the last stage's measure. NaN counts as worst."""
         self._seed_torch()
-        self.network.eval()
+        self.network.to(self.device).eval()
         errors = [
             self.judge.errors(self.network, self._on_device(b), self.data) for b in self.batches
         ]
@@ -176,7 +176,8 @@ class TrainingLoop(Callback):
         }
         return self.statistics | state.recipe | {"result": result}
 
-    def _write(self, with_model: bool) -> None:
+    def write(self, with_model: bool) -> None:
+        """Save the state and, if asked, the network as it is, in a run that has a folder."""
         if self.folder is not None and with_model:
             self.state.write_with_model(self.folder, self.network, self.record())
         elif self.folder is not None:

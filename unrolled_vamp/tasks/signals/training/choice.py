@@ -34,8 +34,6 @@ from unrolled_vamp.training.scalar_priors import fit_prior, median
 from unrolled_vamp.training.sections import build
 from unrolled_vamp.training.sources import PairData, SignalData
 
-# Two errors that differ by less than this count as equal, and the simpler model wins.
-TIE_DB = 0.1
 # The CNN is judged after this share of its training. In experiments, full training usually
 # multiplied the trial's gain in dB over the linear estimator by more than this factor.
 _TRIAL_SHARE, _FULL_TRAINING_FACTOR = 0.2, 1.4
@@ -69,7 +67,7 @@ def choose_prior(
         say(f"{error:8.1f} dB  {name}")
         return Candidate(name, error, prior)
 
-    x, held_out = examples.signals, len(examples.held_out.x)
+    x, held_out, margin = examples.signals, len(examples.held_out.x), examples.margin
     measure = "NMSE" if examples.has_matrix else "NMSE of denoising, over all noise levels"
     say(f"Trying models on {held_out} held-out signals ({measure}):")
     gaussian = fit_gaussian(examples)
@@ -77,15 +75,12 @@ def choose_prior(
     if module is not None:
         own = StandardizedModule(copy.deepcopy(module), gaussian, examples.shape)
         return linear, Candidate(type(module).__name__, math.nan, examples.as_prior(own))
-    # A smaller gain may be chance, the more so the fewer signals show it. Errors of recovery vary
-    # more from signal to signal than errors of denoising do.
-    margin = TIE_DB + (3 if examples.has_matrix else 1) / held_out
     # An error 90 dB below the signals' variation leaves nothing for another model to gain.
     exact_db = 10 * math.log10(1e-9 * float(abs2(x - x.mean(0)).sum() / abs2(x).sum()))
     for name, model in _other_models(examples, gaussian) if linear.error > exact_db else ():
         if (other := candidate(name, model)).error < best.error - margin:
             best = other
-    if tries_cnn and best.error > exact_db and _has_local_structure(x, examples.grid):
+    if tries_cnn and best.error > exact_db and has_local_structure(x, examples.grid):
         untrained = untrained_cnn(gaussian, examples.seed, examples.grid)
         trial = examples.in_precision(copy.deepcopy(untrained))
         stage = posterior_stage(trial, steps, _TRIAL_SHARE)
@@ -121,7 +116,7 @@ def _other_models(
         yield f"mixture of {mixture.count} Gaussians", mixture
 
 
-def _has_local_structure(signals: Tensor, grid: tuple[int, ...]) -> bool:
+def has_local_structure(signals: Tensor, grid: tuple[int, ...]) -> bool:
     """Whether nearby entries, or their magnitudes, correlate. If not, a CNN has nothing to use."""
     centred = (signals - signals.mean(0)).unflatten(1, grid)
     # A correlation must exceed 0.03 by four standard errors, at one of the first four lags.
@@ -158,8 +153,9 @@ def _recipe_examples(model: dict[str, Any], data: Data) -> Examples:
     operator = None if model.get("operator") is None else as_operator(build(model["operator"]))
     if not isinstance(operator, Dense) or not isinstance(data, SignalData | PairData):
         raise InputError("{fit: ...} needs a dense operator, and example signals as the data.")
-    training = data._split(operator).training
-    x = data._table("signals", operator.input_shape)[training]
+    x, (rows, _) = data.split_for(operator)
     if isinstance(data, SignalData):
-        return Examples(operator, x, data.noise_variance)
-    return Examples(operator, x, None, data._table("measurements", operator.output_shape)[training])
+        return Examples(operator, x[rows], data.noise_variance)
+    return Examples(
+        operator, x[rows], None, data._table("measurements", operator.output_shape)[rows]
+    )

@@ -29,6 +29,8 @@ from unrolled_vamp.training.split import split_examples
 
 Module = TypeVar("Module", bound=nn.Module)
 
+# Two errors that differ by less than this count as equal, and the simpler model wins.
+TIE_DB = 0.1
 # The most eigenvectors that are kept of a covariance, which bounds the cost.
 MAX_RANK = 2048
 # The held-out entries that choose a model, and the fewer that say when its training should stop.
@@ -76,6 +78,7 @@ class Examples:
         grid: that shape as (channels, *lengths), where a signal without channels has one.
         reach: for windows in the order of time, how many rows apart they may overlap.
         held_out: the other signals, with their measurements.
+        margin: the gain in dB on those that makes a model better than a simpler one.
         data: all the signals, as the data that trains a network for the matrix.
         matrix: diag(s) Vᴴ, which maps x to the rotated measurements Uᴴy.
     """
@@ -138,6 +141,9 @@ class Examples:
         network = VAMP(self.operator, Gaussian(), self.noise_variance, 1, balance=False)
         self.held_out = validation_batches(self.in_precision(network), self.data, seed)[0]
         self._problem = network.make_problem(self.held_out.y)
+        # A smaller gain may be chance, the more so the fewer signals show it. Errors of recovery
+        # vary more from signal to signal than errors of denoising do.
+        self.margin = TIE_DB + (3 if self.has_matrix else 1) / len(self.held_out.x)
 
     def _check_pairs(self, measurements: TensorLike) -> Tensor:
         y = self.operator.check_measurements(check_finite("measurements", measurements))
@@ -177,14 +183,15 @@ class Examples:
         """The module, converted in place to float64 if these signals need it."""
         return module.double() if self._needs_double else module
 
-    def _error_db(self, estimate: Tensor) -> float:
+    def error_db(self, estimate: Tensor) -> float:
+        """The NMSE of estimates of the held-out signals, in dB. A failure counts as infinite."""
         error = nmse_db(estimate, self.held_out.x)
         return error if math.isfinite(error) else math.inf
 
     @torch.no_grad()
     def errors(self, network: VAMP) -> list[float]:
-        """Each layer's NMSE on the held-out signals, in dB. A failure counts as infinite."""
-        return [self._error_db(x) for x in self.in_precision(network).estimates(self.held_out.y)]
+        """Each layer's NMSE on the held-out signals, in dB."""
+        return [self.error_db(x) for x in self.in_precision(network).estimates(self.held_out.y)]
 
     @torch.no_grad()
     def error(self, prior: LearnedPrior) -> float:
@@ -201,7 +208,7 @@ class Examples:
     def mixture_error(self, weights: Tensor, means: Tensor, crosses: Tensor) -> float:
         """The held-out error of a mixture's posterior mean. It needs only each Cₖ Aᴴ, not Cₖ."""
         posterior = MeasuredMixture(self.matrix, weights, means, crosses)
-        return self._error_db(posterior(self._problem.prepared, self._problem.noise_variance)[0])
+        return self.error_db(posterior(self._problem.prepared, self._problem.noise_variance)[0])
 
 
 def _check_signals(signals: TensorLike, matrix: Tensor | None, channels: bool) -> Tensor:

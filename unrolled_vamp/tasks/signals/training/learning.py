@@ -16,13 +16,14 @@ from unrolled_vamp.tasks.signals.neural import NeuralDenoiser
 from unrolled_vamp.tasks.signals.own_module import StandardizedModule
 from unrolled_vamp.tasks.signals.recordings import training_windows
 from unrolled_vamp.tasks.signals.training.blind import learn_from_measurements
-from unrolled_vamp.tasks.signals.training.choice import TIE_DB, choose_prior
+from unrolled_vamp.tasks.signals.training.choice import choose_prior
 from unrolled_vamp.tasks.signals.training.denoising import (
     PosteriorLoss,
     batch_size,
     posterior_stage,
 )
-from unrolled_vamp.tasks.signals.training.examples import Examples
+from unrolled_vamp.tasks.signals.training.examples import TIE_DB, Examples
+from unrolled_vamp.tasks.signals.training.tuning import tune
 from unrolled_vamp.training.fitting import FitOptions, Run, fit, preparing
 from unrolled_vamp.training.losses import Reconstruction
 from unrolled_vamp.training.stages import Stage
@@ -92,6 +93,7 @@ def learn_prior(
         channels=channels,
         window=window,
         module=model,
+        tunes=False,
     )
     prior = getattr(run.network, "denoiser", run.network)
     prior.recipe = run.network.recipe
@@ -112,13 +114,14 @@ def train_automatically(
     """Train a VAMP network for y = A x + w, from A (M, N) and example ``signals`` (count, N).
 
     This is :func:`learn_prior` with an operator: the candidate priors are judged by their error
-    under A, and the result holds the whole network, as ``run.network``.
+    under A, and the result holds the whole network, as ``run.network``. That network is then tuned
+    to A by a :class:`TunedReadout`, if that lowers its error on the held-out signals.
 
     Args:
         noise_variance: the variance σ² of w; None to estimate it from ``measurements``.
         measurements: the signals' real y, shaped (count, M); by default y is simulated.
         depth: the number of layers. The linear estimator and the mixture are exact in one.
-        steps: the number of optimizer steps.
+        steps: the number of optimizer steps for the prior, and the most for tuning.
         verbose: whether to print each model's error and the choice; by default, with ``progress``.
         options: as for :func:`fit`.
 
@@ -146,11 +149,13 @@ def learning_run(
     channels: bool = False,
     window: int | None = None,
     module: nn.Module | None = None,
+    tunes: bool = True,
 ) -> Run:
     """Choose a prior and train it. The arguments are those of the two functions above.
 
     The run's ``network`` is a VAMP network if there are both signals and an operator. Otherwise it
-    is the prior itself. With a ``window``, the signals are one recording.
+    is the prior itself. With a ``window``, the signals are one recording. ``tunes`` says whether a
+    network is then tuned to its matrix.
     """
     depth = None if depth is None else check_count("depth", depth, high=MAX_DEPTH)
     steps = None if steps is None else check_count("steps", steps, high=10**9)
@@ -198,14 +203,15 @@ def learning_run(
             net = VAMP(examples.operator, prior, examples.noise_variance, depth, learn="denoiser")
         else:
             net, batch = _scalar_network(examples, prior, depth), batch_size(prior.length, least=4)
-            steps = steps or _SCALAR_STEPS
-            stages = [Stage(steps=steps, batch_size=batch, learning_rate=_SCALAR_LEARNING_RATE)]
+            count = steps or _SCALAR_STEPS
+            stages = [Stage(steps=count, batch_size=batch, learning_rate=_SCALAR_LEARNING_RATE)]
         options["notes"] = {"linear_nmse_db": round(linear.error, 1), **(options["notes"] or {})}
         return fit(
             examples.in_precision(net),
             examples.data,
             stages,
             validate_by=Reconstruction(),
+            finish=(lambda _: tune(net, examples, linear, steps, device, say)) if tunes else None,
             **options,
         )
 
