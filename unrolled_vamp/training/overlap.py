@@ -17,30 +17,35 @@ import scipy.sparse.csgraph
 _PAIRS, _COMPARED_ENTRIES = 256, 2**19
 
 
-def overlap_order(examples: np.ndarray) -> tuple[np.ndarray, int]:
-    """An order of ``examples`` (count, N), and how far apart in it two may lie and share samples.
+def overlap_order(examples: np.ndarray) -> tuple[np.ndarray, int, np.ndarray]:
+    """An order of ``examples`` (count, N), their reach in it, and where each recording ends.
 
-    It is the file's order, unless the examples are windows that have been shuffled.
+    It is the file's order, unless the examples are windows that have been shuffled. The reach is
+    how far apart two may lie and share samples. Each example that shares none is a recording.
 
     >>> recording = np.random.default_rng(0).normal(size=2000)
     >>> windows = np.lib.stride_tricks.sliding_window_view(recording, 64)
-    >>> overlap_order(windows[::4])[1], overlap_order(windows[::64])[1]
-    (17, 0)
+    >>> overlap_order(windows[::4])[1:], overlap_order(windows[::64])[1]
+    ((17, array([485])), 0)
     """
     (count, length), order = examples.shape, np.arange(len(examples))
     if count < 2 or length < 4:
-        return order, 0
+        return order, 0, order + 1
     (first, second), reach = _continuations(examples), _reach_of_hop(examples)
     if len(first) < max(10, count / 10):  # So few copies may be chance.
-        return order, reach
+        return order, reach, order[-1:] + 1 if reach else order + 1
     if not reach and np.median(abs(first - second)) > count / 5:
         # This ordering keeps linked rows close, which puts the windows back in a row.
         links = scipy.sparse.csr_array((np.ones(len(first)), (first, second)), (count, count))
         order = scipy.sparse.csgraph.reverse_cuthill_mckee(links).astype(np.int64)
     place = order.argsort()
-    furthest = np.quantile(abs(place[first] - place[second]), 0.99, method="higher")
+    near, far = np.sort([place[first], place[second]], axis=0)
+    furthest = np.quantile(far - near, 0.99, method="higher")
     # Rows a little further on still overlap, by fewer entries than were searched for.
-    return order, max(reach, int(furthest + 1) * length // (length - _copy_size(length)))
+    reach = max(reach, int(furthest + 1) * length // (length - _copy_size(length)))
+    # A recording ends where every link that has begun has ended.
+    spanning = (np.bincount(near, minlength=count) - np.bincount(far, minlength=count)).cumsum()
+    return order, reach, np.flatnonzero(spanning == 0) + 1
 
 
 def _reach_of_hop(x: np.ndarray) -> int:

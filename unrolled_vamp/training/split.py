@@ -21,13 +21,14 @@ class Split(NamedTuple):
 
 
 def split_examples(examples: Tensor, fraction: float = 0.1, reach: int | None = None) -> Split:
-    """Hold out ``fraction`` of ``examples`` (count, ...), from all over the file.
+    """Hold out ``fraction`` of ``examples`` (count, ...) to validate on.
 
-    So a file that is sorted by class has every class on both sides. Overlapping windows are held
-    out in blocks, and those that share samples with a block do not train.
+    Separate examples come from all over the file, so one that is sorted by class has every class on
+    both sides. Overlapping windows come from the end of each recording, since a model is used on
+    what comes later. Those that share samples with them do not train.
 
-    A ``reach`` says that the examples are windows in the order of time, which overlap up to so many
-    rows apart. The last ones are then held out, since a model is used on what comes later.
+    A ``reach`` says that the examples are one recording's windows in the order of time, which
+    overlap up to so many rows apart. Without it, the overlaps are found from the numbers.
 
     >>> split_examples(torch.eye(20)[:, :3], fraction=0.2).validation
     tensor([ 0,  8, 11, 19])
@@ -39,7 +40,7 @@ def split_examples(examples: Tensor, fraction: float = 0.1, reach: int | None = 
     if reach is not None:
         return Split(torch.arange(max(2, total - held - reach)), torch.arange(total - held, total))
     rows = to_precision(examples, examples).reshape(total, -1).numpy(force=True)
-    order, reach = overlap_order(rows)
+    order, reach, ends = overlap_order(rows)
     # If nearly all the windows overlap, the gaps shrink until a fifth of the windows can train.
     reach = max(0, min(reach, total - held - max(2, total // 5)))
     # Each block loses ``reach`` rows on either side. Up to ten blocks may each be as short as one
@@ -48,12 +49,15 @@ def split_examples(examples: Tensor, fraction: float = 0.1, reach: int | None = 
     while blocks > 1 and 2 * reach * blocks > (total - held) / 2:
         blocks //= 2
     validates, trains = torch.zeros(total, dtype=torch.bool), torch.ones(total, dtype=torch.bool)
-    for block in range(blocks):
+    start = total
+    for block in reversed(range(blocks)):
         size = held * (block + 1) // blocks - held * block // blocks
         before, through = ((total - held) * k // blocks for k in (block, block + 1))
         # The golden ratio places the blocks irregularly, in case classes take turns in the file.
         early = int((blocks - 1 - block) * _GOLDEN_RATIO % 1 * (through - before + 1))
-        start = held * block // blocks + through - early
+        stop = held * block // blocks + through - early + size
+        # The block moves to the end of its recording, or up to the block that is already there.
+        start = min(start, int(ends[ends.searchsorted(stop)])) - size
         validates[start : start + size] = True
         trains[max(0, start - reach) : start + size + reach] = False
     place = torch.from_numpy(order.argsort())
