@@ -123,6 +123,9 @@ def fit_mixture(
 
     It tries 2, 4, 8, ... components until more stop helping, and then pools several clusterings
     of the best size. The covariances are shrunk towards that of ``gaussian`` or a white one.
+
+    Later signals may have drifted away from every cluster, which held-out ones do not show. So one
+    more component covers all the examples, and has half of the weight.
     """
     x = examples.signals[:: math.ceil(len(examples.signals) / _MAX_SIGNALS)]
     affordable = min(_MAX_COMPONENTS, _MAX_ENTRIES // x.shape[1] ** 2)
@@ -132,7 +135,8 @@ def fit_mixture(
     identity = torch.eye(x.shape[1], dtype=torch.float64)
     targets = gaussian.covariances_times(identity)[0], gaussian.moments()[1] * identity
 
-    def best_shrinkage(responsibilities: Tensor) -> tuple[_Shrinkage, Tensor]:
+    def best_shrinkage(clusters: Tensor) -> tuple[_Shrinkage, Tensor]:
+        responsibilities = torch.cat([clusters, clusters.sum(0, keepdim=True)])
         sizes, means, crosses = _moments(x, responsibilities, examples.matrix.mH)
         weights = [count / (count + sizes[:, None, None]) for count in _PSEUDO_COUNTS]
         trials = _try_shrinkages(examples, sizes, means, crosses, targets, weights)
@@ -146,9 +150,10 @@ def fit_mixture(
         if len(errors) > 3 and min(errors[-2:]) > min(errors[:-2]):
             break
     best, responsibilities = min(fits, key=lambda fit: fit[0].error)
-    if more := min(_MAX_POOLED, affordable // len(responsibilities)) - 1:
-        others = [_cluster(points, len(responsibilities), generator) for _ in range(more)]
-        pooled = best_shrinkage(torch.cat([responsibilities, *others]))
+    clusters = responsibilities[:-1]
+    if more := min(_MAX_POOLED, affordable // len(clusters)) - 1:
+        others = [_cluster(points, len(clusters), generator) for _ in range(more)]
+        pooled = best_shrinkage(torch.cat([clusters, *others]))
         if pooled[0].error < best.error - 0.05:  # A smaller gain in dB does not repay the size.
             best, responsibilities = pooled
     return _shrunk_mixture(examples, *_moments(x, responsibilities, identity), best)
