@@ -128,6 +128,8 @@ def _notes(result: Any, validated_linear_db: float | None) -> Iterator[str | Non
         yield "At this N, chance leaves 95% of the signals in the band. Far fewer is not chance."
     for name, errors in result.baselines_db.items():
         yield f"{name}, {len(errors)} layers: {errors[-1]:.2f} dB"
+    if "untuned" in result.baselines_db and result.prediction_method not in (None, "simulation"):
+        yield "The prediction is for the untuned layers. The last row measures the tuned answer."
     yield result.no_prediction_reason
     if result.coverage is not None:
         yield (

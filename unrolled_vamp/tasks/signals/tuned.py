@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from unrolled_vamp.core.checks import check_count
 from unrolled_vamp.core.messages import Posterior
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.tensors import abs2, join_parts, matmul, seeded, split_parts, to_double
@@ -18,9 +19,7 @@ from unrolled_vamp.tasks.signals.cnn import ModulatedCNN
 from unrolled_vamp.tasks.signals.posterior import MeasuredMixture
 from unrolled_vamp.tasks.signals.stationary import StationaryGaussian
 
-# The widths of the perceptron and the CNN, and the CNN's dilations on signals of one, two and three
-# axes. All were chosen by experiment.
-_WIDTH, _CHANNELS = 256, 32
+# The CNN's dilations on signals of one, two and three axes.
 _DILATIONS = (1, 2, 4, 8, 16, 32, 1, 2), (1, 2, 4, 8, 1), (1, 2, 1)
 
 
@@ -32,12 +31,14 @@ class TunedReadout(nn.Module):
 
     W is the Wiener estimator under ``gaussian``. The network reads y, whitened under that Gaussian,
     and gives f, by which it moves the Gaussian's mean. So its answer fits y as Wiener's does. It is
-    a CNN over signals of the shape ``grid``, (channels, *lengths), or without one a perceptron. It
-    also gives each entry's variance. An ``inner`` readout is applied first.
+    a CNN over signals of the shape ``grid``, (channels, *lengths), or without one a perceptron, and
+    has ``width`` hidden channels. It also gives each entry's variance. An ``inner`` readout is
+    applied first.
 
     Attributes:
-        share: θ. It is 0 at construction, which leaves the layers' answer as it is. It falls as
-            1/σ² once the noise is twice the ``noise_variance`` of training.
+        share: θ. It is 0 at construction, which leaves the layers' answer as it is. Under another
+            noise than the ``noise_variance`` of training, it is divided by the square of the factor
+            by which that changes the Wiener estimate's error.
         variance_factor: the ratio of the network's errors to its variances on held-out signals.
         sizes: the least and the greatest root mean square of a whitened y that it is trusted with.
             Any other signal gets θ = 0, and so does one under another matrix, weights or gaps.
@@ -51,6 +52,7 @@ class TunedReadout(nn.Module):
         operator: Dense,
         gaussian: VectorMixture | StationaryGaussian,
         noise_variance: float,
+        width: int,
         grid: Sequence[int] | None = None,
         inner: nn.Module | None = None,
         share: float = 0.0,
@@ -60,6 +62,7 @@ class TunedReadout(nn.Module):
         super().__init__()
         self.operator, self.gaussian, self.grid, self.inner = operator, gaussian, grid, inner
         self.share, self.variance_factor, self.sizes = share, variance_factor, sizes
+        self.width = check_count("width", width, high=1024)
         # This maps x to the rotated measurements Uᴴy, which are real if x is.
         matrix = to_double(operator.singular_values.value[:, None] * operator.right.value)
         (rank, length), (mean, power) = matrix.shape, gaussian.moments()
@@ -74,13 +77,11 @@ class TunedReadout(nn.Module):
         self.probe = FixedArray(torch.randn(length, generator=seeded(0, "probe")))
         parts = 1 + crosses.is_complex()
         if grid is None:
-            hidden = (part for _ in range(2) for part in (nn.Linear(_WIDTH, _WIDTH), nn.SiLU()))
-            first, last = nn.Linear(parts * rank + 1, _WIDTH), (parts + 1) * length
-            self.net: nn.Module = nn.Sequential(first, nn.SiLU(), *hidden, _zero_layer(last))
+            self.net: nn.Module = _perceptron(parts * rank + 1, width, (parts + 1) * length)
         else:
             self.places = nn.Parameter(torch.zeros(2, length))  # These say where an entry lies.
             inputs, outputs, axes = grid[0] * (2 * parts + 3), grid[0] * (parts + 1), len(grid) - 1
-            self.net = ModulatedCNN(inputs, outputs, 1, _CHANNELS, _DILATIONS[axes - 1], axes)
+            self.net = ModulatedCNN(inputs, outputs, 1, width, _DILATIONS[axes - 1], axes)
 
     def posterior(self, y: Tensor, noise: Tensor | float) -> tuple[Posterior, Tensor]:
         """The small network's own answer to y (count, M), and the size of each whitened y."""
@@ -109,6 +110,14 @@ class TunedReadout(nn.Module):
         mean = shift + wiener(y - matmul(shift, matrix.T), noise)[0]
         return Posterior(mean, self.variance_factor * variance), size
 
+    def _error_ratio(self, noise: Tensor) -> Tensor:
+        """The Wiener estimate's expected error under this noise, over that in training."""
+        variances, gains = self.wiener.variances.like(noise)[0], self.wiener.gains.like(noise)[0]
+        lost = abs2(gains).sum(1) * (
+            1 / (variances + self.noise_variance) - 1 / (variances + noise)
+        )
+        return (1 + lost.sum(-1, True) / self.deviation.like(noise).square().sum()).clamp_min(1e-6)
+
     def forward(self, run: Solution, states: Sequence[State]) -> Solution:
         run = (self.inner or fall_back)(run, states)
         problem, state, own = run.problem, run.state, self.operator
@@ -130,19 +139,24 @@ class TunedReadout(nn.Module):
         size = size.reshape(noise.shape)
         is_used = change <= 1e-4 * product.abs().amax(-1, keepdim=True)
         is_used = is_used & (self.sizes[0] <= size) & (size <= self.sizes[1])
-        share = is_used * self.share * (2 * self.noise_variance / noise).clamp_max(1)
+        ratio = self._error_ratio(noise)
+        share = torch.where(is_used, self.share / ratio.maximum(1 / ratio).square(), 0)
         estimate, *earlier = (
             torch.where(is_used, x + share * (mean - x), x) for x in (state.estimate, *run.earlier)
         )
         before = state.find(Blend) or Blend(torch.ones_like(share), torch.zeros_like(share))
-        added = torch.where(is_used, share * variance, 0)
+        added = torch.where(is_used, share * variance * ratio.clamp_min(1), 0)
         blend = Blend((1 - share) * before.kept, (1 - share) * before.added + added)
         state = state.keeping(blend)._replace(estimate=estimate)
         return run._replace(state=state, earlier=tuple(earlier))
 
 
-def _zero_layer(outputs: int) -> nn.Linear:
-    layer = nn.Linear(_WIDTH, outputs)
-    for weight in layer.parameters():
+def _perceptron(inputs: int, width: int, outputs: int) -> nn.Sequential:
+    """Three hidden layers. The last layer starts at zero, so the untrained output is zero."""
+    hidden = [
+        part for size in (inputs, width, width) for part in (nn.Linear(size, width), nn.SiLU())
+    ]
+    last = nn.Linear(width, outputs)
+    for weight in last.parameters():
         nn.init.zeros_(weight)
-    return layer
+    return nn.Sequential(*hidden, last)

@@ -18,9 +18,10 @@ from unrolled_vamp.training.fitting import fit
 from unrolled_vamp.training.losses import Loss
 from unrolled_vamp.training.stages import Stage
 
-# Each small network's steps, its batch over that of a prior's CNN, and its learning rate. They were
-# chosen by experiment, to take about 15 CPU-seconds each. Few examples get at most so many epochs.
-_TRAININGS, _MAX_EPOCHS = {"CNN": (700, 1, 6e-3), "perceptron": (2000, 4, 3e-3)}, 100
+# Each small network's width, its steps, its batch over that of a prior's CNN, and its learning
+# rate. They were chosen by experiment, to take about 20 CPU-seconds each.
+_NETWORKS = {"CNN": (32, 700, 1, 6e-3), "perceptron": (256, 2000, 4, 3e-3)}
+_MAX_EPOCHS = 100  # Few examples get fewer steps.
 # A small network gains a few dB on the linear estimator, so it adds nothing to layers that gain
 # this many. Under a matrix of more than so many entries, its training would take minutes.
 _UNBEATABLE_DB, _MAX_ENTRIES = 15, 2**22
@@ -65,13 +66,15 @@ def tune(
     if is_unbeatable or examples.matrix.numel() > _MAX_ENTRIES:
         return
     say(f"Tuning to this matrix:\n{examples.error_db(estimate):8.1f} dB  the layers alone")
-    for name, (most, factor, rate) in _TRAININGS.items():
+    for name, (width, most, factor, rate) in _NETWORKS.items():
         grid = examples.grid if name == "CNN" else None
         if grid and not has_local_structure(examples.signals, grid):
             continue
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(examples.seed, MODEL))
-            readout = TunedReadout(examples.operator, gaussian, examples.noise_variance, grid)
+            readout = TunedReadout(
+                examples.operator, gaussian, examples.noise_variance, width, grid
+            )
         batch = factor * batch_size(x.shape[1], least=2)
         count = min(most, steps or most, math.ceil(_MAX_EPOCHS * len(examples.signals) / batch))
         stage = Stage(
