@@ -6,7 +6,6 @@ import torch
 
 import unrolled_vamp as uvamp
 from unrolled_vamp.evaluation.measured import nmse_db
-from unrolled_vamp.tasks.signals.training.choice import Candidate
 from unrolled_vamp.tasks.signals.training.examples import Examples
 from unrolled_vamp.tasks.signals.training.gaussians import fit_gaussian
 from unrolled_vamp.tasks.signals.training.tuning import tune
@@ -36,7 +35,7 @@ def tuned_network(A, x, steps):
     examples = Examples(A, x, NOISE)
     prior = examples.as_prior(fit_gaussian(examples))
     net = uvamp.VAMP(A, prior, NOISE)
-    tune(net, examples, Candidate("", examples.error(prior), prior), steps, None, lambda _: None)
+    tune(net, examples, prior.model, steps, None, lambda _: None)
     return net
 
 
@@ -115,8 +114,8 @@ def test_state_evolution_predicts_the_layers_and_evaluate_shows_both():
 
 
 def test_a_run_saves_the_tuned_network_and_resumes_to_it(tmp_path):
-    A, x = np.eye(12)[:6], curved(150, 12).numpy()
-    options = {"steps": 60, "depth": 1, "folder": tmp_path, "progress": False}
+    A, x = np.eye(12)[:6], curved(300, 12).numpy()
+    options = {"steps": 80, "depth": 1, "folder": tmp_path, "progress": False}
     run = uvamp.train_automatically(A, x, NOISE, **options)
     assert run.nmse_db[-1] < run.untrained_nmse_db[-1] - 0.1
     y, saved = torch.tensor(x[:9, :6]), uvamp.load(tmp_path)

@@ -206,12 +206,13 @@ def learning_run(
             count = steps or _SCALAR_STEPS
             stages = [Stage(steps=count, batch_size=batch, learning_rate=_SCALAR_LEARNING_RATE)]
         options["notes"] = {"linear_nmse_db": round(linear.error, 1), **(options["notes"] or {})}
+        gaussian: Any = linear.prior.model
         return fit(
             examples.in_precision(net),
             examples.data,
             stages,
             validate_by=Reconstruction(),
-            finish=(lambda _: tune(net, examples, linear, steps, device, say)) if tunes else None,
+            finish=(lambda _: tune(net, examples, gaussian, steps, device, say)) if tunes else None,
             **options,
         )
 

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.tensors import abs2, decibels
+from unrolled_vamp.denoisers.vector_mixture import VectorMixture
 from unrolled_vamp.networks.vamp import VAMP
-from unrolled_vamp.tasks.signals.training.choice import Candidate, has_local_structure
+from unrolled_vamp.tasks.signals.stationary import StationaryGaussian
+from unrolled_vamp.tasks.signals.training.choice import has_local_structure
 from unrolled_vamp.tasks.signals.training.denoising import batch_size
 from unrolled_vamp.tasks.signals.training.examples import Examples
 from unrolled_vamp.tasks.signals.tuned import TunedReadout
@@ -50,7 +52,7 @@ class ReadoutLoss(Loss):
 def tune(
     net: VAMP,
     examples: Examples,
-    linear: Candidate,
+    gaussian: VectorMixture | StationaryGaussian,
     steps: int | None,
     device: str | torch.device | None,
     say: Callable[[str], None],
@@ -61,9 +63,10 @@ def tune(
     seem too good on them. The held-out ones give the share θ and a factor on the variances.
     """
     x, y, *_ = examples.held_out
-    estimate, gaussian = net.run(net.make_problem(y)).state.estimate, linear.prior.model
-    is_unbeatable = examples.error_db(estimate) < linear.error - _UNBEATABLE_DB
-    if is_unbeatable or examples.matrix.numel() > _MAX_ENTRIES:
+    if examples.matrix.numel() > _MAX_ENTRIES:
+        return
+    estimate = net.run(net.make_problem(y)).state.estimate
+    if examples.error_db(estimate) < examples.error(examples.as_prior(gaussian)) - _UNBEATABLE_DB:
         return
     say(f"Tuning to this matrix:\n{examples.error_db(estimate):8.1f} dB  the layers alone")
     for name, (width, most, factor, rate) in _NETWORKS.items():
