@@ -15,7 +15,7 @@ from unrolled_vamp.tasks.imaging.operators.coils import check_coil_array
 
 # ESPIRiT calibrates on a square of at most and at least this many samples a side, with a kernel of
 # this side. 24 and 6 are its customary sizes.
-_LARGEST_CENTRE, _SMALLEST_CENTRE, _KERNEL = 24, 8, 6
+_LARGEST_CENTRE, SMALLEST_CENTRE, _KERNEL = 24, 8, 6
 # The remaining numbers were chosen by experiment. Singular values of the calibration matrix below
 # this share of the largest are taken for noise.
 _SINGULAR_VALUE_CUTOFF = 0.008
@@ -172,26 +172,31 @@ def low_resolution(kspace: Tensor) -> Tensor:
     return factors[0] @ kspace[:, *centre] @ factors[1].T
 
 
-def middle_and_corners(power: Tensor) -> tuple[Tensor, Tensor]:
-    """The sum over the middle quarter of each axis, and over an equal area around the corners."""
+def is_in_corners(planes: Tensor, times: float) -> bool:
+    """Whether the corners hold a tenth of the power, and this many times an equal middle part's."""
+    power = abs2(to_double(planes)).sum(0)
     block = [slice(n // 2 - n // 8, n // 2 + n // 8 + 1) for n in power.shape]
-    return power[*block].sum(), torch.fft.fftshift(power)[*block].sum()
+    corners = torch.fft.fftshift(power)[*block].sum()
+    return bool(corners > times * power[*block].sum() and corners > power.sum() / 10)
+
+
+def check_shift(kspace: Tensor) -> None:
+    """Refuse a slice, (coils, H, W), whose centre lies in the corners."""
+    if is_in_corners(kspace, times=10):
+        raise InputError(
+            "The k-space has its energy in the corners, but its centre must be in the middle, as "
+            "in fftshift(fft2(ifftshift(x))). Apply fftshift to the picture's two axes."
+        )
 
 
 def _calibration_data(kspace: Tensor) -> Tensor:
     """The fully sampled centre of one slice, or an error if it has none."""
-    power = abs2(to_double(kspace)).sum(0)
-    middle, corners = middle_and_corners(power)
-    if corners > 10 * middle > 0 or (corners > power.sum() / 2 and middle == 0):
-        raise InputError(
-            "kspace has its energy in the corners, but its centre must be in the middle. Pass "
-            "torch.fft.fftshift(kspace, (-2, -1))."
-        )
+    check_shift(kspace)
     data = kspace[:, *sampled_centre(kspace)]
-    if min(data.shape[1:]) < _SMALLEST_CENTRE:
+    if min(data.shape[1:]) < SMALLEST_CENTRE:
         raise InputError(
             f"The coil maps come from a fully sampled centre of k-space, of at least "
-            f"{_SMALLEST_CENTRE} x {_SMALLEST_CENTRE} samples, but this one has {data.shape[1]} x "
+            f"{SMALLEST_CENTRE} x {SMALLEST_CENTRE} samples, but this one has {data.shape[1]} x "
             f"{data.shape[2]}. Give the maps, or find them from a calibration scan."
         )
     return to_double(data)

@@ -8,15 +8,15 @@ from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.tensors import abs2, to_double
 from unrolled_vamp.io.conventions import KSPACE, Axes
 from unrolled_vamp.tasks.imaging.operators.calibration import (
+    SMALLEST_CENTRE,
+    check_shift,
+    is_in_corners,
     low_resolution,
-    middle_and_corners,
     sampled_centre,
     strongest_sample,
 )
 from unrolled_vamp.tasks.imaging.scans.pieces import single_precision
 
-# The side of the smallest centre of k-space whose pictures are sharp enough to be judged.
-_SMALLEST_CENTRE = 8
 # A linear phase moves the peak of k-space. It is looked for this many samples about the middle.
 _FARTHEST_ECHO = 16
 # The thresholds below were chosen by experiment, on simulated scans and two real ones.
@@ -111,18 +111,13 @@ def _are_coils(y: Tensor) -> bool:
 
 
 def _has_centre(y: Tensor) -> bool:
-    return all(part.stop - part.start >= _SMALLEST_CENTRE for part in sampled_centre(y))
+    return all(part.stop - part.start >= SMALLEST_CENTRE for part in sampled_centre(y))
 
 
 def check_centre(y: Tensor) -> None:
     """Refuse a slice, (coils, H, W), whose centre is not in the middle or was not sampled."""
-    power = abs2(to_double(y)).sum(0)
-    if _is_in_corners(power, times=10):
-        raise InputError(
-            "The k-space has its energy in the corners, but its centre must be in the middle. Save "
-            "fftshift(fft2(ifftshift(x))), with the shifts on the picture's two axes."
-        )
-    if not power[*(slice(max(n // 2 - 2, 0), n // 2 + 3) for n in power.shape)].any():
+    check_shift(y)
+    if not y[:, *(slice(max(n // 2 - 2, 0), n // 2 + 3) for n in y.shape[1:])].any():
         raise InputError(
             "The centre of k-space was not sampled, so the picture's brightness and contrast are "
             "unknown. Add the calibration lines, if the scanner stored them apart."
@@ -140,7 +135,7 @@ def check_pictures(y: Tensor, maps: Tensor) -> None:
             "strongest samples are missing. Are the lines in their right places?"
         )
     pictures = low_resolution(y / y.abs().max())
-    if _is_in_corners(abs2(pictures).sum(0), times=100):
+    if is_in_corners(pictures, times=100):
         raise InputError(
             "The object lies in the picture's corners, so a shift is missing. The k-space must be "
             "fftshift(fft2(ifftshift(x))): negate every other row and every other column."
@@ -152,9 +147,3 @@ def check_pictures(y: Tensor, maps: Tensor) -> None:
             "are they transposed, flipped, conjugated or another scan's? If you did not, the "
             "centre is too noisy to find them from, so give --maps."
         )
-
-
-def _is_in_corners(power: Tensor, times: float) -> bool:
-    """Whether the corners hold a tenth of the power, and this many times the middle's."""
-    middle, corners = middle_and_corners(power)
-    return bool(corners > times * middle and corners > power.sum() / 10)
