@@ -53,6 +53,16 @@ def test_a_clipped_lamp_in_blurred_values(deblur):
     assert "blurred the values" in printed and psnr(x, scene[3:-3, 3:-3].clip(0, 1)) > 28
 
 
+def test_a_missing_pixel_does_not_hide_the_clipping(deblur):
+    scene = SCENE.copy()
+    scene[28:31, 15:18] = 8
+    y = (blurred(scene) + NOISE).clip(0, 1)
+    y[3, 30] = np.nan
+    np.save("y.npy", y)
+    x, printed = deblur("y.npy --convolve")
+    assert "Missing measurements: 1." in printed and psnr(x, scene[3:-3, 3:-3].clip(0, 1)) > 28
+
+
 def test_a_turned_kernel_is_refused_unless_it_is_to_be_correlated(command_line, deblur):
     np.savez("y.npz", photo=blurred(SCENE) + NOISE, kernel=np.flip(KERNEL))
     code, _, error = command_line("reconstruct y.npz --operator blur --out x.npy")

@@ -1,6 +1,5 @@
 """Blurred or noisy photographs, as their files store them: in sRGB, clipped and compressed."""
 
-import functools
 import itertools
 import math
 from typing import Any, NamedTuple
@@ -35,7 +34,10 @@ _MARGIN = 16
 _MUCH_CLIPPED = 0.01  # Above this share of clipped pixels, the noise is found without them.
 _TRIAL_SIDE = 96  # What a file does not say is tried on a part of about this side.
 # The `_cost` by which plain values must beat sRGB, and a turned kernel must beat the given.
-_PLAIN_LEAD, _TURNED_LEAD = 0.4, 1.0
+_PLAIN_LEAD, _TURNED_LEAD = 0.2, 1.0
+# Both encodings are told this many times the noise that is found. If each found its own, the wrong
+# one could fit the noise, and win by its small residual.
+_TRIAL_NOISE = 3
 
 
 class Camera(NamedTuple):
@@ -84,18 +86,16 @@ def photo_scan(
                 f"The kernel, {describe_shape(kernel.shape)}, is larger than the photograph, "
                 f"{describe_shape(size)}. Are the two swapped?"
             )
-        text += f", under a kernel of {describe_shape(kernel.shape)}"
         margins = [_MARGIN + length for length in kernel.shape]
     if network is not None and not np.iscomplexobj(photo):
         # The trial is on the first picture's green. The noise of compression is alike in all three
         # colours, so it is three times as strong in the first opponent colour.
         camera = camera._replace(least_noise=camera.least_noise * (3 if is_colour else 1))
         first = (0,) * len(stack)
-        camera = _tried(network, photo[first + (1,) * is_colour], given[first], camera)
+        camera = _tried(network, *_measured(photo[first + (1,) * is_colour], given[first]), camera)
     if kernel is not None:
-        text += (
-            " that blurred sRGB's linear light" if camera.is_srgb else " that blurred the values"
-        )
+        blurred = "sRGB's linear light" if camera.is_srgb else "the values"
+        text += f", under a kernel of {describe_shape(kernel.shape)} that blurred {blurred}"
     places = list(itertools.product(np.ndindex(stack), tiles(size, max(TILE, 4 * max(margins)))))
 
     def piece(index: tuple[int, ...], tile: tuple[slice, ...]) -> Piece:
@@ -107,7 +107,7 @@ def photo_scan(
             slice(inner.start - outer.start, inner.stop - outer.start)
             for inner, outer in zip(tile, seen, strict=True)
         )
-        whole = _piece(photo[index][..., *seen], given[index][*seen], camera)
+        whole = _piece(*_measured(photo[index][..., *seen], given[index][*seen]), camera)
         return whole._replace(
             place=(*index, ..., *tile),
             finish=lambda x, v: [each[..., rows, columns] for each in whole.finish(x, v)],
@@ -115,6 +115,12 @@ def photo_scan(
 
     pieces = OnDemand(lambda place: piece(*place), places)
     return Scan(stack, shape, np.iscomplexobj(photo), pieces, text)
+
+
+def _measured(photo: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A picture and its weights, both 0 at missing pixels, whose values must not hide clipping."""
+    weights = weights * ~np.isnan(photo).reshape(-1, *weights.shape).any(0)
+    return np.where(weights, photo, 0), weights
 
 
 def _white(photo: np.ndarray) -> float:
@@ -163,7 +169,7 @@ def _tried(network: Network, picture: np.ndarray, given: np.ndarray, camera: Cam
 
     def run(**changes: Any) -> tuple[float, float]:
         """The cost of the estimate under a changed camera, and the noise variance."""
-        _, y, operator, _, weights, noise = _piece(part, own, camera._replace(**changes))
+        _, y, operator, _, weights, noise, *_ = _piece(part, own, camera._replace(**changes))
         problem = network.make_problem(y.to(device), operator.to(device), noise, weights=weights)
         state = network.run(problem).state
         x = state.estimate.clamp_min(0) if y.min() >= 0 else state.estimate
@@ -181,12 +187,13 @@ def _tried(network: Network, picture: np.ndarray, given: np.ndarray, camera: Cam
             camera = camera._replace(noise_variance=max(found, least_noise))
     if kernel is None:
         return camera
-    cost = functools.cache(lambda is_srgb: run(is_srgb=is_srgb)[0])
     if camera.is_srgb is None:
-        camera = camera._replace(is_srgb=cost(True) < cost(False) + _PLAIN_LEAD)
+        told = _TRIAL_NOISE * (camera.noise_variance or run(is_srgb=True)[1])
+        plain, srgb = (run(is_srgb=each, noise_variance=told)[0] for each in (False, True))
+        camera = camera._replace(is_srgb=srgb < plain + _PLAIN_LEAD)
     turned = np.flip(kernel).copy()
     is_in_doubt = camera.may_be_turned and not np.allclose(turned, kernel)
-    if is_in_doubt and run(kernel=turned)[0] < cost(camera.is_srgb) - _TURNED_LEAD:
+    if is_in_doubt and run(kernel=turned)[0] < run()[0] - _TURNED_LEAD:
         raise InputError(
             "The kernel explains the photograph better when it is turned by 180 degrees. Give "
             "--correlate to turn it, or --convolve to keep it as it is."
