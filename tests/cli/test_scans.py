@@ -122,6 +122,13 @@ def test_counts_of_a_fan_beam_beside_their_white_and_dark_fields(run):
     assert psnr(8 * np.load("x.npy"), x) > 31
 
 
+def test_a_fan_beam_that_is_read_as_a_parallel_one_is_unreliable(run):
+    degrees = np.arange(0, 360, 20.0)
+    np.savez("scan.npz", sinogram=disc_shadows(32, degrees, 60), angles=degrees)
+    out, _ = run("scan.npz --operator ct --out x.npy")
+    assert "unreliable" in out and "the views fit a fan beam" in out
+
+
 def test_counts_without_a_white_field_take_it_from_the_air_and_a_failure_names_the_geometry(run):
     degrees = np.arange(0, 40, 10.0)
     counts = 900 * np.exp(-disc_shadows(24, degrees) / 8)

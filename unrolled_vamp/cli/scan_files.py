@@ -41,10 +41,7 @@ def read_scan(options: Mapping[str, Any], network: Network) -> Scan:
         return patterns_scan(y, patterns, (rows, columns), options["layout"], weights)
     y = read_values(spec, kind)
     weights = _read_weights(options["weights"], y.shape)
-    order = {
-        "mri": KSPACE,
-        "ct": SINOGRAM,
-    }.get(kind, PICTURE)
+    order = {"mri": KSPACE, "ct": SINOGRAM}.get(kind, PICTURE)
     axes = name_axes(spec, y.shape, order, options["axes"])
     if order == PICTURE:
         return photo_scan(y, axes, _camera(spec, options), network, weights)

@@ -5,12 +5,13 @@ import pytest
 import torch
 
 import unrolled_vamp as uvamp
-from tests.tasks.imaging.instruments import disc_means, disc_shadows, psnr
+from tests.tasks.imaging.instruments import DISCS, disc_means, disc_shadows, psnr
 from unrolled_vamp.evaluation.outliers import is_suspect
 from unrolled_vamp.io.conventions import Axes
 from unrolled_vamp.tasks.imaging.scans.ct import ct_scan
+from unrolled_vamp.tasks.imaging.scans.geometry import find_centre, find_fan
+from unrolled_vamp.tasks.imaging.scans.pieces import recover
 from unrolled_vamp.tasks.imaging.scans.rings import trust_in_means
-from unrolled_vamp.tasks.imaging.scans.rotation_axis import find_centre
 from unrolled_vamp.tasks.imaging.scans.sinogram import prepare_views
 
 HALF_TURN, TURN, NO_DARK = np.arange(0, 180, 5.0), np.arange(0, 360, 8.0), np.zeros(())
@@ -31,16 +32,61 @@ def picture(scan):
     return piece.finish(x, x)[0].numpy()
 
 
-def test_faulty_detectors_and_missing_rays_get_no_weight_and_the_air_is_subtracted():
+def test_faulty_detectors_and_missing_rays_are_found_and_the_air_is_subtracted():
     views = noisy(disc_shadows(96, HALF_TURN))
     spoiled = views + 3
     spoiled[:, 30], spoiled[18:, 70], spoiled[5, 40] = 0, 50, np.nan
     spoiled[:, 55:57] *= 1.1
-    integrals, weights, air = prepare_views(spoiled, None, NO_DARK, 48)
-    assert np.flatnonzero(~weights.any(0)).tolist() == [30, 55, 56, 70]
+    spoiled[:, 10:14] = np.nan  # This gap is too wide to be interpolated.
+    integrals, weights, is_sound, _, air = prepare_views(spoiled, None, NO_DARK, 48)
+    assert np.flatnonzero(~is_sound.any(0)).tolist() == [10, 11, 12, 13, 30, 55, 56, 70]
+    assert (~is_sound).sum() == 8 * len(views) + 1
     assert (weights == 0).sum() == 4 * len(views) + 1
     assert air == pytest.approx(3, abs=0.02)
-    np.testing.assert_allclose(integrals[weights > 0], views[weights > 0], atol=0.02)
+    np.testing.assert_allclose(integrals[is_sound], views[is_sound], atol=0.02)
+
+
+def test_beam_hardening_draws_no_arcs_at_dead_detectors():
+    views = disc_shadows(48, HALF_TURN, discs=[*DISCS, (0.1, -0.1, 0.06, 3), (-0.1, 0, 0.06, 3)])
+    views = noisy(views - 0.25 * views**2 / views.max())
+    sound = picture(scan_of(views, centre=24))
+    views[:, [12, 34]] = np.nan
+    (piece,) = (scan := scan_of(views, centre=24)).pieces
+    left_out = piece._replace(weights=piece.weights * torch.tensor(np.isfinite(views)))
+    assert piece.interpolated == 2 * len(views)
+    assert psnr(picture(scan), sound) > psnr(picture(scan._replace(pieces=[left_out])), sound) + 3
+
+
+def test_spikes_in_counts_spread_neither_to_other_views_nor_to_the_weights():
+    random = np.random.default_rng(3)
+    counts = random.poisson(9000 * random.normal(1, 0.01, 48) * np.exp(-VIEWS / 8))
+    counts[[3, 12, 20, 31], [20, 30, 14, 25]] = 60000
+    scan = scan_of(counts, white=np.array(9000))
+    result = recover(uvamp.load("image"), scan)
+    assert scan.pieces[0].weights[3, 19] < 2 * scan.pieces[0].weights[3, 16]
+    assert result.set_aside == 4 and psnr(8 * result.estimate, disc_means(48)) > 36
+
+
+@pytest.mark.parametrize("degrees", [np.arange(20, 220, 5.0), TURN])
+def test_a_fan_is_told_from_a_hardened_parallel_beam(degrees):
+    parallel, fan = (disc_shadows(96, degrees, distance) for distance in (1e9, 200))
+    assert find_fan(noisy(parallel - 0.002 * parallel**2), degrees, 48) is None
+    assert find_fan(noisy(fan), degrees, 48) == pytest.approx(200, rel=0.25)
+    assert not scan_of(noisy(fan), degrees, source_distance=200).verdict
+    mistaken, turned = scan_of(noisy(fan), degrees), scan_of(fan, -degrees, source_distance=200)
+    assert mistaken.verdict and "--source-distance." in mistaken.advice
+    assert turned.verdict and "negate the angles" in turned.advice
+
+
+def test_low_counts_are_not_taken_for_a_shadow_on_the_detectors_ends():
+    for counts in np.random.default_rng(0).poisson(25 * np.exp(-VIEWS / 8), (8, *VIEWS.shape)):
+        assert "past the detector's ends" not in scan_of(counts, white=np.array(25)).description
+
+
+def test_a_missing_view_and_a_very_noisy_one_do_not_hide_the_axis():
+    views, weights = noisy(disc_shadows(64, HALF_TURN))[:, 3:], np.ones((36, 61))
+    views[5], views[20], weights[20] = np.nan, np.linspace(-40, 40, 61), 1e-6
+    assert "at detector 29.0; a parallel beam" in scan_of(views, weights=weights).description
 
 
 def test_the_air_is_also_subtracted_from_an_empty_slice():
@@ -51,7 +97,7 @@ def test_the_air_is_also_subtracted_from_an_empty_slice():
 def test_a_thin_tube_and_a_wire_about_the_axis_are_no_faults():
     discs = [(0, 0, 0.4, 1), (0, 0, 0.385, -1), (0, 0, 0.01, 3)]
     views = noisy(disc_shadows(96, HALF_TURN, discs=discs))
-    assert prepare_views(views, None, NO_DARK, 48).weights.all()
+    assert prepare_views(views, None, NO_DARK, 48).is_sound.all()
 
 
 def test_uneven_detectors_leave_no_rings():
@@ -81,7 +127,7 @@ def test_a_slight_bend_in_a_real_scan_is_no_outlier_but_a_spike_is():
 def test_low_counts_in_any_unit_give_unbiased_integrals_that_are_weighted_by_their_precision(gain):
     truth = np.tile(np.r_[np.zeros(8), np.linspace(0, 3, 8), np.full(32, 3.0)], (600, 1))
     counts = np.random.default_rng(0).poisson(80 * np.exp(-truth))
-    integrals, weights, _ = prepare_views(
+    integrals, weights, *_ = prepare_views(
         gain * counts + 7, np.full(counts.shape, gain * 80 + 7), NO_DARK + 7, 9
     )
     assert (counts == 0).any()

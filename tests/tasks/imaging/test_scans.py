@@ -10,7 +10,7 @@ from tests.tasks.imaging.instruments import coils, kspace, phantom, sinogram
 from unrolled_vamp import InputError
 from unrolled_vamp.io.conventions import Axes
 from unrolled_vamp.tasks.imaging.scans import camera, ct, mri, photograph, pieces
-from unrolled_vamp.tasks.imaging.scans.rotation_axis import find_centre
+from unrolled_vamp.tasks.imaging.scans.geometry import find_centre
 
 SHAPE = (32, 24)
 MAPS = coils(SHAPE)

@@ -6,12 +6,15 @@ import math
 from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.shapes import broadcasts_to
+from unrolled_vamp.evaluation.verdict import Verdict
 from unrolled_vamp.io.arrays.variables import describe_shape
 from unrolled_vamp.io.conventions import SINOGRAM, Axes
+from unrolled_vamp.tasks.imaging.scans.geometry import find_centre, find_fan
 from unrolled_vamp.tasks.imaging.scans.pieces import (
     OnDemand,
     Piece,
@@ -20,12 +23,12 @@ from unrolled_vamp.tasks.imaging.scans.pieces import (
     single_precision,
 )
 from unrolled_vamp.tasks.imaging.scans.rings import RadonWithOffsets, trust_in_means
-from unrolled_vamp.tasks.imaging.scans.rotation_axis import find_centre
 from unrolled_vamp.tasks.imaging.scans.sinogram import (
     AIR,
     Views,
     end_readings,
     end_shadows,
+    mended,
     prepare_views,
 )
 
@@ -75,13 +78,13 @@ def ct_scan(
 
     def views(index: tuple[int, ...]) -> Views:
         beam = None if whites is None else whites[index]
-        values = np.where(given[index], stack[index], np.nan)
-        own = prepare_views(values, beam, darks[index], centre)
-        return own._replace(weights=own.weights * given[index])
+        return prepare_views(stack[index], beam, darks[index], centre, given[index])
 
-    samples, _, airs = map(np.stack, zip(*map(views, sampled), strict=True))
+    some = {index: views(index) for index in sampled}
+    samples = np.stack([mended(each.integrals, each.is_clear) for each in some.values()])
+    _, _, is_sound, _, air = some[typical]
     if white is None:
-        _check_line_integrals(samples.mean(0) + airs.mean())
+        _check_line_integrals(samples.mean(0) + np.mean([each.air for each in some.values()]))
     if centre is None:
         centre = find_centre(samples.mean(0), degrees, source_distance is not None)
     side, shown = _picture_sides(samples.max(0), degrees, centre)
@@ -104,16 +107,23 @@ def ct_scan(
         return (x if is_signed else x.relu())[middle], variance[middle]
 
     def piece(index: tuple[int, ...]) -> Piece:
-        y, weights = map(single_precision, views(index)[:2])
-        return Piece(index, radon.whiten(y), radon, finish, weights)
+        integrals, weights, is_sound, is_clear, _ = views(index)
 
-    _, used, air = views(typical)
-    faulty = np.flatnonzero(~used.any(0) & given[typical].any(0))
+        def y_from(is_kept: ArrayLike) -> Tensor:
+            """The whitened views. Their means leave out spikes, which would spread to all views."""
+            clear = single_precision(mended(integrals, is_clear & np.asarray(is_kept).squeeze()))
+            return single_precision(integrals) + radon.whiten(clear) - clear
+
+        y, own, filled = y_from(True), single_precision(weights), weights[~is_sound] > 0
+        return Piece(index, y, radon, finish, own, interpolated=int(filled.sum()), y_from=y_from)
+
+    faulty = np.flatnonzero(~is_sound.any(0) & given[typical].any(0))
     findings = {
         f"the axis of rotation at detector {centre:.1f}": True,
+        "a parallel beam": source_distance is None,
         f"a fan beam from {source_distance} pixels away": source_distance is not None,
         f"air that reads {air:.2g}": abs(air) > AIR / 5 * profile.max(),
-        f"faulty detectors left out ({', '.join(map(str, faulty))})": len(faulty) > 0,
+        f"faulty detectors ({', '.join(map(str, faulty))})": len(faulty) > 0,
         "uneven detectors, whose rings are removed": radon.trust < 0.3,
         "an object that reaches past the detector's ends": side > width,
         "negative values, which are kept": is_signed,
@@ -123,8 +133,15 @@ def ct_scan(
         f"{'' if white is None else ', as counts'}, with "
         f"{'; '.join(finding for finding, holds in findings.items() if holds)}"
     )
-    pieces = OnDemand(piece, np.ndindex(slices))
-    return Scan(slices, (shown, shown), False, pieces, text, advice=_ADVICE)
+    scan = Scan(slices, (shown, shown), False, OnDemand(piece, np.ndindex(slices)), text)
+    fan = find_fan(samples.mean(0), degrees, centre)
+    if fan is None or (fan > 0 and source_distance):
+        return scan._replace(advice=_ADVICE)
+    advice = (
+        f"The geometry is wrong: the views fit a fan beam from roughly {abs(fan):.0f} pixels away. "
+        f"Give the scanner's --source-distance{', and negate the angles' * (fan < 0)}."
+    )
+    return scan._replace(advice=advice, verdict=Verdict.WRONG_OPERATOR)
 
 
 def _for_each_ray(name: str, field: np.ndarray, axes: Axes) -> np.ndarray:

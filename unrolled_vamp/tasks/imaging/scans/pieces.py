@@ -43,6 +43,10 @@ class Piece(NamedTuple):
     weights: Tensor | None = None
     noise_variance: float | None = None
     """σ², if the file shows it. One that the user gives comes first."""
+    interpolated: int = 0
+    """How many measurements are missing, though their weights are not 0."""
+    y_from: Callable[[Tensor], Tensor] | None = None
+    """If y mixes the measurements, this makes it again from only those that a mask keeps."""
 
 
 class OnDemand(Sequence[Piece | None]):
@@ -75,6 +79,8 @@ class Scan(NamedTuple):
     """What to check about this instrument if a picture is unreliable or has outliers."""
     keeps_measured: bool = False
     """Whether the pictures are to agree with the measurements, noise included."""
+    verdict: Verdict = Verdict.RELIABLE
+    """What the measurements themselves show to be wrong with every picture."""
 
 
 class Pictures(NamedTuple):
@@ -86,7 +92,7 @@ class Pictures(NamedTuple):
     verdicts: Tensor
     """One for each picture of the stack."""
     missing: int = 0
-    """How many measurements had the weight 0."""
+    """How many measurements were missing."""
     set_aside: int = 0
     """How many had their weights lowered, as outliers."""
 
@@ -134,6 +140,8 @@ def _assess_piece(
 
     def assess(y: Tensor, weights: Tensor | None) -> Assessment:
         nonlocal calibration
+        if piece.y_from and weights is not None:
+            y = piece.y_from(weights.cpu() > 0).to(y).view_as(y)
         run = network.run(network.make_problem(y, operator, known, weights=weights))
         calibration = like or simulate_errors(network, run)
         return assess_run(network, run, calibration)
@@ -150,7 +158,9 @@ def _assess_piece(
         "fields": tuple(piece.finish(shown.estimate.cpu(), shown.variance.cpu())),
         "noise": float(result.noise_variance.mean()),
         "verdicts": result.verdict.flatten().tolist(),
-        "tallies": torch.stack([result.missing.max(), result.set_aside.max()]).cpu(),
+        "tallies": torch.tensor(
+            [result.missing.max() + piece.interpolated, result.set_aside.max()]
+        ),
         "simulation": tuple(calibration),
     }
 
@@ -173,8 +183,8 @@ def _joined(scan: Scan, results: Iterable[dict[str, Any]]) -> Pictures:
         allowed = allowed_picture_error(torch.as_tensor(estimate[index]), len(scan.shape))
         if not verdicts[index] and not variance[index].mean() <= allowed:
             verdicts[index] = Verdict.INACCURATE
-    noise = float(np.median(noises))
-    return Pictures(estimate, variance, noise, torch.from_numpy(verdicts), *tallies.tolist())
+    noise, judged = float(np.median(noises)), np.where(scan.verdict, scan.verdict, verdicts)
+    return Pictures(estimate, variance, noise, torch.from_numpy(judged), *tallies.tolist())
 
 
 def _zeros(shape: tuple[int, ...], dtype: type) -> np.ndarray:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.ndimage
 import scipy.special
+import scipy.stats
 
 # A ray counts as passing through air if it reads less than this share of the peak. The value was
 # chosen by experiment.
@@ -14,42 +15,69 @@ AIR = 0.05
 # simulated discs, so that the edges of objects do not count.
 _LEAST_FAULT, _STEADY_FACTOR, _ERRATIC_FACTOR = 0.005, 2, 2
 _WINDOW = 7  # A median over this many detectors ignores three faulty ones in a row.
+_NEIGHBOURS = [[1, 1, 0, 1, 1]]
+# A ray with under this share of the mean weight would add more noise to a mean than 20 others.
+_FAINT = 0.05
 
 
 class Views(NamedTuple):
-    """One slice's sinogram. Where a weight is 0, the integral is interpolated from its view."""
+    """One slice's sinogram. A ray that is not sound is interpolated from its neighbours."""
 
     integrals: np.ndarray
     weights: np.ndarray
+    is_sound: np.ndarray
+    is_clear: np.ndarray
+    """Whether a ray is sound, and was not given so low a weight that it would spoil a mean."""
     air: float
     """What the air read, which has been subtracted."""
 
 
 @np.errstate(divide="ignore", invalid="ignore")  # What is not finite gets the weight 0.
 def prepare_views(
-    values: np.ndarray, white: np.ndarray | None, dark: np.ndarray, centre: float | None
+    values: np.ndarray,
+    white: np.ndarray | None,
+    dark: np.ndarray,
+    centre: float | None,
+    given: np.ndarray | float = 1.0,
 ) -> Views:
     """Clean a sinogram of counts, or of line integrals if there is no ``white``.
 
     The line integral from a count n has the variance 1/n. Its weight is the count that its
     neighbours suggest, because its own count would favour the rays whose noise is positive.
+    These weights have the mean 1, and are multiplied by the ``given`` ones.
     """
-    values, dark = values.astype(float), dark.astype(float)
+    values, dark = np.where(given, values.astype(float), np.nan), dark.astype(float)
     if white is not None:
         beam = np.where(white > dark, white - dark, np.nan)
         photon = _photon(values - dark, beam)
         # Half a photon removes the logarithm's bias to second order, and keeps a count of 0 finite.
         values = np.log(beam / ((values - dark).clip(0) + photon / 2))
-    is_sound = np.isfinite(values)
-    is_sound &= ~_faulty_detectors(_mended(values, is_sound), centre)
-    integrals, weights = _mended(values, is_sound), is_sound.astype(float)
+    is_clear = np.isfinite(values) & (given >= _FAINT * np.mean(given))
+    works = ~_faulty_detectors(mended(values, is_clear), centre)
+    is_sound, is_clear = np.isfinite(values) & works, is_clear & works
+    integrals, weights = mended(values, is_clear), np.ones(values.shape)
     if white is not None:
-        nearby = scipy.ndimage.convolve1d(integrals, np.array([1, 1, 0, 1, 1]) / 4)
-        weights = np.where(is_sound, beam * np.exp(-nearby), 0)
+        # The median of the four neighbours keeps a spike out of their weights.
+        middle = [scipy.ndimage.rank_filter(integrals, k, footprint=_NEIGHBOURS) for k in (1, 2)]
+        weights = beam * np.exp(-np.mean(middle, 0))
+    weights = mended(given * weights / weights[is_sound].sum() * is_sound.sum(), is_sound)
+    weights *= np.where(is_sound, 1, _trust_in_interpolation(integrals, is_sound.any(0)))
     air = _air_level(integrals)
-    return Views(
-        integrals - air, weights / (weights[is_sound].mean() if is_sound.any() else 1), air
-    )
+    return Views(np.where(is_sound, values, integrals) - air, weights, is_sound, is_clear, air)
+
+
+def _trust_in_interpolation(sinogram: np.ndarray, works: np.ndarray) -> np.ndarray:
+    """A factor on the weights of the detectors that do not work, or 0 where the gap is too wide.
+
+    Beam hardening and scatter make the views' sums differ. Under the weight 0, a fit would put the
+    differences into the missing rays, and draw a bright arc for each detector. So an interpolated
+    ray has the factor σ²/(σ² + e²), for the noise σ that the sums show and its own error e.
+    """
+    noise = scipy.stats.median_abs_deviation(sinogram.sum(1), scale="normal") ** 2 / len(works)
+    # A line that bridges a bend is off by a third of the second differences at its ends.
+    errors = scipy.ndimage.maximum_filter1d(abs(scipy.ndimage.convolve1d(sinogram, [1, -2, 1])), 3)
+    is_bridged = scipy.ndimage.binary_closing(works, np.ones(_WINDOW // 2 + 1)) & ~works
+    return is_bridged * np.nan_to_num(noise / (noise + (errors / 3) ** 2))
 
 
 def _photon(counts: np.ndarray, beam: np.ndarray) -> float:
@@ -61,13 +89,14 @@ def _photon(counts: np.ndarray, beam: np.ndarray) -> float:
     return max(np.nanmedian(ratios) / scipy.special.chdtri(1, 0.5), 1e-9 * np.nanmean(beam))
 
 
-def _mended(sinogram: np.ndarray, is_sound: np.ndarray) -> np.ndarray:
-    """The sinogram, with the other entries interpolated from the sound ones of their view."""
-    places, mended = np.arange(sinogram.shape[1]), np.where(is_sound, sinogram, 0)
-    for view, sound in zip(mended, is_sound, strict=True):
-        if sound.any():
-            view[:] = np.interp(places, places[sound], view[sound])
-    return mended
+def mended(sinogram: np.ndarray, is_sound: np.ndarray) -> np.ndarray:
+    """The sinogram, with the other entries interpolated along their view, or else between views."""
+    result = np.where(is_sound, sinogram, np.nan)
+    for line in (*result, *result.T):
+        places, is_known = np.arange(len(line)), ~np.isnan(line)
+        if is_known.any():
+            line[:] = np.interp(places, places[is_known], line[is_known])
+    return np.nan_to_num(result)
 
 
 def _faulty_detectors(sinogram: np.ndarray, centre: float | None) -> np.ndarray:
@@ -118,9 +147,10 @@ def end_readings(sinogram: np.ndarray, inset: int = 0) -> np.ndarray:
 def end_shadows(sinogram: np.ndarray) -> np.ndarray:
     """How much of the peak each end of the detector reads, in the views where it reads most.
 
-    A true shadow is also there a little further in, which noise seldom is.
+    A true shadow is also there a little further in, and exceeds the scatter between the two places.
     """
-    readings = np.minimum(end_readings(sinogram), end_readings(sinogram, 1))
+    outer, inner = end_readings(sinogram), end_readings(sinogram, 1)
+    readings = np.minimum(outer, inner) - np.median(abs(outer - inner), 0)
     return np.quantile(readings, 0.9, axis=0) / abs(np.quantile(sinogram, 0.99)).clip(1e-30)
 
 

@@ -1,4 +1,4 @@
-"""The axis of rotation, found from a sinogram in which air reads 0."""
+"""The axis of rotation and the beam's shape, found from a sinogram in which air reads 0."""
 
 import math
 import warnings
@@ -10,6 +10,9 @@ import scipy.signal
 from unrolled_vamp.tasks.imaging.scans.sinogram import AIR, end_shadows
 
 _LEAST_OVERLAP = 8  # Fewer detectors of two opposite views can agree by chance.
+# A fan must explain this share of what is inconsistent in the views' first few moments. Over a
+# shorter arc than this, beam hardening can pass for a fan. The numbers were chosen on simulations.
+_FAN_SHARE, _MOMENTS, _LEAST_ARC = 0.3, 8, 100
 
 
 def find_centre(sinogram: np.ndarray, degrees: np.ndarray, is_fan: bool = False) -> float:
@@ -91,3 +94,36 @@ def _from_opposite_views(sinogram: np.ndarray, degrees: np.ndarray) -> tuple[flo
     is_small = abs(best / 2 - width // 2) < width / 2 * math.radians(gap)
     is_clear = misfits[2 * (width // 2)] > (8 if is_small else 2) * misfits[best]
     return best / 2, 0.0 if is_clear else math.inf
+
+
+def find_fan(sinogram: np.ndarray, degrees: np.ndarray, centre: float) -> float | None:
+    """Roughly the distance of a fan's source, if the views clearly show one.
+
+    It is negative if the scan turns the other way. In a parallel beam, a view's k-th moment M_k
+    holds only the harmonics k, k − 2, ... of the angle (Helgason and Ludwig). To first order, a fan
+    adds −M′ₖ₊₁/d. So the other harmonics are regressed on that, and on the flaws of real scans.
+    """
+    radians, width = np.deg2rad(degrees)[:, None], sinogram.shape[1]
+    if (
+        len(degrees) < _MOMENTS
+        or np.ptp(degrees) < _LEAST_ARC
+        or end_shadows(sinogram).max() >= AIR
+    ):
+        return None
+    u, misfits = np.arange(width) - centre, []
+    for k in range(min(_MOMENTS, len(degrees) // 3)):
+        power = np.polynomial.Legendre.basis(k, [-abs(u).max(), abs(u).max()])
+        own, next_ones = np.arange(-k, k + 1, 2), np.arange(-k - 1, k + 2, 2)
+        waves = np.exp(1j * next_ones * radians)
+        slope = 1j * next_ones * waves @ np.linalg.lstsq(waves, sinogram @ (u * power(u)))[0]
+        # The flaws are a wrong axis, beam hardening, and a source that drifts.
+        flaws = sinogram @ power.deriv()(u), sinogram**2 @ power(u), radians * power(u).sum()
+        terms, waves = np.c_[sinogram @ power(u), -slope, *flaws], np.exp(1j * own * radians)
+        misfits.append((terms - waves @ np.linalg.lstsq(waves, terms)[0]).real)
+    seen, others = np.split(np.concatenate(misfits), [2], axis=1)
+    misfit, fan = (seen - others @ np.linalg.lstsq(others, seen)[0]).T
+    # The fit must also be five standard errors from 0, and move the rim by over a pixel. A source
+    # that is nearer than 0.9 widths would give a fan wider than any scanner's.
+    least = max(_FAN_SHARE, 25 / len(fan)) * (misfit @ misfit) * (fan @ fan)
+    distance = float(fan @ fan / (misfit @ fan)) if (misfit @ fan) ** 2 > least else 0
+    return distance if 0.9 * width < abs(distance) < width**2 / 8 else None
