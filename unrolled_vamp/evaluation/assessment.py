@@ -47,8 +47,8 @@ def assess(
     measured with this operator, noise and likelihood, and recovered by this network. A trained
     network also distrusts measurements unlike those it was trained on.
 
-    Measurement i has the noise variance σ²/``weights``ᵢ. It is missing if its weight is 0, or if y
-    holds NaN or is masked there.
+    Measurement i has the noise variance σ²/wᵢ, for the ``weights`` w. It is missing if wᵢ is 0,
+    or if y holds NaN or is masked there.
 
     >>> from unrolled_vamp import VAMP, BernoulliGaussian, IIDGaussian
     >>> net = VAMP(IIDGaussian(250, 500), BernoulliGaussian(0.1), 0.0)

@@ -77,6 +77,7 @@ def test_small_problems_fail_rarely_and_are_flagged():
         ("spikes on a dense floor", {Verdict.TOO_DENSE, Verdict.NOISY}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Columns")
 def test_failures_are_finite_and_flagged_with_their_cause(name, verdicts):
     result, error = solve(name, 8)
     assert (error > 0.1).any() and error.max() < 1.5

@@ -69,7 +69,7 @@ class VAMPClassifier(ClassifierMixin, TableEstimator):
         X, y = self._training_data(X, y, ensure_min_samples=2)
         check_classification_targets(y)
         numbered = np.unique(y, return_inverse=True)[1][:, None].astype(np.float64)
-        rows = observations(X, numbered, sample_weight, are_labels=True)
+        rows = observations(dense(X), numbered, sample_weight, are_labels=True)
         classes, codes = np.unique(y[rows.origins], return_inverse=True)
         if len(classes) < 2:
             raise InputError(f"y holds one class, {classes[0]}, and a classifier needs two.")

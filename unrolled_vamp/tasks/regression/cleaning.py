@@ -99,7 +99,7 @@ def observations(
     equal labels are merged. Rows that fall into a few categories are separate subjects, and stay
     apart.
     """
-    weights = _checked_weights(sample_weight, len(X))
+    weights = checked_weights(sample_weight, len(X))
     used = np.flatnonzero(weights)
     X, y, weights = without_rounding(X[used]), without_rounding(y[used]), weights[used]
     firsts, group = distinct_rows(X)
@@ -136,7 +136,8 @@ def _are_subjects(distinct: np.ndarray, outcomes: int, are_labels: bool) -> bool
     return are_trials or is_categorical(distinct)
 
 
-def _checked_weights(sample_weight: Any, rows: int) -> np.ndarray:
+def checked_weights(sample_weight: Any, rows: int) -> np.ndarray:
+    """A weight for each row, of which at least two are above 0."""
     check_unmasked(sample_weight, "sample_weight")
     weights = np.asarray(1.0 if sample_weight is None else sample_weight, dtype=np.float64)
     if weights.shape not in ((), (rows,)):

@@ -6,22 +6,33 @@ import warnings
 from typing import Any, Self
 
 import numpy as np
+import scipy.sparse
 import torch
 from scipy.stats import cauchy, norm
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
 
 from unrolled_vamp.core.checks import check_names
 from unrolled_vamp.evaluation.result import confidence_interval, describe_undetermined
 from unrolled_vamp.evaluation.verdict import RELIABLE_NMSE
 from unrolled_vamp.networks.vamp import VAMP
+from unrolled_vamp.operators.matrices.dense import Dense
 from unrolled_vamp.priors.mixtures import Gaussian
-from unrolled_vamp.tasks.regression.cleaning import Observations, bulk, has_stray_cell, observations
+from unrolled_vamp.tasks.regression.cleaning import (
+    Observations,
+    bulk,
+    checked_weights,
+    has_stray_cell,
+    observations,
+)
 from unrolled_vamp.tasks.regression.credible import credible_sets
 from unrolled_vamp.tasks.regression.prediction import Leverage, Predictor, predictor
-from unrolled_vamp.tasks.regression.table import TableEstimator, Whitening, as_design
+from unrolled_vamp.tasks.regression.sparse_table import fit_sparse
+from unrolled_vamp.tasks.regression.table import TableEstimator, Whitening, as_design, dense
 from unrolled_vamp.tasks.sparse.attempts import PRIORS, plan, solve
+from unrolled_vamp.tasks.sparse.cost import is_small
 from unrolled_vamp.tasks.sparse.design import Design
 from unrolled_vamp.tasks.sparse.sampling import SupportSamples, sample
 from unrolled_vamp.tasks.sparse.supports import Model, Signal
@@ -79,20 +90,17 @@ class VAMPRegressor(MultiOutputMixin, RegressorMixin, TableEstimator):
         """
         check_names("prior", [self.prior], PRIORS)
         X, y = self._training_data(X, y, multi_output=True, y_numeric=True, ensure_min_samples=2)
-        rows = observations(X, y.astype(np.float64).reshape(len(y), -1), sample_weight)
-        fits = self._fit_rows(rows, np.ones(len(rows.y), bool), y.ndim > 1)
-        # A row with a stray cell could decide the fit alone, so the other rows judge it. A stray y
-        # that they predict is a large and rare effect, whose few rows bear each other out.
-        errors = np.transpose([fit["_loo_errors"] for fit in fits])
-        median, reach = bulk(rows.y)
-        is_missed = (abs(errors) > np.maximum(abs(rows.y - median) / 2, reach)).any(1)
-        is_outlier = np.where(has_stray_cell(rows.y), is_missed, has_stray_cell(rows.X))
-        if is_outlier.any():
-            self._fit_rows(rows, ~is_outlier, y.ndim > 1)
-            is_outlier[is_outlier] = ~self._agrees_with(rows, is_outlier)
-            fits = self._fit_rows(rows, ~is_outlier, y.ndim > 1)
-        self.outliers_ = np.unique(rows.origins[is_outlier])
-        if is_outlier.any():
+        targets, is_multiple = y.astype(np.float64).reshape(len(y), -1), y.ndim > 1
+        if scipy.sparse.issparse(X) and not is_small(*X.shape):
+            weights, intercept = checked_weights(sample_weight, len(y)), bool(self.fit_intercept)
+            fits, self._centre, undetermined = fit_sparse(
+                X, targets.T, weights, intercept, self.prior
+            )
+            self._set(fits, undetermined, is_multiple)
+            self.outliers_ = np.flatnonzero(np.any([fit["_is_outlier"] for fit in fits], 0))
+        else:
+            fits = self._fit_dense(observations(dense(X), targets, sample_weight), is_multiple)
+        if len(self.outliers_):
             warnings.warn(
                 f"Rows {self.outliers_.tolist()} were left out as outliers: each has a cell far "
                 "from the rest of its column, which the other rows do not bear out. Check them.",
@@ -102,6 +110,22 @@ class VAMPRegressor(MultiOutputMixin, RegressorMixin, TableEstimator):
             which = f"Targets {poor}: " if len(fits) > 1 else ""
             warnings.warn(which + fits[poor[0]]["reason_"], ConvergenceWarning, stacklevel=3)
         return self
+
+    def _fit_dense(self, rows: Observations, is_multiple: bool) -> list[dict[str, Any]]:
+        """:meth:`_fit_rows` for all rows but the outliers."""
+        fits = self._fit_rows(rows, np.ones(len(rows.y), bool), is_multiple)
+        # A row with a stray cell could decide the fit alone, so the other rows judge it. A stray y
+        # that they predict is a large and rare effect, whose few rows bear each other out.
+        errors = np.transpose([fit["_loo_errors"] for fit in fits])
+        median, reach = bulk(rows.y)
+        is_missed = (abs(errors) > np.maximum(abs(rows.y - median) / 2, reach)).any(1)
+        is_outlier = np.where(has_stray_cell(rows.y), is_missed, has_stray_cell(rows.X))
+        if is_outlier.any():
+            self._fit_rows(rows, ~is_outlier, is_multiple)
+            is_outlier[is_outlier] = ~self._agrees_with(rows, is_outlier)
+            fits = self._fit_rows(rows, ~is_outlier, is_multiple)
+        self.outliers_ = np.unique(rows.origins[is_outlier])
+        return fits
 
     def _fit_rows(
         self, rows: Observations, used: np.ndarray, is_multiple: bool
@@ -114,13 +138,22 @@ class VAMPRegressor(MultiOutputMixin, RegressorMixin, TableEstimator):
         design = as_design(features)
         scatter = weights @ rows.scatter[used] / len(weights)
         fits = _fit_targets(design, whitening, targets, scatter, self.prior)
+        for fit, mean in zip(fits, means, strict=True):
+            fit["intercept_"] = mean - fit["coef_"] @ self._centre
+        self._set(fits, design.undetermined, is_multiple)
+        return fits
+
+    def _set(self, fits: list[dict[str, Any]], undetermined: Tensor, is_multiple: bool) -> None:
+        """Add the verdicts to each target's fit, and set the attributes from those."""
+        for fit in fits:
+            fit["determined_"] = fit["predicted_nmse_"] <= RELIABLE_NMSE
+            fit["reliable_"] = fit["loo_score_"] > min(_GOOD_SCORE, _CHANCE / fit["_scored_rows"])
+            fit["reason_"] = _describe(fit, undetermined)
         for name in fits[0]:
             values = [fit[name] for fit in fits]
             stacked = values if name in ("credible_sets_", "reason_") else np.array(values)
             setattr(self, name, stacked if is_multiple else values[0])
-        self.intercept_ = (means if is_multiple else means[0]) - self.coef_ @ self._centre
-        self.undetermined_ = design.undetermined.numpy()
-        return fits
+        self.undetermined_ = undetermined.numpy()
 
     def _agrees_with(self, rows: Observations, held_out: np.ndarray) -> np.ndarray:
         """For each held-out row, whether the fit explains its y better than a spoiled cell does.
@@ -172,6 +205,7 @@ def _fit_targets(
     replaced by ones, whose results that unit then cancels.
     """
     operator, units = design.operator, abs(targets).max(0)
+    assert isinstance(operator, Dense)
     scaled = np.divide(targets, units, out=np.ones_like(targets), where=units > 0)
     problem = VAMP(operator, Gaussian(), 0.0, 1, balance=False).make_problem(torch.tensor(scaled.T))
     problem = problem._replace(noise_is_known=False)
@@ -201,7 +235,7 @@ def _fit_targets(
         fit |= _prediction_attributes(
             fitted, whitening, y, unit, scatter[index], len(y) / max(design_effect, 1)
         )
-        fits.append(fit | {"reason_": _describe(fit, design.undetermined)})
+        fits.append(fit)
     return fits
 
 
@@ -227,7 +261,6 @@ def _coefficient_attributes(
         "inclusion_": design.expand_inclusion(inclusion)[0].numpy() * varies * (unit > 0),
         "credible_sets_": [np.flatnonzero(np.isin(design.group, each) & varies) for each in sets],
         "predicted_nmse_": nmse,
-        "determined_": nmse <= RELIABLE_NMSE,
         "_coef_draws": design.expand(deviations, deviations)[0].numpy() * fitted.calibration**0.5,
     }
 
@@ -254,7 +287,7 @@ def _prediction_attributes(
         "loo_error_": error * unit**2 + scatter,
         "_loo_errors": unit * fitted.loo_errors / np.sqrt(whitening.weights),
         "loo_score_": score / (1 + scatter / unit / unit / error_of_mean) if unit else score,
-        "reliable_": score > min(_GOOD_SCORE, _CHANCE / effective_rows),
+        "_scored_rows": effective_rows,
         "_least_variance": noise * fitted.calibration * (1 + leverage.mean()) + scatter,
     }
 

@@ -32,12 +32,12 @@ class TableEstimator(BaseEstimator):
         tags.input_tags.sparse = True
         return tags
 
-    def _training_data(self, X: Any, y: Any, **checks: Any) -> tuple[np.ndarray, np.ndarray]:
-        """X and y as dense arrays, which the factorization needs."""
+    def _training_data(self, X: Any, y: Any, **checks: Any) -> tuple[Any, np.ndarray]:
+        """X as an array or a CSR matrix, and y as an array."""
         check_unmasked(X, "X")
         check_unmasked(y, "y")
         X, y = validate_data(self, X, y, accept_sparse="csr", dtype=np.float64, **checks)
-        return dense(X), y.toarray() if scipy.sparse.issparse(y) else y
+        return X, y.toarray() if scipy.sparse.issparse(y) else y
 
     def _new_rows(self, X: Any) -> Any:
         """The rows to predict, which stay sparse if they are."""

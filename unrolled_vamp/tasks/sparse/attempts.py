@@ -5,19 +5,25 @@ numbers in this module were chosen by experiment, on problems like those of
 ``benchmarks/hard_problems.py``.
 """
 
+import functools
+import warnings
+from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from unrolled_vamp.core.messages import Message, resolution
+from unrolled_vamp.core.progress import shown
 from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.core.values import Tunable
 from unrolled_vamp.evaluation.verdict import RELIABLE_NMSE
-from unrolled_vamp.layers.base import State
+from unrolled_vamp.layers.amp import AMPLayer
+from unrolled_vamp.layers.base import Layer, State
 from unrolled_vamp.layers.onsager import Onsager
 from unrolled_vamp.layers.output import belief_from
-from unrolled_vamp.layers.solver import Step, iterate, take
+from unrolled_vamp.layers.solver import Step, each_layer, take
 from unrolled_vamp.layers.tuning import BOUNDS, Tuning
 from unrolled_vamp.layers.vamp import VAMPLayer
 from unrolled_vamp.likelihoods.base import Likelihood
@@ -26,6 +32,7 @@ from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.priors.bernoulli_gaussian import BernoulliGaussian
 from unrolled_vamp.priors.mixtures import Gaussian, GaussianMixture
 from unrolled_vamp.tasks.sparse.audit import Outcome, audit
+from unrolled_vamp.tasks.sparse.averaging import AveragedAMPLayer
 from unrolled_vamp.tasks.sparse.design import Design
 
 PRIORS = ("auto", "sparse", "mixture")
@@ -53,13 +60,18 @@ class Attempt(NamedTuple):
     tuning: Tuning = Tuning()
     adaptive: bool = False
     """Whether a signal that oscillates is damped further."""
+    is_amp: bool = False
+    """Whether the layer is AMP's. That damps itself, so ``damping`` only sets the patience."""
 
-    def layer(self, design: Design, likelihood: Likelihood | None) -> VAMPLayer:
+    def layer(self, design: Design, likelihood: Likelihood | None) -> Layer:
         density = self.density * design.operator.rank / design.operator.columns
         prior: Prior = Gaussian() if self.prior == "gaussian" else BernoulliGaussian(density)
         if self.prior == "mixture":  # Zeros, small entries, and large entries of either sign.
             weights = [1 - 2 * density, density, density / 2, density / 2]
             prior = GaussianMixture(weights, [0, 0, 0.7, -0.7], [0, 0.02, 0.5, 0.5])
+        if self.is_amp:
+            kind = AveragedAMPLayer if design.is_thin else AMPLayer
+            return kind(prior, Tunable(1.0), tuning=self.tuning).to(design.operator.device)
         rule = Onsager(Tunable(self.damping), _BOUNDS, adaptive=self.adaptive)
         layer = VAMPLayer(prior, rule=rule, likelihood=likelihood, tuning=self.tuning)
         return layer.to(design.operator.device)
@@ -93,6 +105,9 @@ def plan(design: Design, prior: str, likelihood: Likelihood | None) -> dict[Atte
         attempts.append(Attempt("mixture", 0.6, 100))
     if design.operator.rank < design.operator.columns:
         attempts.append(GREEDY)
+    if design.suits_amp and likelihood is None:
+        families = (family, "mixture") if prior == "auto" else (family,)
+        attempts[:0] = [Attempt(each, 0.25, 300, is_amp=True) for each in families]
     return {attempt: attempt.layer(design, likelihood) for attempt in (*attempts, LINEAR)}
 
 
@@ -109,10 +124,13 @@ def solve(
     """
     first, *later = steps
     best = _run(first, steps[first], design, problem, likelihood)
+    # Where AMP suits the matrix, VAMP takes over only the signals on which AMP breaks down.
+    keeps_amp = first.is_amp & best.converged & ~best.health.any(1)
     for attempt in later:
-        rows = (wanted & ~best.is_good).nonzero().squeeze(1)
+        is_suited = (keeps_amp == attempt.is_amp) | (attempt is LINEAR)
+        rows = (wanted & is_suited & ~best.is_good).nonzero().squeeze(1)
         if not len(rows):
-            break
+            continue
         outcome = _run(attempt, steps[attempt], design, take(problem, rows), likelihood)
         iterations = best.iterations.index_add(0, rows, outcome.iterations)
         if attempt is LINEAR:
@@ -131,15 +149,21 @@ def _run(
     attempt: Attempt, layer: Step, design: Design, problem: Problem, likelihood: Likelihood | None
 ) -> Outcome:
     power = problem.power.squeeze(1)
-    stop = _AtRest(attempt.damping, power, torch.zeros_like(power, dtype=torch.long))
+    since, flickers = torch.zeros_like(power, dtype=torch.long), attempt.is_amp and design.is_thin
+    stop = _AtRest(attempt.damping, flickers, power, since)
     is_flat = (
         design.is_coherent
         and design.operator.rank < design.operator.rows
         and attempt is not LINEAR
         and not (likelihood and likelihood.needs_start)
     )
-    start = _flat_start if is_flat else _zero_start
-    solution = iterate([layer] * attempt.iterations, problem, start, stop)
+    start: Callable[[Problem], State] = _flat_start if is_flat else _zero_start
+    if attempt.is_amp:
+        start = functools.partial(AMPLayer.start_with, design.squares)
+    runs = each_layer([layer] * attempt.iterations, problem, start, stop)
+    with warnings.catch_warnings():  # The next layer finishes a solve that falls short.
+        warnings.filterwarnings("ignore", "Conjugate gradients")
+        (solution,) = deque(shown(runs, "Iterating", None, not design.is_factorized), 1)
     return audit(design, solution, likelihood, is_sparse=attempt is not LINEAR)
 
 
@@ -155,9 +179,12 @@ def _flat_start(problem: Problem) -> State:
     directions right before damping lets t₂ fall. It needs more rows than the rank, so that y shows
     the noise level meanwhile.
     """
-    usual, s = Message(problem.zeros(), problem.power), problem.operator.modes(problem.power)
-    assert s is not None
-    factor = (_FLAT_MARGIN * (s / s.min()).square().sum()).clamp_max(_BOUNDS.ceiling)
+    usual, (s, shares, _) = (
+        Message(problem.zeros(), problem.power),
+        problem.operator.singular_spectrum(),
+    )
+    energy = problem.operator.columns * (shares * s.square()).sum()
+    factor = min(_FLAT_MARGIN * float(energy / s[s > 0].min() ** 2), _BOUNDS.ceiling)
     flat = usual._replace(variance=factor * problem.power)
     # Cancellation does not make A x any larger, so a likelihood's first belief is the usual one.
     return State.before(flat, problem, output=belief_from(usual, problem))
@@ -167,6 +194,8 @@ class _AtRest(NamedTuple):
     """The stop of an attempt: a signal is done once it has come to rest, or has stalled."""
 
     damping: float
+    flickers: bool
+    """Whether the run never rests, and so is done once it stalls, however small its error is."""
     anchor: Tensor
     """The t₁ near which each signal has stayed."""
     since: Tensor
@@ -180,20 +209,23 @@ class _AtRest(NamedTuple):
             abs2(after.estimate - before.estimate).mean(1),
             abs2(after.estimate).mean(1),
         )
-        level = after.noisy.variance.squeeze(1)
-        error = after.divergence.squeeze(1) * level
+        level, error = (
+            after.noisy.variance.mean(1),
+            (after.divergence * after.noisy.variance).mean(1),
+        )
         # After a flat start the estimate rests at least squares while t₂ is still falling.
         # The slowest attempt's damping lets t₂ fall to 0.56 of itself in a step, just below 0.6.
-        is_falling = (after.message.variance < 0.6 * before.message.variance).squeeze(1)
-        is_steady = ~is_falling & (level > 0.95 * before.noisy.variance.squeeze(1))
+        is_falling = after.message.variance.mean(1) < 0.6 * before.message.variance.mean(1)
+        is_steady = ~is_falling & (level > 0.95 * before.noisy.variance.mean(1))
         # A precise estimate must settle to well within its own error, as far as rounding allows.
         # Where large entries of x cancel in y, the tolerance is relative to the size that y shows.
         tolerated = _TOLERANCE**2 * energy.minimum(problem.power.squeeze(1))
         enough = tolerated.minimum(1e-3 * error).maximum(energy * resolution(level.dtype) / 4)
         converged = is_steady & (change <= enough)
-        is_poor = ~is_falling & (error > 2 * RELIABLE_NMSE * energy)
+        is_poor = ~is_falling & ((error > 2 * RELIABLE_NMSE * energy) | self.flickers)
         is_near = is_poor & ((level - self.anchor).abs() < 0.1 * self.anchor)
         anchor, since = self.anchor.where(is_near, level), self.since.where(is_near, iteration)
         is_still = is_near & (change <= 1e-6 * error)  # A poor estimate needs less precision.
-        has_stalled = (since <= iteration - _PATIENCE / self.damping) & (error > _FAR_NMSE * energy)
+        may_stall = (error > _FAR_NMSE * energy) | self.flickers
+        has_stalled = (since <= iteration - _PATIENCE / self.damping) & may_stall
         return self._replace(anchor=anchor, since=since), converged | is_still | has_stalled

@@ -19,10 +19,12 @@ from unrolled_vamp.layers.solver import Solution
 from unrolled_vamp.layers.vamp import VAMPLayer
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.networks.health import health
-from unrolled_vamp.operators.base import Problem
+from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.matrices.dense import Dense
 from unrolled_vamp.priors.inclusion import inclusion
 from unrolled_vamp.priors.mixtures import Gaussian
+from unrolled_vamp.tasks.sparse.averaging import cavity
+from unrolled_vamp.tasks.sparse.candidates import Observed, candidates
 from unrolled_vamp.tasks.sparse.design import Design
 from unrolled_vamp.tasks.sparse.supports import Model, Neighbours, Signal, SupportChoice, SupportFit
 
@@ -50,7 +52,7 @@ class Outcome(NamedTuple):
     """r₁, the unbiased estimate on which confidence intervals are centred."""
     centre_variance: Tensor
     modes: Tensor
-    """Uᴴy, where y is restated under Gaussian noise if it has a likelihood."""
+    """As in :class:`Observed`."""
     unreachable: Tensor
     """The energy of that y outside the range of the matrix."""
     noise_variance: Tensor
@@ -82,28 +84,35 @@ def audit(
     operator, weights, noise = design.operator, design.weights, state.noise_in(problem)
     prior, problem = state.tuned.prior, problem._replace(noise_variance=noise)
     checked = health(solution._replace(problem=problem), likelihood)
-    variance, active = prior.posterior(state.noisy).variance.double(), prior.inclusion(state.noisy)
+    noisy = cavity(state)
+    variance, active = prior.posterior(noisy).variance.double(), prior.inclusion(state.noisy)
     if likelihood is None:
-        variance += _hidden_variance(operator, state, problem)
         variance += _hidden_noise(operator, state, problem)
+        if isinstance(operator, Dense) and not design.suits_amp:
+            variance += _hidden_variance(operator, state, problem)
     else:  # The checks below then see y as the layers do: restated under Gaussian noise.
         _, problem = VAMPLayer(Gaussian(), likelihood=likelihood).observe(state, problem)
     if not design.is_coherent:
         variance[~converged] *= _UNSETTLED_FACTOR
 
     energy, own_error = abs2(state.estimate).double() @ weights, variance @ weights
-    centre_variance = state.noisy.variance.double().expand(variance.shape).clone()
+    centre_variance = noisy.variance.double().expand(variance.shape).clone()
     seems_good = (own_error <= RELIABLE_NMSE * energy) & energy.isfinite() & is_sparse
-    if rows := (seems_good & (~converged | design.is_coherent)).nonzero().flatten().tolist():
-        model = Model.of(design)
-        for row in rows:
-            signal = Signal.of(problem.prepared[row], 0.0, problem.noise_variance[row])
-            exact = support_error(model, signal, state.estimate[row], active[row])
-            variance[row] = variance[row].maximum(exact)
-            centre_variance[row] = centre_variance[row].maximum(exact)
+    # Without the matrix at hand, a few similar columns may have gone unnoticed.
+    may_be_alike = design.is_coherent or not (design.is_factorized or operator.isotropic)
+    rows = (seems_good & (~converged | may_be_alike)).nonzero().flatten().tolist()
+    modes, unreachable = problem.prepared, operator.unreachable(problem)
+    if unreachable is None:
+        modes, unreachable = problem.y, torch.zeros_like(noise)
+    observed, estimate = Observed(modes, 0 * unreachable, problem.noise_variance), state.estimate
+    for row, some, model, signal in candidates(design, observed, estimate, estimate, rows):
+        exact = support_error(model, signal, estimate[row, some], active[row, some])
+        variance[row, some] = variance[row, some].maximum(exact)
+        centre_variance[row, some] = centre_variance[row, some].maximum(exact)
     error_with_supports = variance @ weights
     if weights.max() > _UNEVEN_WEIGHTS * weights.min():
-        variance = variance.maximum(_weak_column_error(state, active, weights))
+        share = noisy.variance / state.noisy.variance
+        variance = variance.maximum(share * _weak_column_error(state, active, weights))
 
     error = (variance @ weights).where(energy.isfinite(), torch.inf)
     error = error.nan_to_num(torch.inf, torch.inf)
@@ -113,8 +122,8 @@ def audit(
         active=active,
         centre=state.noisy.value,
         centre_variance=centre_variance,
-        modes=problem.prepared,
-        unreachable=operator.unreachable(problem),
+        modes=modes,
+        unreachable=unreachable,
         noise_variance=noise.clone(),
         iterations=iterations,
         converged=converged,
@@ -173,7 +182,7 @@ def _dot(first: Tensor, second: Tensor) -> Tensor:
     return (first * second).sum(1, keepdim=True)
 
 
-def _hidden_noise(operator: Dense, state: State, problem: Problem) -> Tensor:
+def _hidden_noise(operator: Operator, state: State, problem: Problem) -> Tensor:
     """The error from noise that was taken for signal.
 
     A dense estimate from a square matrix fits any y, so an estimated σ² may really be as large as
@@ -181,17 +190,24 @@ def _hidden_noise(operator: Dense, state: State, problem: Problem) -> Tensor:
     beyond chance reaches the estimate through the denoiser's divergence.
     """
     assert state.divergence is not None
-    noise, squares = problem.noise_variance.double(), operator.singular_values.value.square()
+    noise, is_dense = problem.noise_variance.double(), state.divergence.mean(1) > _DENSE_DIVERGENCE
     if problem.noise_is_known:
         misfit = abs2(problem.y - operator.product(state.estimate)).mean(1, True)
         allowed = noise * (1 + _STANDARD_ERRORS * math.sqrt(2 / operator.rows))
-        return state.divergence * (misfit - allowed).relu()
+        return state.divergence.mean(1, True) * (misfit - allowed).relu()
+    if not is_dense.any():  # This saves finding the singular values.
+        return torch.zeros_like(noise)
+    values, shares, _ = operator.singular_spectrum()
+    squares, counts = (
+        values.square().to(noise),
+        (operator.columns * shares * (values > 0)).to(noise),
+    )
     power = abs2(state.estimate).double().mean(1, True)
-    information = (squares * power + noise).pow(-2).sum(1, keepdim=True)
-    information += (operator.rows - operator.rank) / noise.square()
+    information = (counts / (squares * power + noise) ** 2).sum(1, keepdim=True)
+    information += (operator.rows - counts.sum()).round().relu() / noise.square()
     doubt = ((1.0 if problem.y.is_complex() else 2.0) / information).sqrt()
-    error = (doubt * power / (squares * power + doubt)).sum(1, keepdim=True) / operator.columns
-    return torch.where((state.divergence > _DENSE_DIVERGENCE) & (doubt > noise), error, 0.0)
+    error = (counts * doubt * power / (squares * power + doubt)).sum(1, True) / operator.columns
+    return torch.where(is_dense.unsqueeze(1) & (doubt > noise), error, 0.0)
 
 
 def _weak_column_error(state: State, active: Tensor, weights: Tensor) -> Tensor:

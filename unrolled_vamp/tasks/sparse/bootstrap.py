@@ -13,7 +13,7 @@ from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.operators.base import Problem
 from unrolled_vamp.tasks.sparse.audit import Outcome
 
-_DRAWS = 16  # A draw that fails goes through every attempt, so there are fewer than in `assess`.
+_FEWER = 4  # A draw that fails goes through every attempt, so `assess` has this many times more.
 
 
 def simulate_errors(
@@ -31,7 +31,7 @@ def simulate_errors(
     is_model = best.is_good & (best.energy > 0)
     if not is_model.any():
         return Calibration()
-    count = min(_DRAWS, simulation.draw_count(problem.operator))
+    count = max(1, simulation.draw_count(problem.operator) // _FEWER)
     x = simulation.shuffled_draws(best.estimate[is_model], count, True, network.likelihood)
     noise = simulation.spread_over(best.noise_variance[is_model], count)
     own = (

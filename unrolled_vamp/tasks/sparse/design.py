@@ -5,17 +5,28 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from unrolled_vamp.core.checks import check_finite
 from unrolled_vamp.core.tensors import abs2, full_precision, seeded, to_double, to_precision
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.matrices.dense import Dense, factorize
+from unrolled_vamp.tasks.sparse.equations import Equations
 
 # Unit columns with a larger inner product can replace each other in a sparse fit. VAMP, which has
 # one variance for all entries, cannot see that. Chosen by experiment.
-_COHERENT = 0.45
+COHERENT = 0.45
 # Columns at a smaller angle count as parallel. It is about ten roundings in single precision.
 _PARALLEL_ANGLE = 1e-6
 # Coherence is tested for this many columns at a time, so that the test can stop at the first pair.
 _BLOCK_COLUMNS = 128
+# So many columns, drawn at random, are compared with all the others.
+_SAMPLED_COLUMNS = 16
+# A sketch has this many rows. Where the columns' lengths are unknown, this many sketches give them
+# to 9%.
+_SKETCH_ROWS, _SKETCHES = 8, 8
+# With independent signs, the columns' overlaps are within this share of their expected size.
+_OVERLAP_TOLERANCE = 0.15
+# Gaussian entries have the kurtosis 3, and a sample of them stays well below this.
+_GAUSSIAN_KURTOSIS = 5.0
 
 
 class ColumnGroups:
@@ -31,9 +42,12 @@ class ColumnGroups:
         is_zero, undetermined: which columns are zero, and which are zero or parallel to another.
         weights: the squared error in x that a unit squared error in each of B's coefficients
             causes, (n,).
+
+    ``matrix`` may be a sketch Z A for a random Z, which keeps parallel columns parallel. It does
+    not keep their lengths, so ``true_lengths`` then gives those.
     """
 
-    def __init__(self, matrix: Tensor) -> None:
+    def __init__(self, matrix: Tensor, true_lengths: Tensor | None = None) -> None:
         matrix = to_double(matrix.detach())
         largest = matrix.abs().amax(0)
         self.is_zero = largest == 0
@@ -45,6 +59,8 @@ class ColumnGroups:
         self.leaders, group = seen[leaders].unique(return_inverse=True)
         self.group = torch.zeros_like(largest, dtype=torch.long).index_copy(0, seen, group)
         factor = phases * lengths * largest[seen]
+        if true_lengths is not None:
+            factor = factor / factor[leaders].abs() * true_lengths[seen[leaders]]
         self.factor = matrix.new_zeros(len(largest)).index_copy(0, seen, factor)
         self.copies = group.bincount()[self.group]
         self.undetermined = self.is_zero | (self.copies > 1)
@@ -85,29 +101,111 @@ class ColumnGroups:
 
 
 class Design(ColumnGroups):
-    """A matrix's column groups, with the SVD of its distinct unit columns B as ``operator``.
+    """A matrix's column groups, with its distinct unit columns B as ``operator``.
 
-    Singular values below ``rounding`` times the largest are dropped. ``is_coherent`` says whether
-    any two columns of B are much alike.
+    A tensor is factorized, and singular values below ``rounding`` times the largest are dropped.
+    Of :class:`Equations`, only a few products are taken.
+
+    Attributes:
+        is_coherent: whether two columns of B are much alike. Without B's entries, only a sample of
+            the columns is compared with the others.
+        suits_amp: whether AMP is the better iteration. It needs entries of independent signs. With
+            those it takes fewer products than VAMP without a factorization does, and it is more
+            accurate where each column is concentrated on rows of its own.
+        squares: |B|², if AMP is to have a variance for each entry.
 
     >>> design = Design(torch.tensor([[2.0, 0.0, -4.0, 0.0], [0.0, 0.0, 0.0, 1.0]]))
     >>> design.operator.columns, design.undetermined.tolist()
     (2, [True, True, True, False])
     """
 
+    operator: Operator
+
     def __init__(
         self,
-        matrix: Tensor,
+        matrix: Tensor | Equations,
         rounding: float = 0.0,
         factorize: Callable[[Tensor], tuple[Tensor, Tensor, Tensor]] = factorize,
     ) -> None:
-        super().__init__(matrix)
-        columns = (matrix.detach().T[self.leaders] / self.factor[self.leaders, None]).T
-        with full_precision(columns):
-            self.is_coherent = _is_coherent(columns)
-        left, singular_values, right = factorize(columns)
-        kept = slice(int((singular_values > singular_values[0] * rounding).sum()))
-        self.operator = Dense.from_config(left[:, kept], singular_values[kept], right[kept])
+        self.is_coherent, self.is_factorized = False, isinstance(matrix, Tensor)
+        if isinstance(matrix, Tensor):
+            super().__init__(matrix)
+            columns = (matrix.detach().T[self.leaders] / self.factor[self.leaders, None]).T
+            with full_precision(columns):
+                self.is_coherent = _is_coherent(columns)
+            left, singular_values, right = factorize(columns)
+            kept = slice(int((singular_values > singular_values[0] * rounding).sum()))
+            self.operator = Dense.from_config(left[:, kept], singular_values[kept], right[kept])
+        else:
+            super().__init__(*_sketch(matrix))
+            scales = self.inverse * 0
+            scales[self.leaders] = self.inverse[self.leaders]
+            self.operator = Equations(matrix.operator, matrix.gains, matrix.atoms, scales)
+            self.operator.calibrate()
+        self.suits_amp, self.squares = False, None
+        if self.is_factorized or not self.operator.isotropic:
+            with full_precision(self.weights):
+                self._examine_sample()
+
+    @property
+    def is_thin(self) -> bool:
+        """Whether B has only a few non-zeros in a column."""
+        return self.squares is not None and self.squares.is_thin
+
+    def columns(self, numbers: Tensor) -> Tensor:
+        """These columns of B, one in each row."""
+        units = torch.zeros(len(numbers), self.operator.columns, device=numbers.device)
+        return self.operator.product(units.scatter_(1, numbers.unsqueeze(1), 1))
+
+    def overlaps(self, numbers: Tensor, columns: Tensor) -> Tensor:
+        """The squared inner products of these ``columns`` with each other one, (count, n)."""
+        return abs2(self.operator.adjoint_product(columns)).scatter_(1, numbers.unsqueeze(1), 0)
+
+    def _examine_sample(self) -> None:
+        """Decide from a few columns which iteration suits B."""
+        operator = self.operator
+        numbers = torch.randperm(operator.columns, generator=seeded(0))[:_SAMPLED_COLUMNS]
+        columns = self.columns(numbers := numbers.to(operator.device))
+        overlaps, squares = self.overlaps(numbers, columns), abs2(columns)
+        is_even = operator.rows * squares.square().sum(1).mean() < _GAUSSIAN_KURTOSIS
+        self.squares = None if is_even else operator.squared()
+        rows = squares.new_full(operator.output_shape, operator.columns / operator.rows)
+        if self.squares is not None:
+            rows = self.squares.product(squares.new_ones(operator.columns))
+        # Under independent signs, two columns' squared inner product is that of their squares.
+        expected = (squares * (rows - squares)).sum()
+        is_independent = (overlaps.sum() - expected).abs() < _OVERLAP_TOLERANCE * expected
+        # Entries that lean to one sign add up in B·1, whose mode is too strong for AMP.
+        is_independent &= (
+            abs2(operator.product(rows.new_ones(operator.columns))).sum() < 2 * operator.columns
+        )
+        # Rows that only differ in length do VAMP no harm, so they do not count here.
+        kurtosis = squares.square().sum(1).mean() / (rows / operator.columns).square().sum()
+        is_better = kurtosis > _GAUSSIAN_KURTOSIS or not self.is_factorized
+        self.suits_amp = bool(is_independent and is_better and (is_even or self.squares))
+        self.is_coherent |= not self.is_factorized and bool(overlaps.max() > COHERENT**2)
+
+
+def _sketch(equations: Equations) -> tuple[Tensor, Tensor]:
+    """Z A for a Gaussian Z of a few rows, and the lengths of A's columns."""
+    generator, squares = seeded(0, "sketch"), equations.entrywise(abs2)
+
+    def draw() -> Tensor:
+        mixers = torch.randn(_SKETCH_ROWS, equations.rows, generator=generator).double()
+        return equations.adjoint_product(mixers.to(equations.device)).conj()
+
+    sketch = check_finite("The matrix A", draw()).resolve_conj()
+    if squares is not None:
+        return sketch, squares.adjoint_product(sketch.real.new_ones(equations.rows)).sqrt()
+    more = range(0 if equations.isotropic else _SKETCHES - 1)
+    energies = torch.stack([abs2(sketch).mean(0), *(abs2(draw()).mean(0) for _ in more)]).mean(0)
+    # A column that should be zero is left with the rounding errors of a transform.
+    is_seen = energies > (4 * torch.finfo(torch.float32).eps) ** 2 * energies.mean()
+    # Lengths that differ only by chance are taken to be equal, as they are in most transforms.
+    logs, chance = energies[is_seen].log(), 2 / (_SKETCH_ROWS * _SKETCHES)
+    is_even = logs.var() < 1.5 * chance and (logs - logs.mean()).square().max() < 64 * chance
+    energies = energies[is_seen].mean().expand_as(energies) if is_even or not more else energies
+    return sketch * is_seen, energies.sqrt()
 
 
 def as_equations(matrix: Tensor, operator: Operator) -> Tensor:
@@ -140,6 +238,6 @@ def _is_coherent(columns: Tensor) -> bool:
     columns = to_precision(columns, torch.empty(0, dtype=torch.float32))
     for start in range(0, count, _BLOCK_COLUMNS):
         overlaps = columns[:, start : start + _BLOCK_COLUMNS].mH @ columns[:, start:]
-        if abs2(overlaps.fill_diagonal_(0)).max() > _COHERENT**2:
+        if abs2(overlaps.fill_diagonal_(0)).max() > COHERENT**2:
             return True
     return False

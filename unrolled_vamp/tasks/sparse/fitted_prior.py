@@ -6,12 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unrolled_vamp.core.tensors import (
-    abs2,
-    matmul,
-    to_double,
-    to_precision,
-)
+from unrolled_vamp.core.tensors import abs2, to_double, to_precision
 from unrolled_vamp.deploy.compilation import compiled_if_repaid
 from unrolled_vamp.evaluation.calibration import Calibration
 from unrolled_vamp.evaluation.residual import residual_cases
@@ -31,9 +26,10 @@ from unrolled_vamp.operators.base import Problem
 from unrolled_vamp.priors.mixtures import Gaussian
 from unrolled_vamp.tasks.sparse.attempts import plan, solve
 from unrolled_vamp.tasks.sparse.audit import Outcome
-from unrolled_vamp.tasks.sparse.bases import in_basis
 from unrolled_vamp.tasks.sparse.bootstrap import simulate_errors
+from unrolled_vamp.tasks.sparse.candidates import Observed
 from unrolled_vamp.tasks.sparse.design import Design
+from unrolled_vamp.tasks.sparse.equations import Equations
 from unrolled_vamp.tasks.sparse.inclusions import (
     FIELDS,
     EntryStatistics,
@@ -54,11 +50,9 @@ def positive_median(weights: Tensor, axis: int) -> Tensor:
 
 
 class FittedPrior:
-    """The attempts of self-tuning VAMP on one factorized ``matrix``, and the verdicts on them.
+    """The attempts on one set of ``equations``, and the verdicts on them.
 
-    The matrix has a row for each equation, and y is (count, equations). A complex measurement of
-    real x has two ``parts``, and each is an equation that bears half of its noise. x has this
-    ``shape``. ``rounding`` is the relative precision of the matrix's entries.
+    y is (count, equations). If their ``matrix`` is given, without the basis, it is factorized.
 
     Weights that differ from signal to signal enter as a likelihood, so that all signals share the
     one factorization. They do not go with another ``likelihood``.
@@ -66,25 +60,26 @@ class FittedPrior:
 
     def __init__(
         self,
-        matrix: Tensor,
-        shape: tuple[int, ...],
+        equations: Equations,
+        matrix: Tensor | None,
         prior: str,
-        basis: Tensor | None,
         likelihood: Likelihood | None,
-        parts: int,
-        rounding: float,
         is_random: bool,
     ) -> None:
-        self.shape, self.prior, self.basis, self.likelihood = shape, prior, basis, likelihood
-        self._parts, self._is_random, self._compiled = parts, is_random, False
-        self._skips_entries = basis is not None and not matrix.any(0).all()
+        operator, atoms = equations.operator, equations.atoms
+        self.shape, self.atoms = operator.input_shape, atoms
+        self.prior, self.likelihood, self._is_random = prior, likelihood, is_random
+        # A complex measurement of real x has two parts, and each bears half of its noise.
+        self._parts, self._compiled = operator.equations // operator.rows, False
+        plain = Equations(operator, equations.gains)
+        self._skips_entries = atoms is not None and plain.skips_entries()
         # Whether y is x's own samples, with no more of them than x has entries.
-        self.is_sampled = len(matrix) <= matrix.shape[1] and bool(
-            matrix.count_nonzero(1).max() == 1
-        )
-        if basis is not None:
-            matrix = in_basis(to_double(matrix), basis, rounding)
-        self.design, self.device = Design(matrix, rounding), matrix.device
+        self.is_sampled = plain.rows <= plain.columns and plain.picks_entries()
+        rounding = 0.0 if matrix is None else torch.finfo(matrix.dtype).eps
+        if matrix is not None and atoms is not None:
+            matrix = atoms.measured_by(to_double(matrix), rounding)
+        self.design = Design(equations if matrix is None else matrix, rounding)
+        self.device = self.design.operator.device
         # This network never runs. It checks y and turns it into a Problem.
         self._network = VAMP(
             self.design.operator,
@@ -98,14 +93,14 @@ class FittedPrior:
 
     def expect(self, count: int) -> None:
         """Compile the first attempt's layer, if ``count`` more signals will repay the wait."""
-        if not self._compiled:
+        if self.design.is_factorized and not self._compiled:
             attempt, layer = next(iter(self._steps.items()))
             work = count * self.design.operator.columns * _USUAL_ITERATIONS
             self._steps[attempt] = compiled_if_repaid(layer, work)
             self._compiled = self._steps[attempt] is not layer
 
-    def robust_estimate(self, y: Tensor, weights: Tensor) -> Tensor:
-        """x̂ from the first attempt alone, under noise with outliers."""
+    def first_estimate(self, y: Tensor, weights: Tensor | None) -> Tensor:
+        """x̂ from the first attempt alone. Under ``weights``, the noise may hold outliers."""
         problem, scale = self._scaled_problem(y, None, weights)
         none = y.new_zeros((), dtype=torch.bool, device=self.device)
         estimate = self._solve(problem, none, Outliers(*OUTLIERS_GUESS)).estimate
@@ -137,18 +132,15 @@ class FittedPrior:
         fields = {name: to_precision(field, problem.y) for name, field in numbers.items()}
         fields |= {"verdict": verdict, "iterations": best.iterations * is_solvable}
         is_plain = self.likelihood is None and weights is None
+        known_noise = problem.noise_variance * (problem.noise_is_known and is_plain)
+        errors = to_precision(best.centre_variance, best.active)
         statistics = EntryStatistics(
-            active=best.active,
-            centre=best.centre,
-            centre_variance=to_precision(best.centre_variance, best.active),
-            modes=best.modes,
-            unreachable=best.unreachable,
-            known_noise=problem.noise_variance * (problem.noise_is_known and is_plain),
-            scale=scale,
+            *(field.to(home) for field in (best.estimate, best.active, best.centre, errors)),
+            observed=Observed(best.modes.to(home), best.unreachable.to(home), known_noise.to(home)),
+            scale=scale.to(home),
             needs_sampling=needs_sampling(design, best) & is_solvable,
         )
-        statistics = EntryStatistics(*(field.to(home) for field in statistics))
-        later: Any = functools.partial(entry_fields, design, self.basis, statistics, self.shape)
+        later: Any = functools.partial(entry_fields, design, self.atoms, statistics, self.shape)
         known = {name: field.to(home) for name, field in fields.items()}
         return Recovery(
             **known, **dict.fromkeys(FIELDS, later), undetermined=design.undetermined.to(home)
@@ -164,9 +156,9 @@ class FittedPrior:
     def _expanded(self, estimate: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
         """The estimate and the variance of x, from those of the design's coefficients."""
         estimate, variance = self.design.expand(estimate, variance)
-        if self.basis is None:
+        if self.atoms is None:
             return estimate, variance
-        return matmul(estimate, self.basis.T), variance @ abs2(self.basis).T
+        return self.atoms.synthesize(estimate), self.atoms.spread(variance)
 
     def _calibration(self, problem: Problem, best: Outcome) -> Calibration:
         """What a simulation shows of the errors. Under a random matrix the variances are true."""
@@ -260,7 +252,7 @@ class FittedPrior:
             ],
             allowed=min(RELIABLE_NMSE, cutoff) * energy,
             blind_spots=[
-                (design.is_zero.any() | loses_entries & (self.basis is None), Verdict.UNDETERMINED),
+                (design.is_zero.any() | loses_entries & (self.atoms is None), Verdict.UNDETERMINED),
                 (is_unscaled, Verdict.UNSCALED),
                 (error + hidden > RELIABLE_NMSE * energy, Verdict.UNKNOWN),
             ],

@@ -6,11 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from unrolled_vamp.core.tensors import abs2, matmul, to_precision
+from unrolled_vamp.core.tensors import abs2, to_precision
 from unrolled_vamp.tasks.sparse.audit import Outcome
+from unrolled_vamp.tasks.sparse.bases import Atoms
+from unrolled_vamp.tasks.sparse.candidates import Observed, candidates
 from unrolled_vamp.tasks.sparse.design import Design
 from unrolled_vamp.tasks.sparse.sampling import sample
-from unrolled_vamp.tasks.sparse.supports import Model, Signal
 
 FIELDS = ("inclusion", "unbiased", "standard_error")
 # The sampler's moves for each signal, which take about 0.2 s. Chosen by experiment.
@@ -22,16 +23,15 @@ _FEW_ENTRIES = 8
 class EntryStatistics(NamedTuple):
     """What a result keeps of a chunk of signals, until its inclusions or intervals are read.
 
-    The first five fields are those of :class:`Outcome`.
+    The first four fields are those of :class:`Outcome`.
     """
 
+    estimate: Tensor
     active: Tensor
     centre: Tensor
     centre_variance: Tensor
-    modes: Tensor
-    unreachable: Tensor
-    known_noise: Tensor
-    """σ² in the units of the scaled y if it is known, and otherwise 0."""
+    observed: Observed
+    """The scaled y, with its σ² only if that is known."""
     scale: Tensor
     """The number that y was divided by: 0 for a y of zeros, and NaN for one that is not finite."""
     needs_sampling: Tensor
@@ -50,25 +50,26 @@ def needs_sampling(design: Design, best: Outcome) -> Tensor:
 
 
 def entry_fields(
-    design: Design, basis: Tensor | None, chunk: EntryStatistics, shape: tuple[int, ...]
+    design: Design, atoms: Atoms | None, chunk: EntryStatistics, shape: tuple[int, ...]
 ) -> dict[str, Tensor]:
     """The ``FIELDS`` by name, for signals of this shape. Inclusions are the coefficients'."""
-    active, centre, variance, scale = (
+    estimate, active, centre, variance, scale, *observed = (
         field.to(design.group.device, copy=True)
-        for field in (chunk.active, chunk.centre, chunk.centre_variance, chunk.scale)
+        for field in (*chunk[:4], chunk.scale, *chunk.observed)
     )
-    if rows := chunk.needs_sampling.nonzero().flatten().tolist():
-        model = Model.of(design)
-        for row in rows:
-            signal = Signal.of(chunk.modes[row], chunk.unreachable[row], chunk.known_noise[row])
-            samples = sample(model, signal, active[row], _MOVES)
-            active[row], centre[row], variance[row] = map(torch.from_numpy, samples[:3])
+    rows = chunk.needs_sampling.nonzero().flatten().tolist()
+    for row, some, model, signal in candidates(design, Observed(*observed), estimate, centre, rows):
+        samples = sample(model, signal, active[row, some], _MOVES)
+        # The entries that are held fixed add an error, which only VAMP's variance counts.
+        least = variance[row, some] * (not design.is_factorized)
+        for field, values in zip((active, centre, variance), samples[:3], strict=True):
+            field[row, some] = torch.from_numpy(values).to(field)
+        variance[row, some] = variance[row, some].maximum(least)
     centre, variance = design.expand_interval(centre, variance)
-    if basis is not None:
-        gains = abs2(basis).T
-        centre, variance = matmul(centre, basis.T), variance.nan_to_num(posinf=0) @ gains
+    if atoms is not None:
+        centre, variance = atoms.synthesize(centre), atoms.spread(variance.nan_to_num(posinf=0))
         # An entry to which an unmeasured coefficient contributes beyond rounding has no interval.
-        variance = variance.masked_fill(gains[design.is_zero].sum(0) > 1e-24, torch.inf)
+        variance = variance.masked_fill(atoms.spread(design.is_zero.double()) > 1e-24, torch.inf)
     fields = (
         design.expand_inclusion(active) * scale.sign().where(scale >= 0, torch.nan),
         (centre * scale).unflatten(1, shape),

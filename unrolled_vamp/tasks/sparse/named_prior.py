@@ -1,14 +1,15 @@
 """``reconstruct`` under a prior that is given by name, for any weights and any batch."""
 
-import functools
 from typing import Any
 
 import torch
+from scipy.sparse.linalg import aslinearoperator
 from torch import Tensor
 
 from unrolled_vamp.core.checks import check_names
 from unrolled_vamp.core.chunks import chunk_size
 from unrolled_vamp.core.errors import InputError
+from unrolled_vamp.core.progress import shown
 from unrolled_vamp.core.tensors import TensorLike
 from unrolled_vamp.evaluation.outliers import Estimator
 from unrolled_vamp.evaluation.result import Recovery, gathered
@@ -17,20 +18,27 @@ from unrolled_vamp.networks.weights import row_gains
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.convert import as_matrix
 from unrolled_vamp.operators.matrices.matrix import Matrix
+from unrolled_vamp.operators.matrices.sparse import Sparse
+from unrolled_vamp.operators.matrix_free import MatrixFree
 from unrolled_vamp.operators.random.ensembles import Ensemble
+from unrolled_vamp.operators.streamed import Streamed
 from unrolled_vamp.tasks.sparse.attempts import PRIORS
-from unrolled_vamp.tasks.sparse.bases import basis_matrix
+from unrolled_vamp.tasks.sparse.bases import Atoms
+from unrolled_vamp.tasks.sparse.cost import is_small, repays_factorization
 from unrolled_vamp.tasks.sparse.design import as_equations
+from unrolled_vamp.tasks.sparse.equations import Equations
 from unrolled_vamp.tasks.sparse.fitted_prior import FittedPrior, positive_median
 
 # Up to this many different sets of weights in a batch, each gets a factorization of its own.
 _MOST_FACTORIZATIONS = 3
+_FEW_CHUNKS = 4  # So many take a few seconds, and get no progress bar.
 
 
 class NamedPrior:
-    """Forms A, and hands each group of signals to a :class:`FittedPrior` for √w · A.
+    """Hands each group of signals to a :class:`FittedPrior` for √w · A.
 
-    It takes the arguments of :class:`Reconstructor`.
+    It takes the arguments of :class:`Reconstructor`. ``matrix`` holds A's equations once it is
+    worth factorizing them, and is None until then.
     """
 
     def __init__(
@@ -42,80 +50,117 @@ class NamedPrior:
         device: torch.device | str | None,
     ) -> None:
         check_names("prior", [prior], PRIORS)
-        matrix = as_matrix(A).to(device)
-        self.operator = operator = A if isinstance(A, Operator) else Matrix(matrix)
-        parts = operator.equations // operator.rows
-        if parts > 1 and likelihood and not likelihood.keeps_parts:
+        self.operator = operator = _as_operator(A, device)
+        if operator.equations > operator.rows and likelihood and not likelihood.keeps_parts:
             raise InputError("With this likelihood, pass real x's complex matrix as a plain array.")
-        self.matrix, self.likelihood = as_equations(matrix, operator), likelihood
-        shape = operator.input_shape
-        self._fit = functools.partial(
-            FittedPrior,
-            shape=shape,
-            prior=prior,
-            basis=None if basis is None else basis_matrix(basis, shape).to(matrix.device),
-            likelihood=likelihood,
-            parts=parts,
-            rounding=torch.finfo(matrix.dtype).eps,
-            is_random=isinstance(A, Ensemble) or getattr(A, "isotropic", False),
-        )
-        self._row_gains = row_gains(self.matrix) if likelihood and likelihood.evens_rows else None
-        if self._row_gains is not None:
-            self.matrix = self._row_gains.unsqueeze(1) * self.matrix
-        self.unweighted = self._fit(self.matrix)
-        self._latest = self.matrix.new_empty(0), self.unweighted  # Gains, and the fit under them.
+        self.prior, self.likelihood, self._device, self._signals = prior, likelihood, device, 0
+        self._is_random = isinstance(A, Ensemble) or operator.isotropic
+        self._gains = torch.ones(operator.equations, dtype=torch.float64, device=operator.device)
+        self.atoms = None if basis is None else Atoms(basis, operator.input_shape)
+        self.matrix: Tensor | None = None
+        self._prepare(is_small(operator.equations, operator.columns))
         self.undetermined: Tensor | None = self.unweighted.design.undetermined
-        self.chunk_size = chunk_size(max(matrix.shape), matrix.device)
+        self.chunk_size = chunk_size(max(operator.rows, operator.columns), operator.device)
         # Among x's own samples, a fitted prior cannot tell an outlier from a pulse in x.
         is_sampled = self.unweighted.is_sampled
         self.estimator: Estimator | None = None if likelihood or is_sampled else self._estimate
 
+    def _prepare(self, factorizes: bool) -> None:
+        """Make the fit for signals without weights, with A's entries or without."""
+        if factorizes:
+            operator = self.operator
+            entries = as_matrix(operator.entries if isinstance(operator, Matrix) else operator)
+            self.matrix = as_equations(entries, operator).to(self._device)
+            if self.likelihood and self.likelihood.evens_rows:
+                gains = row_gains(self.matrix)
+                self._gains = self._gains if gains is None else gains.to(self._gains)
+        self.unweighted = self._fit(self._gains)
+        self._latest = self._gains, self.unweighted
+
+    def _fit(self, gains: Tensor) -> FittedPrior:
+        equations, matrix = Equations(self.operator, gains, self.atoms), self.matrix
+        if matrix is not None and (gains != 1).any():
+            matrix = (gains.unsqueeze(1).to(matrix.real) * matrix)[gains.to(matrix.device) > 0]
+        return FittedPrior(equations, matrix, self.prior, self.likelihood, self._is_random)
+
+    def expect(self, count: int) -> None:
+        """Factorize A, and compile a layer, if the signals so far and ``count`` more repay it."""
+        design, signals = self.unweighted.design, self._signals + count
+        if self.matrix is None and repays_factorization(self.operator, design, signals):
+            self._prepare(True)
+        self.unweighted.expect(count)
+
     def recover(self, y: Tensor, weights: Tensor | None, noise_variance: float | None) -> Recovery:
         """The result for y, shaped (*batch, *operator.output_shape), and weights shaped as y."""
         batch, y = y.shape[: -len(self.operator.output_shape)], self._equations(y)
-        y = y if self._row_gains is None else y * self._row_gains.to(y.real)
-        rows = torch.arange(len(y), device=y.device)
-        if weights is None:
-            self.unweighted.expect(len(y))
-            chunks = y.split(self.chunk_size)
-            results = [self.unweighted.recover(chunk, None, noise_variance) for chunk in chunks]
-            return gathered(results, rows.view(batch))
-        weights = self._equations(weights * (1 + 1j)).real
-        patterns, kinds = weights.unique(dim=0, return_inverse=True)
-        groups = [rows[kinds == kind] for kind in range(len(patterns))]
-        if len(patterns) > _MOST_FACTORIZATIONS and self.likelihood is None:
-            groups = [rows]
-        results = []
+        self.expect(len(y))
+        self._signals += len(y)
+        groups = [torch.arange(len(y), device=y.device)]
+        if weights is not None:
+            weights = self._equations(weights * (1 + 1j)).real
+            patterns, kinds = weights.unique(dim=0, return_inverse=True)
+            design = self.unweighted.design
+            can_share = design.is_factorized and not (design.suits_amp or self.likelihood)
+            if len(patterns) <= _MOST_FACTORIZATIONS or not can_share:
+                groups = [groups[0][kinds == kind] for kind in range(len(patterns))]
+        jobs = []
         for group in groups:
-            shared = positive_median(weights[group], 0)[0]
-            results += [
-                self._weighted(y[chunk], weights[chunk], shared, noise_variance)
-                for chunk in group.split(self.chunk_size)
-            ]
+            shared = None if weights is None else positive_median(weights[group], 0)[0]
+            jobs += [(chunk, shared) for chunk in group.split(self.chunk_size)]
+        results = [
+            self._weighted(
+                y[chunk], weights if weights is None else weights[chunk], shared, noise_variance
+            )
+            for chunk, shared in shown(jobs, "Reconstructing", len(jobs), len(jobs) > _FEW_CHUNKS)
+        ]
         return gathered(results, torch.cat(groups).argsort().view(batch))
 
     def _weighted(
-        self, y: Tensor, weights: Tensor, shared: Tensor, noise_variance: float | None
+        self, y: Tensor, weights: Tensor | None, shared: Tensor | None, noise_variance: float | None
     ) -> Recovery:
         """The result with the ``shared`` weights put into the matrix, and the rest beside it."""
-        gains, kept, fit = shared.sqrt().to(self.matrix.device), shared > 0, self.unweighted
-        y = (
-            y * shared.sqrt()
-            if self.likelihood is None
-            else self.likelihood.with_gains(y, shared.sqrt())
-        )
-        if (gains != 1).any():
-            if not gains.equal(self._latest[0].real):
-                self._latest = gains, self._fit((gains.unsqueeze(1) * self.matrix)[gains > 0])
+        y, gains, fit, own = y * self._gains.to(y.real), self._gains, self.unweighted, None
+        if weights is not None and shared is not None:
+            roots, likelihood = shared.sqrt(), self.likelihood
+            y = y * roots if likelihood is None else likelihood.with_gains(y, roots)
+            gains, own = gains * roots.to(gains), (weights / shared)[:, shared > 0]
+        if not gains.equal(self._gains):
+            if not gains.equal(self._latest[0]):
+                self._latest = gains, self._fit(gains)
             fit = self._latest[1]
-        own = weights[:, kept] / shared[kept]
-        return fit.recover(y[:, kept], None if (own == 1).all() else own, noise_variance)
+        own = None if own is None or (own == 1).all() else own
+        return fit.recover(y[:, gains.to(y.device) > 0], own, noise_variance)
 
     def _estimate(self, y: Tensor, weights: Tensor, _: Tensor) -> Tensor:
-        """x̂ for the search for outliers. It finds the noise itself, and factorizes nothing."""
-        fields = self._equations(y), self._equations(weights * (1 + 1j)).real
-        chunks = zip(*(field.split(self.chunk_size) for field in fields), strict=True)
-        return torch.cat([self.unweighted.robust_estimate(*chunk) for chunk in chunks]).to(y.device)
+        """x̂ for the search for outliers. It finds the noise itself."""
+        rows, weights = self._equations(y), self._equations(weights * (1 + 1j)).real
+        if self.unweighted.design.suits_amp:  # AMP takes weights only as a part of the matrix.
+            roots = weights.sqrt()
+            estimates = [
+                self._fit(gains.to(self._gains)).first_estimate(row[None, gains > 0], None)
+                for row, gains in zip(rows * roots, roots, strict=True)
+            ]
+        else:
+            chunks = rows.split(self.chunk_size), weights.split(self.chunk_size)
+            estimates = list(map(self.unweighted.first_estimate, *chunks))
+        return torch.cat(estimates).to(y.device)
 
     def _equations(self, y: Tensor) -> Tensor:
-        return self.operator.as_equations(y).reshape(-1, len(self.matrix))
+        return self.operator.as_equations(y).reshape(-1, self.operator.equations)
+
+
+def _as_operator(A: Any, device: torch.device | str | None) -> Operator:
+    """A as an operator that is not factorized. A large array is not copied either."""
+    if isinstance(A, Operator):
+        if A.batch_shape:
+            raise InputError(
+                "The matrix A holds one matrix for each signal, but this takes one for all."
+            )
+        return A
+    if len(shape := getattr(A, "shape", ())) != 2 or is_small(*shape) or hasattr(A, "iloc"):
+        return Matrix(as_matrix(A).to(device))
+    if hasattr(A, "matvec"):  # A PyLops operator's signals stay flat, as those of a small one do.
+        return MatrixFree.wrap(aslinearoperator(A))
+    A = A.detach().to(device) if isinstance(A, Tensor) else A
+    is_sparse = hasattr(A, "tocoo") or getattr(A, "layout", torch.strided) != torch.strided
+    return (Sparse(A) if is_sparse else Streamed(A)).to(device)

@@ -44,8 +44,8 @@ def reconstruct(
     outliers or uneven noise, they are weighed down, as the result's ``weights`` show.
 
     Args:
-        A: the (M, N) matrix, real or complex, dense or sparse, or an operator. Under a named
-            prior it must be small enough to form.
+        A: the (M, N) matrix, real or complex, dense or sparse, or an operator, of any size. It
+            is factorized only where that is the faster way.
             None means that y is the signal itself, with noise, and NaN in its gaps. The prior must
             then be a learned one, and the last axis of y may have any length.
         y: the measurements, shaped (*batch, M). Results have their precision and their device.
@@ -90,7 +90,7 @@ def reconstruct(
 
 
 class Reconstructor:
-    """:func:`reconstruct` for many calls with one matrix, which is factorized once.
+    """:func:`reconstruct` for many calls with one matrix, which is prepared only once.
 
     It takes the arguments of :func:`reconstruct`, and the ``device`` to work on. A call takes y,
     shaped (*batch, M), and optionally its noise variance and its weights.
@@ -128,9 +128,9 @@ class Reconstructor:
         self.operator, self.undetermined = self._method.operator, self._method.undetermined
 
     def expect(self, count: int) -> None:
-        """Compile the first attempt's layer, if ``count`` more signals will repay the wait."""
+        """Factorize A, and compile a layer, if ``count`` more signals will repay the wait."""
         if isinstance(self._method, NamedPrior):
-            self._method.unweighted.expect(count)
+            self._method.expect(count)
 
     @torch.no_grad()
     def __call__(

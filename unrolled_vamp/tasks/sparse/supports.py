@@ -13,9 +13,11 @@ import math
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from unrolled_vamp.core.chunks import chunk_size
+from unrolled_vamp.operators.matrices.dense import Dense
 from unrolled_vamp.tasks.sparse.design import Design
 
 # The squared z-score of a typical effect has Zellner and Siow's heavy-tailed prior, whose scale
@@ -54,8 +56,10 @@ class Model(NamedTuple):
     rows: int
 
     @classmethod
-    def of(cls, design: Design) -> Self:
-        operator = design.operator
+    def of(cls, design: Design, part: tuple[Tensor, Dense] | None = None) -> Self:
+        """The model of a factorized design, or of a ``part``: some columns' numbers and matrix."""
+        numbers, operator = part or (torch.arange(len(design.leaders)), design.operator)
+        assert isinstance(operator, Dense)
         s = operator.singular_values.value.numpy(force=True)
         columns = np.multiply(operator.right.value.numpy(force=True).T, s, order="C")
         levels = np.geomspace(0.5 / len(columns), 1e8, 64)
@@ -64,14 +68,14 @@ class Model(NamedTuple):
         # effects, which is the support's job, or absorb the noise. The shares are from experiment.
         share = 0.5 if len(columns) <= operator.rows else 0.9
         most = min(share * min(len(columns), operator.rows), 0.99 * len(s))
-        levels = np.r_[0.0, levels[freedom <= most]]
+        levels = np.r_[0.0, levels[(freedom <= most) & (part is None)]]
         weights = 1 / (1 + np.outer(levels, s**2))
         blocks = np.array_split(columns, 1 + len(columns) // chunk_size(len(s)))
         lengths = np.hstack([weights @ squared(block).T for block in blocks])
         copies = design.group[~design.is_zero].bincount().numpy(force=True)
         return cls(
             columns=columns,
-            log_copies=np.log(copies),
+            log_copies=np.log(copies)[numbers.tolist()],
             lengths=lengths,
             backgrounds=levels,
             weights=weights,

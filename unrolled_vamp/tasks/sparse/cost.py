@@ -1,0 +1,50 @@
+"""Whether ``reconstruct`` is faster with a factorization of A, or from A's products alone.
+
+Costs are counted in the multiplications of a dense product with a few vectors. The numbers were
+measured on one core, and need only be right to a factor of two or so.
+"""
+
+import math
+
+from unrolled_vamp.core.entries import MAX_MATRIX_ENTRIES
+from unrolled_vamp.operators.base import Operator
+from unrolled_vamp.operators.matrices.dense import Dense, PlainMatrix
+from unrolled_vamp.operators.matrices.matrix import Matrix
+from unrolled_vamp.operators.matrices.sparse import Sparse
+from unrolled_vamp.operators.streamed import Streamed
+from unrolled_vamp.tasks.sparse.design import Design
+
+# Factorizing an M×N matrix costs about as much as this many times min(M, N) products.
+_FACTORIZATION = 8
+# Up to this cost, which is a few seconds, a matrix is always factorized. Its checks are then exact.
+_SMALL_COST = 2**36
+# The products for each signal: with the factors, under AMP, and under conjugate gradients. Those
+# take many more steps and layers where columns are alike.
+_FACTORIZED, _AMP, _ITERATIVE, _COHERENT = 60, 120, 600, 20_000
+# What a stored entry of a sparse matrix costs, and an entry in one stage of a fast transform.
+_SCATTERED = 20
+
+
+def is_small(rows: int, columns: int) -> bool:
+    """Whether a matrix is factorized even for one signal."""
+    size = rows * columns
+    return size <= MAX_MATRIX_ENTRIES and _FACTORIZATION * min(rows, columns) * size <= _SMALL_COST
+
+
+def repays_factorization(operator: Operator, design: Design, signals: int) -> bool:
+    """Whether so many signals are done sooner with the factors of this unfactorized design."""
+    rows, columns = operator.equations, operator.columns
+    products = _AMP if design.suits_amp else _COHERENT if design.is_coherent else _ITERATIVE
+    parts = (part for part in operator.modules() if isinstance(part, Operator))
+    without = signals * products * sum(map(_product_cost, parts))
+    with_factors = (_FACTORIZATION * min(rows, columns) + signals * _FACTORIZED) * rows * columns
+    return rows * columns <= MAX_MATRIX_ENTRIES and with_factors < without
+
+
+def _product_cost(operator: Operator) -> float:
+    """An operator that stores no matrix is taken to be a fast transform."""
+    if isinstance(operator, Dense | PlainMatrix | Matrix | Streamed):
+        return operator.rows * operator.columns
+    if isinstance(operator, Sparse):
+        return _SCATTERED * operator.values.shape[0]
+    return _SCATTERED * operator.columns * math.log2(operator.columns)
