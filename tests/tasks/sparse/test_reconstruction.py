@@ -158,7 +158,7 @@ def test_a_given_noise_variance_is_believed(prior):
         (lambda: uvamp.reconstruct(A, Y, prior="laplace"), "auto, sparse, mixture"),
         (lambda: uvamp.reconstruct(A, Y, basis="bior2.2"), "orthogonal wavelet"),
         (lambda: uvamp.reconstruct(A, Y, basis=np.eye(3)), "needs 200 rows"),
-        (lambda: uvamp.reconstruct(scipy.sparse.coo_array((10**6, 10**6)), Y), "all zero"),
+        (lambda: uvamp.reconstruct(scipy.sparse.coo_array((10**9, 10**9)), Y), "limit"),
         (lambda: PLAIN.interval(95), "level"),
     ],
 )

@@ -32,7 +32,6 @@ from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.priors.bernoulli_gaussian import BernoulliGaussian
 from unrolled_vamp.priors.mixtures import Gaussian, GaussianMixture
 from unrolled_vamp.tasks.sparse.audit import Outcome, audit
-from unrolled_vamp.tasks.sparse.averaging import AveragedAMPLayer
 from unrolled_vamp.tasks.sparse.design import Design
 
 PRIORS = ("auto", "sparse", "mixture")
@@ -70,8 +69,7 @@ class Attempt(NamedTuple):
             weights = [1 - 2 * density, density, density / 2, density / 2]
             prior = GaussianMixture(weights, [0, 0, 0.7, -0.7], [0, 0.02, 0.5, 0.5])
         if self.is_amp:
-            kind = AveragedAMPLayer if design.is_thin else AMPLayer
-            return kind(prior, Tunable(1.0), tuning=self.tuning).to(design.operator.device)
+            return AMPLayer(prior, Tunable(1.0), tuning=self.tuning).to(design.operator.device)
         rule = Onsager(Tunable(self.damping), _BOUNDS, adaptive=self.adaptive)
         layer = VAMPLayer(prior, rule=rule, likelihood=likelihood, tuning=self.tuning)
         return layer.to(design.operator.device)
@@ -149,8 +147,8 @@ def _run(
     attempt: Attempt, layer: Step, design: Design, problem: Problem, likelihood: Likelihood | None
 ) -> Outcome:
     power = problem.power.squeeze(1)
-    since, flickers = torch.zeros_like(power, dtype=torch.long), attempt.is_amp and design.is_thin
-    stop = _AtRest(attempt.damping, flickers, power, since)
+    flickers = attempt.is_amp and design.squares is not None and design.squares.is_thin
+    stop = _AtRest(attempt.damping, flickers, power, torch.zeros_like(power, dtype=torch.long))
     is_flat = (
         design.is_coherent
         and design.operator.rank < design.operator.rows

@@ -7,6 +7,7 @@ measured on one core, and need only be right to a factor of two or so.
 import math
 
 from unrolled_vamp.core.entries import MAX_MATRIX_ENTRIES
+from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.matrices.dense import Dense, PlainMatrix
 from unrolled_vamp.operators.matrices.matrix import Matrix
@@ -23,10 +24,15 @@ _SMALL_COST = 2**36
 _FACTORIZED, _AMP, _ITERATIVE, _COHERENT = 60, 120, 600, 20_000
 # What a stored entry of a sparse matrix costs, and an entry in one stage of a fast transform.
 _SCATTERED = 20
+_LONGEST_SIDE = 2**25  # The vectors that examine such a matrix take 10 GB.
 
 
 def is_small(rows: int, columns: int) -> bool:
-    """Whether a matrix is factorized even for one signal."""
+    """Whether a matrix is factorized even for one signal. One past any memory is refused."""
+    if max(rows, columns) > _LONGEST_SIDE:
+        raise InputError(
+            f"A {rows} x {columns} matrix is over the limit of {_LONGEST_SIDE:,} rows or columns."
+        )
     size = rows * columns
     return size <= MAX_MATRIX_ENTRIES and _FACTORIZATION * min(rows, columns) * size <= _SMALL_COST
 

@@ -147,11 +147,6 @@ class Design(ColumnGroups):
             with full_precision(self.weights):
                 self._examine_sample()
 
-    @property
-    def is_thin(self) -> bool:
-        """Whether B has only a few non-zeros in a column."""
-        return self.squares is not None and self.squares.is_thin
-
     def columns(self, numbers: Tensor) -> Tensor:
         """These columns of B, one in each row."""
         units = torch.zeros(len(numbers), self.operator.columns, device=numbers.device)

@@ -9,8 +9,9 @@ from unrolled_vamp.core.entries import Map
 from unrolled_vamp.core.messages import Correction, Message
 from unrolled_vamp.core.tensors import abs2, seeded, to_precision
 from unrolled_vamp.operators.base import Operator
-from unrolled_vamp.operators.iterative import IterativeOperator, Workspace
+from unrolled_vamp.operators.iterative import IterativeOperator
 from unrolled_vamp.operators.matrices.dense import PlainMatrix
+from unrolled_vamp.operators.workspace import Workspace
 from unrolled_vamp.tasks.sparse.bases import Atoms
 
 # The most steps of conjugate gradients in a layer. The next layer goes on from where they end.

@@ -157,7 +157,8 @@ def _as_operator(A: Any, device: torch.device | str | None) -> Operator:
                 "The matrix A holds one matrix for each signal, but this takes one for all."
             )
         return A
-    if len(shape := getattr(A, "shape", ())) != 2 or is_small(*shape) or hasattr(A, "iloc"):
+    A = A if hasattr(A, "shape") and not hasattr(A, "iloc") else as_matrix(A)
+    if len(A.shape) != 2 or is_small(*A.shape):
         return Matrix(as_matrix(A).to(device))
     if hasattr(A, "matvec"):  # A PyLops operator's signals stay flat, as those of a small one do.
         return MatrixFree.wrap(aslinearoperator(A))
