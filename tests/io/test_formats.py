@@ -32,6 +32,8 @@ def test_a_released_file_gives_its_output(path):
     estimate = run(net, net.recipe)
     expected = as_tensor(build(net.recipe["estimate"])).to(estimate.dtype)
     tolerance = 1e-3 if net.recipe["single"] else 1e-5
+    if path.stem == "stationary-prior":  # Its output came from a start with a simulated trace.
+        tolerance = 2e-3
     torch.testing.assert_close(estimate, expected, atol=tolerance, rtol=0)
 
 

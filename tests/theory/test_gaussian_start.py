@@ -5,7 +5,7 @@ import torch
 
 import unrolled_vamp as uvamp
 from unrolled_vamp.denoisers.vector_mixture import VectorMixture
-from unrolled_vamp.tasks.signals.starts import limit_start
+from unrolled_vamp.tasks.signals.fixed_point import limit_start
 from unrolled_vamp.theory.evolution.matrices import condensed
 from unrolled_vamp.theory.evolution.signals import Signals
 from unrolled_vamp.theory.evolution.stand_in import StandIn

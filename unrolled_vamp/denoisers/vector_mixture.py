@@ -177,4 +177,5 @@ def posterior_shares(weights: Tensor, energy: Tensor, is_complex: bool) -> Tenso
     ``energy`` has that shape too. It is dᴴ S⁻¹ d + log det S, where d is the data minus a
     component's mean and S is the covariance of d.
     """
-    return torch.softmax(weights.log()[:, None, None] - (1.0 if is_complex else 0.5) * energy, 0)
+    log_weights = weights.log().view(-1, *(1,) * (energy.ndim - 1))
+    return torch.softmax(log_weights - (1.0 if is_complex else 0.5) * energy, 0)

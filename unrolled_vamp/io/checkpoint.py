@@ -19,7 +19,12 @@ from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.registry import build, describe
 from unrolled_vamp.io.atomic import atomic_write, expand_home
-from unrolled_vamp.io.migrations import MIGRATIONS, with_later_arguments
+from unrolled_vamp.io.migrations import (
+    DERIVED,
+    MIGRATIONS,
+    with_later_arguments,
+    with_later_weights,
+)
 from unrolled_vamp.io.shipped import shipped_checkpoints
 from unrolled_vamp.networks.base import Network
 
@@ -79,7 +84,11 @@ def save(
     if not isinstance(net, Network | Denoiser):
         raise InputError(f"save(net, path) takes a network or a prior, not a {type(net).__name__}.")
     store = _TensorStore()
-    state = {name: store(tensor, name) for name, tensor in net.state_dict().items()}
+    state = {
+        name: store(tensor, name)
+        for name, tensor in net.state_dict().items()
+        if not name.startswith(DERIVED)
+    }
     metadata = {
         "format": FORMAT,
         "format_version": str(FORMAT_VERSION),
@@ -137,7 +146,7 @@ def _restore(
         net = build(with_later_arguments(architecture), fetch)
     if not isinstance(net, Network | Denoiser):
         raise InputError(f"it holds a {type(net).__name__}, not a network or a prior.")
-    net.load_state_dict(state, assign=True)
+    net.load_state_dict(with_later_weights(state, net.state_dict()), assign=True)
     net.recipe = json.loads(metadata["recipe"])
     if isinstance(check_against, Network) and isinstance(net, Network):
         _check_same_layers(check_against, net)

@@ -9,6 +9,9 @@ from torch import Tensor
 Tree = dict[str, Any]
 Weights = dict[str, Tensor]
 
+DERIVED = "own_start."
+"""The prefix of the tensors that a network works out from its operator and its prior."""
+
 _DAMPING = (r"damping\.", r"rule.damping.")
 # For each network, what format 1's keys become after "layers.K.". The first match decides.
 _RENAMED = {
@@ -50,8 +53,6 @@ def from_version_1(architecture: Tree, state: Weights) -> tuple[Tree, Weights]:
 def from_version_2(architecture: Tree, state: Weights) -> tuple[Tree, Weights]:
     """All networks came to share one solver, with three rules."""
     architecture = _with_shared_cnn(architecture)
-    unused = "own_start.modes.exact", "own_start.overlaps.exact"  # They derive from the matrix.
-    state = {key: tensor for key, tensor in state.items() if key not in unused}
     for key in [key for key in state if key.endswith("noise_gains")]:
         _move_cnn(key.removesuffix("noise_gains"), state)
     if architecture["type"] == "WarmVAMP":
@@ -164,6 +165,16 @@ def _as_three_stacks(architecture: Tree, state: Weights) -> tuple[Tree, Weights]
 def with_later_arguments(architecture: Tree) -> Tree:
     """The architecture, with the old behaviour for an argument that came after it was saved."""
     return {"balance": False} | architecture if architecture["type"] == "AMP" else architecture
+
+
+def with_later_weights(state: Weights, built: Weights) -> Weights:
+    """The stored ``state``, with the derived tensors of the network as it was just ``built``.
+
+    A user's module that was saved without a learned share keeps the whole of it.
+    """
+    stored = {key: tensor for key, tensor in state.items() if not key.startswith(DERIVED)}
+    whole = {key: torch.eye(8)[0] / 10 for key in built if key.endswith("model.shares")}
+    return whole | stored | {key: own for key, own in built.items() if key.startswith(DERIVED)}
 
 
 MIGRATIONS = {1: from_version_1, 2: from_version_2}

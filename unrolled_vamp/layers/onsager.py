@@ -154,8 +154,7 @@ class Onsager(Rule):
     def to_denoiser(self, linear: Correction, state: State, problem: Problem) -> State:
         message, operator = state.message, problem.operator
         assert message is not None
-        buffer = reusable_buffer(linear.step, message.value, linear.complement)
-        noisy = self._bounded(extrinsic(linear, message, out=buffer), problem)
+        noisy = self._bounded(self._extrinsic(linear, message, problem), problem)
         if self.relaxation is not None:
             noisy = noisy._replace(variance=self.relaxation.variance(noisy.variance, operator))
         if not self.adaptive:
@@ -175,7 +174,7 @@ class Onsager(Rule):
         if self.relaxation is not None:
             alpha = self.relaxation.divergence(alpha, operator)
         denoised = Estimate(new.denoised, self.bounds.clip_divergence(alpha))
-        message = self._bounded(extrinsic(denoised, new.noisy), problem)
+        message = self._bounded(self._extrinsic(denoised, new.noisy, problem), problem)
         if old.message is not None and self.damping is not None:
             message = damp(message, old.message, self.damping.like(problem.power))
         if old.message is not None and output is not None and old.output is not None:
@@ -189,6 +188,16 @@ class Onsager(Rule):
                 variance = message.variance.maximum(self.variance_floor * variance.detach())
             message = self._bounded(message._replace(variance=variance), problem)
         return new._replace(message=message, output=output)
+
+    def _extrinsic(
+        self, result: Correction | Estimate, message: Message, problem: Problem
+    ) -> Message:
+        """The message that follows from a stage's ``result`` for its own ``message``."""
+        if isinstance(result, Estimate):
+            return extrinsic(result, message)
+        return extrinsic(
+            result, message, reusable_buffer(result.step, message.value, result.complement)
+        )
 
     def _damped_belief(self, new: Message, old: Message, state: State, problem: Problem) -> Message:
         if self.damping is not None:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.messages import Bounds, Message
+from unrolled_vamp.core.messages import FALLBACK_DIVERGENCE, Bounds, Message
 from unrolled_vamp.core.tensors import abs2, as_tensor, is_eager_on_cpu, to_precision
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.layers.solver import Solution
@@ -16,6 +16,9 @@ from unrolled_vamp.operators.base import Operator, Problem
 # On average a posterior mean is no further from the linear estimate than x is. A run has run away
 # at this many times that distance, in energy. On heartbeats, sound runs stay below 5.
 _RUNAWAY = 25
+# Two runs of one quality leave r₁ about as noisy, to within this factor. Chosen on held-out
+# spectra, Wi-Fi channels and heartbeats.
+_NOISIER = 3.0
 
 
 class Start(nn.Module):
@@ -55,15 +58,31 @@ class LinearEstimate(NamedTuple):
     """The start's (r₁, t₁)."""
     error: Tensor
     """The mean squared error that the prior expects of it, shaped (*batch, 1)."""
+    noise: Tensor
+    """The variance of r₁ − x at which the layers would end under its Gaussian prior."""
 
 
 def fall_back(run: Solution, _: Sequence[State]) -> Solution:
-    """A readout that returns each signal whose run has run away to its :class:`LinearEstimate`."""
+    """A readout that gives each signal its :class:`LinearEstimate` if the run ended behind that.
+
+    The noise in r₁ is what the prior failed to predict of each measurement from the others, so its
+    size is an error by cross-validation, and the start has one too. It cannot show an error in the
+    null space of A, which the distance from the linear estimate does.
+    """
     state, operator = run.state, run.problem.operator
     if (linear := state.find(LinearEstimate)) is None:
         return run
     distance = operator.signal_mean(abs2(state.estimate - linear.value))
-    is_sound = operator.per_signal(distance <= _RUNAWAY * linear.error)
+    alpha = (0 * state.noisy.variance if state.divergence is None else state.divergence).clamp(
+        0, FALLBACK_DIVERGENCE
+    )
+    shown = operator.signal_mean(abs2(state.noisy.value - state.denoised))
+    # No r₁ is cleaner than σ² allows, and the layers may have found more noise than the start did.
+    least = state.noise_in(run.problem) * operator.columns / operator.energy(shown)
+    due = operator.signal_mean(1 - alpha) * linear.noise.maximum(least)
+    is_sound = operator.per_signal(
+        (distance <= _RUNAWAY * linear.error) & (shown <= _NOISIER * due)
+    )
     estimate, denoised, *earlier = (
         each.where(is_sound, linear.value)
         for each in (state.estimate, state.denoised, *run.earlier)

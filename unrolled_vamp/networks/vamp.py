@@ -20,6 +20,7 @@ from unrolled_vamp.layers import tuning
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.layers.lmmse import LearnedFactors, LMMSEStage, SpectralGains
 from unrolled_vamp.layers.onsager import Onsager, Rule
+from unrolled_vamp.layers.shaped import Shaped
 from unrolled_vamp.layers.solver import Readout, Solution
 from unrolled_vamp.layers.starts import SignalModel, Start, fall_back, given_start, moment_start
 from unrolled_vamp.layers.vamp import VAMPLayer
@@ -151,8 +152,10 @@ class VAMP(Network):
         self.variance_bounds = bounds.variance if variance_bounds else None
         self.divergence_bounds = bounds.divergence if divergence_bounds else None
         has_start = model is not None and model.has_start
+        # These options need the LMMSE stage's message to be about x itself.
+        is_white = likelihood or measure_variance or final_lmmse or "matrices" in self.learn
         onsager = functools.partial(
-            Onsager,
+            Shaped if has_start and not is_white else Onsager,
             bounds=bounds,
             measure_variance=self.measure_variance,
             adaptive=has_start,
@@ -166,6 +169,7 @@ class VAMP(Network):
                 likelihood=own_likelihood,
                 noise=noise,
                 tuning=tuning.Tuning() if self_tuning else None,
+                noise_finder=getattr(own_rule, "find_noise", None) if self_tuning else None,
             )
             for own_denoiser, stage, own_rule, own_likelihood, noise in zip(
                 parts.per_layer("denoiser", denoiser),
@@ -283,7 +287,7 @@ class VAMP(Network):
                 state, problem
             )
             problem = problem._replace(noise_is_known=True)
-        return start(problem)
+        return start(problem).keeping(start)  # For its error bars.
 
     def outside_theory(self, operator: Any = None) -> str | None:
         if self.initializer or self.untuned().readout:
@@ -293,10 +297,10 @@ class VAMP(Network):
         return super().outside_theory(operator)
 
     def error_estimate(self, run: Solution) -> ErrorEstimate | None:
-        start = self._start_for(run.problem.operator)
+        start = run.state.find(Start)
         if run.state.is_exact and start:
             return ErrorEstimate(start.variance(run.state, run.problem))
         own = super().error_estimate(run)
-        if own and isinstance(start, Start) and self.likelihood is None:
+        if own and start and self.likelihood is None:
             return ErrorEstimate(start.corrected(own.variance, run.state, run.problem))
         return own

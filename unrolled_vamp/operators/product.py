@@ -1,6 +1,7 @@
 """The product B @ A of two operators, with the fastest solve that their structure allows."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from unrolled_vamp.core.entries import Map
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Correction, Message
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import abs2, is_eager_on_cpu, to_precision
+from unrolled_vamp.core.tensors import abs2, is_eager_on_cpu, may_be_differentiated, to_precision
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.iterative import IterativeOperator
 from unrolled_vamp.operators.matrices.balanced import Balanced
@@ -205,9 +206,23 @@ class OrthonormalProduct(Product):
         return Spectrum.of(modes, int(self.measurement_count(modes)), self.columns)
 
 
+class _Lazy:
+    """Calling it gives ``make()``, which is computed at the first call only."""
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self.make, self.made = make, None
+
+    def __call__(self) -> Any:
+        self.made = self.made or self.make()
+        return self.made
+
+
 @register
 class MatrixProduct(Product):
-    """Diagonal(gains) @ A, with gains or a matrix for each signal, which is factorized once."""
+    """Diagonal(gains) @ A, with gains or a matrix for each signal.
+
+    It is factorized once, at a call's first solve. A learned prior's network may need none.
+    """
 
     def __init__(self, outer: Operator, inner: Operator) -> None:
         super().__init__(inner.input_shape, outer.output_shape)
@@ -223,13 +238,16 @@ class MatrixProduct(Product):
 
     def prepare(self, y: Tensor) -> Any:
         gains = self.outer.product(y.real.new_ones(self.output_shape))
-        return eigenbasis(gains.unsqueeze(-1) * self._entries(y), y)
+        basis = _Lazy(lambda: eigenbasis(gains.unsqueeze(-1) * self._entries(y), y))
+        if self.has_gradient or may_be_differentiated(y):
+            basis()  # A checkpointed layer must do the same work when it is run again.
+        return basis
 
     def observe(self, prepared: Any, y: Tensor) -> Any:
-        return prepared.observing(y)
+        return _Lazy(lambda: prepared().observing(y))
 
     def solve(self, message: Message, prepared: Any, noise_variance: Tensor) -> Correction:
-        return prepared.solve(message, noise_variance)
+        return prepared().solve(message, noise_variance)
 
 
 @register

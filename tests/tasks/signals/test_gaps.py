@@ -5,7 +5,7 @@ import torch
 
 import unrolled_vamp as uvamp
 from unrolled_vamp.denoisers.vector_mixture import VectorMixture
-from unrolled_vamp.tasks.signals import gaps
+from unrolled_vamp.tasks.signals import starts
 from unrolled_vamp.tasks.signals.learned import LearnedPrior
 from unrolled_vamp.tasks.signals.levels import levels_of
 
@@ -30,7 +30,7 @@ def problem(count, dtype, rows):
     [(1, torch.float32, None), (3, torch.float64, 20), (2, torch.complex128, 30)],
 )
 def test_a_batch_agrees_with_each_signal_under_its_own_rows(count, dtype, rows, noise, monkeypatch):
-    monkeypatch.setattr(gaps, "_CHUNK_ENTRIES", 2000)
+    monkeypatch.setattr(starts, "_CHUNK_ENTRIES", 2000)
     prior, A, y = problem(count, dtype, rows)
     net = uvamp.VAMP(A, prior, noise, self_tuning=noise is None)
     together = uvamp.assess(net, y)

@@ -96,6 +96,7 @@ def test_sparse_signals_that_miss_the_long_columns_are_not_taken_for_quiet_ones(
     assert (net.make_problem(x @ A.T).side >= 1).all()
 
 
-def test_the_gain_leaves_nothing_in_a_checkpoint():
+def test_the_start_leaves_nothing_in_a_checkpoint(tmp_path):
     net = uvamp.VAMP(matrix("Gaussian"), gaussian_prior(spectra(100, 1)), 1e-3)
-    assert not any("zero_mean" in key for key in net.state_dict())
+    uvamp.save(net, tmp_path / "net.safetensors")
+    assert b"own_start" not in (tmp_path / "net.safetensors").read_bytes()

@@ -9,7 +9,7 @@ import unrolled_vamp as uvamp
 from unrolled_vamp.cli.app import main
 from unrolled_vamp.core.messages import Message
 from unrolled_vamp.evaluation.measured import nmse_db
-from unrolled_vamp.tasks.signals import wiener
+from unrolled_vamp.tasks.signals import learned
 from unrolled_vamp.tasks.signals.neural import NeuralDenoiser
 from unrolled_vamp.tasks.signals.stationary import StationaryGaussian, periodogram
 
@@ -54,7 +54,7 @@ def test_a_stationary_gaussian_has_the_covariance_of_its_signals(dtype):
 @pytest.mark.parametrize("factorizes", [True, False])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
 def test_each_signals_own_matrix_gives_its_wiener_estimate(dtype, factorizes, monkeypatch):
-    monkeypatch.setattr(wiener, "_MAX_ENTRIES", 2**21 * factorizes)
+    monkeypatch.setattr(learned, "_MAX_FORMED_EACH_CALL", 1024 * factorizes)
     gaussian, x = stationary(lagging(500, 8, 0, dtype)), lagging(40, 8, 1, dtype).flatten(1)
     A = torch.randn(40, 6, 16, generator=torch.manual_seed(0), dtype=dtype)
     y, C = (A @ x[..., None])[..., 0], covariance(gaussian)

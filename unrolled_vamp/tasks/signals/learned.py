@@ -13,6 +13,7 @@ from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Estimate, Message, Posterior
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.shapes import Shape, check_shape
+from unrolled_vamp.core.values import FixedArray
 from unrolled_vamp.denoisers.vector_mixture import VectorMixture
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.layers.starts import SignalModel, Start
@@ -21,19 +22,19 @@ from unrolled_vamp.operators.matrices.dense import Dense
 from unrolled_vamp.operators.matrices.real_dense import RealDense
 from unrolled_vamp.operators.transforms.fourier import MaskedFourier
 from unrolled_vamp.priors.base import Prior
-from unrolled_vamp.tasks.signals.gaps import GappedStart, has_few_gaps
-from unrolled_vamp.tasks.signals.levels import gain_of_white_signals
+from unrolled_vamp.tasks.signals.fixed_point import limit_start
+from unrolled_vamp.tasks.signals.levels import gain_by_energy, gain_of_white_signals
 from unrolled_vamp.tasks.signals.neural import NeuralDenoiser
 from unrolled_vamp.tasks.signals.own_module import StandardizedModule
-from unrolled_vamp.tasks.signals.per_call import EachExactStart, WienerStart
-from unrolled_vamp.tasks.signals.starts import ExactStart, GaussianStart, limit_start
+from unrolled_vamp.tasks.signals.starts import ConditionalStart
 from unrolled_vamp.tasks.signals.stationary import StationaryGaussian
 
 # An operator is formed as a matrix if its signals have at most this many entries: the first number
 # for vectors, and the second for other shapes. The same limits hold for a dense covariance.
 MAX_LENGTH, _MAX_SHAPED = 8192, 2048
-# Beyond this size, one Gaussian under gaps is left to `WienerStart`, which needs no eigenvectors.
-_MAX_GAPPED = 1024
+# For one Gaussian, an operator that changes from call to call is formed only up to this size.
+_MAX_FORMED_EACH_CALL = 1024
+_TYPICAL_SIGNALS = 16  # So many draws show how loud an operator makes the examples.
 
 
 def is_small(shape: tuple[int, ...]) -> bool:
@@ -83,6 +84,8 @@ class LearnedPrior(SignalModel):
         self.is_complex, self.separable = model.is_complex, model.separable
         self.is_exact = isinstance(model, VectorMixture | StationaryGaussian)
         self.has_start = self.is_exact or isinstance(model, NeuralDenoiser | StandardizedModule)
+        if self.has_start and self.levels is not None:
+            self.typical = FixedArray(self._gaussians.sample(_TYPICAL_SIGNALS, 0), persistent=False)
         # These were chosen by experiment. Undamped, VAMP fails on a few signals in a thousand.
         self.depth, self.damping = 16 if self.has_start else 40, 0.8
 
@@ -110,34 +113,38 @@ class LearnedPrior(SignalModel):
 
     def side(self, problem: Problem) -> Tensor | None:
         """The ``gain`` of each signal over the examples: 1, unless it is far beyond them all."""
-        # A mixture's start finds the gain itself, and the CNN does so in every layer.
-        if self.has_start or self.levels is None:
+        if self.levels is None or (self.has_start and problem.operator.is_stand_in):
             return None
+        if self.has_start:
+            gain = gain_by_energy(self.levels, self.typical.like(problem.y), problem)
+            # The CNN scales its covariance up by itself, but would keep the mean of a quiet signal.
+            return gain.clamp_max(1) if isinstance(self.model, NeuralDenoiser) else gain
         mean, variance = self.moments() or (torch.zeros(()), torch.tensor(self.levels[1]))
         mean = mean.reshape(problem.operator.input_shape) if mean.ndim else mean
         return gain_of_white_signals(self.levels, (mean, variance), problem)
 
     def start(self, operator: Operator) -> Start:
         self.check_shape(operator.input_shape)
-        gaussians: Any = self.model if self.is_exact else self.model.gaussian
-        # Weights may differ from call to call, so they do not repay forming the operator either.
+        gaussians = self._gaussians
+        # Weights may differ from call to call, so they do not repay forming a large operator.
         is_fixed = not operator.batch_shape and operator.unweighted is operator
-        if is_fixed and isinstance(gaussians, VectorMixture) and is_small(self.shape):
-            if self.is_exact:
-                return ExactStart(gaussians, operator, self.levels)
-            return GaussianStart(gaussians, operator)
-        is_cheap = gaussians.count > 1 or max(operator.rows, self.length) <= _MAX_GAPPED
-        if isinstance(self.model, VectorMixture) and is_cheap and has_few_gaps(operator):
-            return GappedStart(gaussians, operator.unweighted, self.levels)
-        if gaussians.count > 1:
-            return EachExactStart(gaussians, self.levels)
-        return WienerStart(gaussians, operator, self.is_exact)
+        is_cheap = max(operator.rows, self.length) <= _MAX_FORMED_EACH_CALL
+        # Only conjugate gradients pass a gradient on to each signal's matrix.
+        is_cheap &= not operator.has_gradient
+        if isinstance(gaussians, StationaryGaussian):
+            gaussians = gaussians.as_mixture() if is_cheap else gaussians
+        is_formed = gaussians.count > 1 or is_cheap or (is_fixed and is_small(self.shape))
+        is_formed &= isinstance(gaussians, VectorMixture)
+        return ConditionalStart(gaussians, operator, self.is_exact, is_formed)
+
+    @property
+    def _gaussians(self) -> Any:
+        return self.model if self.is_exact else self.model.gaussian
 
     def limit_start(
         self, problem: Problem, x: Tensor, gaussian: Tensor, noise_variance: float
     ) -> State:
-        assert isinstance(self.model, NeuralDenoiser | StandardizedModule)
-        return limit_start(self.model.gaussian, problem, x, gaussian, noise_variance)
+        return limit_start(self._gaussians, problem, x, gaussian, noise_variance)
 
     def moments(self) -> tuple[Tensor, Tensor] | None:
         return self.model.moments()

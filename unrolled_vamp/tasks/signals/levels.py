@@ -90,3 +90,24 @@ def gain_of_white_signals(
     ratio = scale * operator.groups.mean(weights * abs2(step)) / visible
     faint = operator.groups.mean(variance.mean() * (weights < _FAINT_WEIGHT))
     return gain_beyond(levels, ratio, visible / scale, share, power, operator.columns, faint)
+
+
+def gain_by_energy(levels: Levels, typical: Tensor, problem: Problem) -> Tensor:
+    """:func:`gain_beyond` from the energy of y, for signals that are like the ``typical`` ones.
+
+    Those are (count, N). Where one strong mode of A holds most of the energy, theirs varies widely
+    by chance, and a signal counts as beyond them only if it is far outside that range.
+    """
+    operator, y = problem.operator, problem.y
+    axes = (1,) * (y.ndim - len(operator.output_shape))
+    signals = typical.view(-1, *axes, *operator.input_shape).to(problem.zeros().dtype)
+    energies, energy = (operator.sum_measurements(abs2(z)) for z in (operator.product(signals), y))
+    least, usual, most = energies.amin(0), energies.mean(0), energies.amax(0)
+    # Noise must make no signal loud, and none quiet.
+    noise = 3 * operator.measurement_count(y) * problem.noise_variance
+    energy = (energy - noise).maximum(energy.minimum(usual))
+    share = torch.full_like(energy, operator.rank / operator.columns)
+    visible, power = share * usual / operator.energy(y), abs2(typical).mean()
+    gain = gain_beyond(levels, energy / usual, visible, share, power, operator.columns)
+    is_usual = (energy == 0) | ((energy > least.square() / most) & (energy < 2 * most))
+    return operator.per_signal(gain.masked_fill(is_usual, 1))

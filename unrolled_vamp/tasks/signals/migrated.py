@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from unrolled_vamp.core.checks import check_count
 from unrolled_vamp.core.messages import Message
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import matmul, to_complex, to_precision
+from unrolled_vamp.core.tensors import matmul, to_complex, to_double, to_precision
 from unrolled_vamp.core.values import FixedArray, Tunable
 from unrolled_vamp.denoisers.probed import ProbedDenoiser
 from unrolled_vamp.denoisers.vector_mixture import VectorMixture
@@ -21,7 +21,7 @@ from unrolled_vamp.layers.starts import Start
 from unrolled_vamp.operators.base import Problem
 from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.tasks.signals.cnn import ModulatedCNN
-from unrolled_vamp.tasks.signals.posterior import MeasuredMixture
+from unrolled_vamp.tasks.signals.posterior import DensePosterior, MeasuredMixture
 
 
 @register
@@ -90,7 +90,9 @@ class PosteriorStart(Start):
 
     def variance(self, state: State, problem: Problem) -> Tensor:
         y, noise = problem.prepared.reshape(-1, self.matrix.shape[0]), problem.noise_variance
-        variance = self.posterior.variance(y, noise.reshape(-1, 1), self.prior.diagonals().double())
+        every = torch.ones_like(y, dtype=torch.bool)
+        posterior = DensePosterior(self.posterior, self.prior.diagonals(), to_double(y), every)
+        variance = posterior.variance(noise.reshape(-1, 1).double())
         return variance.reshape(state.estimate.shape).to(noise)
 
 

@@ -19,15 +19,19 @@ from unrolled_vamp.tasks.signals.neural import NeuralDenoiser
 # On average, a posterior mean is no further from the Wiener estimate than x is. One signal's may be
 # this many times further, in energy. Chosen by experiment.
 _FURTHEST = 2.0
+# The module's share is learned at noise levels from 1e-5 to 10 times the signals' variance, a
+# decade apart. An optimizer's step moves it this many times as far as it moves a weight.
+_DECADES, _SHARE_SPEED = range(-5, 2), 10.0
 
 
 @register
 class StandardizedModule(ModuleDenoiser):
-    """g(r, t) = μ + s · module((r − μ)/s, t/s²), for flat signals that have this ``shape``.
+    """g(r, t) = w + β(t) (μ + s · module((r − μ)/s, t/s²) − w), for flat signals of this ``shape``.
 
     μ and s² are the mean and the mean variance of ``gaussian``, the examples' Gaussian. So the
-    module sees numbers of size 1 in any units. The Gaussian also gives a network its start, and
-    its Wiener estimate takes over where the module strays, as at noise levels it has not learned.
+    module sees numbers of size 1 in any units. The Gaussian also gives a network its start, and w
+    is its Wiener estimate. The module's share β starts at 0, and training raises it at the noise
+    levels where the module improves on w. It is lowered for a signal on which the module strays.
     """
 
     module: nn.Module
@@ -40,17 +44,31 @@ class StandardizedModule(ModuleDenoiser):
         self.gaussian, self.shape = gaussian, check_shape("shape", shape)
         self.is_complex = gaussian.is_complex
         self.mean, self.power = map(FixedArray, gaussian.moments())
+        self.shares = nn.Parameter(torch.zeros(1 + len(_DECADES)))
 
     def moments(self) -> tuple[Tensor, Tensor]:
         return self.mean.value, self.power.value
 
     def mean_and_variance(self, message: Message) -> Outputs:
-        (r, t, groups), (mean, variance) = message, self.unguarded(message)
+        return self.guarded(message, *self.unguarded(message))
+
+    def guarded(
+        self, message: Message, mean: Tensor, variance: Tensor | None, clamps: bool = True
+    ) -> Outputs:
+        """g(r, t) from the module's answer. Training must not clamp β, or it could get stuck."""
+        r, t, groups = message
         # The Gaussian is scaled up to the energy of a signal that is louder than the examples.
         scale = ((groups.mean(abs2(r - self.mean.like(r))) - t) / self.power.like(r)).clamp_min(1)
         wiener, divergence = self.gaussian(message._replace(variance=t / scale))
         limit = _FURTHEST * divergence * t
-        trust = limit / groups.mean(abs2(mean - wiener)).maximum(limit)
+        decade = (t / self.power.like(r)).log10().clamp(_DECADES[0], _DECADES[-1])
+        nearness, shares = (1 - (decade - t.new_tensor(_DECADES)).abs()).relu(), self.shares.to(t)
+        share = _SHARE_SPEED * (shares[0] + (nearness * shares[1:]).sum(-1, keepdim=True))
+        trust = (
+            (share.clamp(0, 1) if clamps else share)
+            * limit
+            / groups.mean(abs2(mean - wiener)).maximum(limit)
+        )
         mean = wiener + trust * (mean - wiener)
         return mean, None if variance is None else torch.lerp(divergence * t, variance, trust)
 

@@ -13,6 +13,7 @@ from unrolled_vamp.core.messages import Estimate, Message
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.tensors import TensorLike, abs2, seeded, to_double
 from unrolled_vamp.core.values import FixedArray
+from unrolled_vamp.denoisers.vector_mixture import VectorMixture
 from unrolled_vamp.operators.transforms.fast import dct, inverse_dct
 
 # Each basis's orthonormal transform over the last axes, and its inverse. Cosines suit signals that
@@ -83,6 +84,12 @@ class StationaryGaussian(Denoiser):
     def covariances_times(self, matrix: Tensor) -> Tensor:
         """C times an (N, M) matrix, shaped (1, N, M)."""
         return self.filtered(matrix.T, lambda values: values).T.unsqueeze(0)
+
+    def as_mixture(self) -> VectorMixture:
+        """The same Gaussian, with its covariance as an N×N matrix."""
+        mean = self.mean.value
+        covariances = self.covariances_times(to_double(torch.eye(self.length).to(mean)))
+        return VectorMixture.from_covariances(mean.real.new_ones(1), mean[None], covariances)
 
     def diagonals(self) -> Tensor:
         """Each channel's mean variance, at all its entries, shaped (1, N)."""

@@ -77,9 +77,12 @@ class ModuleLoss(PosteriorLoss):
 
     def __call__(self, network: Any, batch: Batch, data: Data | None) -> Tensor:
         noisy = self._noisy(batch.x, torch.rand_like(batch.x.real[:, :1]))
-        mean, variance = getattr(network, "denoiser", network).model.unguarded(noisy)
-        errors = abs2(mean - batch.x) / noisy.variance
-        loss = (errors.mean(-1) + 1e-3).log().mean()
+        model = getattr(network, "denoiser", network).model
+        mean, variance = model.unguarded(noisy)
+        # The second estimate trains only the module's share, beside that of the Wiener estimate.
+        blend, _ = model.guarded(noisy, mean.detach(), None, clamps=False)
+        errors, blended = (abs2(each - batch.x) / noisy.variance for each in (mean, blend))
+        loss = (errors.mean(-1) + 1e-3).log().mean() + (blended.mean(-1) + 1e-3).log().mean()
         if variance is None:
             return loss
         ratio = variance / noisy.variance
