@@ -42,7 +42,7 @@ class _Conditioned(NamedTuple):
     noise_variance: Tensor
     """The given σ², or the mean of its posterior."""
     claim: Tensor | None = None
-    """The mean variance that the Gaussian's own denoiser would claim at the start's t₁."""
+    """The mean variance that the Gaussian's own denoiser would claim at its fixed point."""
 
 
 class ConditionalStart(Start):
@@ -203,9 +203,9 @@ class ConditionalStart(Start):
         r = linear + (gain * t * u).view_as(linear)
         noisy = Message(r, noise_in(t).view_as(power), state.noisy.groups)
         noisy = Bounds().clip_variance(noisy, power)
-        t = noisy.variance.view_as(t)
+        last = noise_in(even) + 1e-12 * power.view_as(t)
         claim = (
-            (t * values / (values + t / (gain.square() * scale)))
+            (last * values / (values + last / (gain.square() * scale)))
             .mean(-1, keepdim=True)
             .view_as(power)
         )
