@@ -83,7 +83,7 @@ def test_one_signal_under_a_huge_matrix_resumes_from_its_products(run, count_cal
     with h5py.File("A.h5", "w") as file:
         file.create_dataset("group/A", data=np.load("A.npy"), compression="gzip")
     np.save("y.npy", np.load("y.npy")[0])
-    uvamp.save(uvamp.VAMP(None, uvamp.BernoulliGaussian(0.08), 1e-4, depth=4), "net.safetensors")
+    uvamp.save(uvamp.VAMP(None, uvamp.BernoulliGaussian(0.08), 1e-4, depth=2), "net.safetensors")
     command = "reconstruct y.npy --matrix A.h5:group/A --model net.safetensors --out"
     whole = count_calls(streamed.Streamed, "multiply", fatal=None)
     run(f"{command} whole.npy")

@@ -12,6 +12,7 @@ from torch.nn.functional import max_pool2d, normalize
 from unrolled_vamp.core.tensors import abs2, to_double
 from unrolled_vamp.evaluation.verdict import NOISY_SHARE
 from unrolled_vamp.operators.base import Operator
+from unrolled_vamp.operators.sharded import assembled
 
 Estimator = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Maps y, its weights and a noise variance for each signal, (*batch, 1), to the estimate of x."""
@@ -119,7 +120,9 @@ def reweighted(
 
 
 def _fitted(operator: Operator, estimate: Tensor, y: Tensor) -> Tensor:
-    return to_double(operator.product(estimate.to(operator.device)).to(y.device))
+    # A call, unlike a product, includes what is not linear in a camera, but gives one rank's rows.
+    fitted, *_ = assembled(operator, operator(estimate.to(operator.device)), None)
+    return to_double(fitted.to(y.device))
 
 
 def _is_smooth(rows: Tensor) -> Tensor:
