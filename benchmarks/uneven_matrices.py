@@ -51,7 +51,7 @@ def compare(name, A, density, noise_variance, count):
     stuck = int((errors.sum(1) > 1e-3 * x.square().sum(1)).sum())
     others = {"textbook AMP": uvamp.AMP(A, prior, net.depth, balance=False)}
     if "--quick" not in sys.argv:
-        others["VAMP"] = uvamp.VAMP(A, prior, noise_variance, depth=50)
+        others["VAMP"] = uvamp.VAMP(A, prior, noise_variance, 100, damping=0.5)
     print(
         f"{name}: {median_db(errors, x):.1f} dB in {seconds:.1f} s",
         f"claims {median_db(result.variance, x):.1f}",

@@ -61,7 +61,8 @@ class Verdict(IntEnum):
     DIVERGED = (
         7,
         "the iteration diverged",
-        "Check that the matrix and the units are the right ones, or use more damping.",
+        "Check that the matrix and the units are the right ones, or use more damping. A sparse or "
+        "spatially coupled matrix needs AMP.",
     )
     UNFAMILIAR = (
         8,

@@ -105,8 +105,9 @@ def warn_of_failures(
         may_be_real = operator.is_complex and not (operator.real_signals or is_complex)
         warnings.warn(
             f"{name} diverged or oscillates on {failures:,} of {count:,} "
-            "signals: assess(net, y) says which. Check the matrix, the prior and the noise, or "
-            "use VAMP with damping=0.5. A sparse or spatially coupled matrix needs AMP."
+            "signals: assess(net, y) says which. Check the matrix, the prior and the noise. A "
+            "sparse or spatially coupled matrix needs AMP; for any other, use VAMP with "
+            "damping=0.5."
             + (" If the signals are real, pass RealDense(A)." if may_be_real else ""),
             stacklevel=6,
         )
