@@ -39,7 +39,7 @@ panels = {"One run": run, "State evolution": by_block(prediction.entry_mse)}
 for axis, (title, errors) in zip(axes, panels.items(), strict=True):
     extent = 0.5, DEPTH + 0.5, 0.5, BLOCKS + 0.5
     style = {"aspect": "auto", "origin": "lower", "interpolation": "nearest"}
-    picture = axis.imshow(errors.T, vmin=-60, vmax=0, extent=extent, **style)
+    picture = axis.imshow(errors.T.numpy(), vmin=-60, vmax=0, extent=extent, **style)
     axis.set(xlabel="layer", title=title, yticks=range(2, BLOCKS + 1, 2))
 axes[0].set(ylabel="block of x")
 figure.colorbar(picture, ax=axes, label="NMSE (dB)")

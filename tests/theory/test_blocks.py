@@ -56,6 +56,7 @@ def test_the_gradient_is_that_of_the_prediction():
         (sparse_matrix(100, 200, 5), {}, SPARSE, "non-zeros in a column"),
         (COUPLED, {"damping": 0.5}, SPARSE, "damped"),
         (COUPLED, {}, SPARSE.sample((3, 200), 0), "given signals"),
+        (uvamp.Haar(100, 200, 1e6), {}, SPARSE, "non-zeros|simulation"),
         (abs(COUPLED), {}, SPARSE, "simulation"),
     ],
 )

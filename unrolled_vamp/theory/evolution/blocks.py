@@ -1,4 +1,4 @@
-"""State evolution of AMP with a variance for each entry (Donoho, Javanmard and Montanari 2013).
+"""State evolution of AMP with a variance for each entry, by blocks of like columns.
 
 Entry n reaches the denoiser as r = x + N(0, τₙ). With S = |A|² and the layer's own v and t,
 
@@ -59,9 +59,9 @@ class BlockPrediction(Prediction):
     """A :class:`Prediction` that also has ``entry_mse``, each entry's MSE, shaped (depth, N)."""
 
     def __init__(
-        self, net: Network, prior: Prior, matrix: Operator, noise: float, is_complex: bool
+        self, net: Network, prior: Prior, matrix: Any, noise: float, is_complex: bool
     ) -> None:
-        squares = _covered(net, prior, matrix)
+        squares = matrix.squared()
         self._samples = x, _, weights = prior_samples(prior, is_complex, True, _SAMPLES)
         signals = Signals(x[None, None], None, None, weights)
         mse = signals.power.flatten().expand(matrix.input_shape)
@@ -101,10 +101,8 @@ class BlockPrediction(Prediction):
         return inputs.means(self._samples, lambda e, x, _: apply_loss(loss, e, x))[0].mean()
 
 
-def _covered(net: Network, prior: Prior, matrix: Operator) -> Operator:
-    """|A|², or ``OutsideTheory`` if the recursion would get this problem wrong."""
-    squares = matrix.squared()
-    assert squares is not None
+def covered_prior(net: Network, prior: Any, squares: Operator) -> Prior:
+    """The prior, or ``OutsideTheory`` if the recursion would get this problem wrong."""
     if squares.is_thin:
         reason = (
             f"this matrix has in effect fewer than {FEWEST_ENTRIES} non-zeros in a column, and a "
@@ -112,10 +110,10 @@ def _covered(net: Network, prior: Prior, matrix: Operator) -> Operator:
         )
     elif any(layer.mixes_layers for layer in net.layers):
         reason = "this network is damped, which an uneven matrix with full columns does not need"
-    elif not (isinstance(prior, Prior) and prior.separable) or len(matrix.input_shape) > 1:
+    elif not (isinstance(prior, Prior) and prior.separable) or len(squares.input_shape) > 1:
         reason = "it takes a prior that all entries of a vector share, and not given signals"
     else:
-        return squares
+        return prior
     raise OutsideTheory(f"State evolution by blocks does not hold here: {reason}.")
 
 

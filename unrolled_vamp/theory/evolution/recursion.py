@@ -23,7 +23,7 @@ from unrolled_vamp.operators.matrices.balanced import Balanced
 from unrolled_vamp.operators.random.ensembles import Ensemble, Spectrum, marchenko_pastur
 from unrolled_vamp.operators.random.lazy import LazyHaar
 from unrolled_vamp.priors.base import Prior
-from unrolled_vamp.theory.evolution.blocks import BlockPrediction
+from unrolled_vamp.theory.evolution.blocks import BlockPrediction, covered_prior
 from unrolled_vamp.theory.evolution.driver import (
     SAMPLED_NODES,
     Evolution,
@@ -117,6 +117,7 @@ def state_evolution(
     truth = _true_problem(net, matrix, noise_power(noise), likelihood, start)
     prediction: Prediction
     if truth.squares is not None:
+        prior = covered_prior(net, prior, truth.squares)
         prediction = BlockPrediction(net, prior, matrix, truth.noise_variance, is_complex)
     elif (
         isinstance(prior, Prior) and prior.separable and is_separable(net) and truth.scales is None
@@ -135,7 +136,8 @@ def state_evolution(
 
 def _is_known_to_mix(matrix: Operator, truth: TrueProblem) -> bool:
     """Whether no check is needed. A likelihood needs a random U too, and `isotropic` is about V."""
-    return matrix.isotropic and (truth.likelihood is None or isinstance(matrix, LazyHaar))
+    is_random = matrix.isotropic and truth.squares is None  # Blocks need independent entries.
+    return is_random and (truth.likelihood is None or isinstance(matrix, LazyHaar))
 
 
 def _predict_by_quadrature(

@@ -5,10 +5,12 @@ it strays from the prediction, also on random matrices with the same singular va
 show how far chance and a finite N can take it, even at a phase transition.
 """
 
+import functools
 import itertools
 import math
 import weakref
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -167,14 +169,10 @@ def _random_matrices(
 
     Where each entry has a variance, they are instead the matrix's own entries with random signs.
     """
-    generator = seeded(0, "random signs")
-    while truth.squares is not None:
-        yield truth.squares.entrywise(
-            lambda s: (
-                s.sqrt()
-                * torch.randn(s.shape, generator=generator, dtype=x.dtype).sgn().to(s.device)
-            )
-        )
+    squares: Any = truth.squares
+    draw = functools.partial(torch.randn, generator=seeded(0, "random signs"), dtype=x.dtype)
+    while squares is not None:
+        yield squares.entrywise(lambda each: each.sqrt() * draw(each.shape).sgn().to(each.device))
     spectrum = truth.spectrum
     if not net.solves and matrix.rows * matrix.columns <= _FACTORIZED_ENTRIES:
         # AMP is predicted from the Marchenko-Pastur law, from which a small matrix's largest
