@@ -1,9 +1,10 @@
-"""Real CT scans from their raw files, by the `reconstruct` command with no option but the file.
+"""CT scans from their raw files, by the `reconstruct` command with no option but the file.
 
-UNROLLED_VAMP_DATA=DIR OMP_NUM_THREADS=1 python benchmarks/raw_ct.py [neutron tooth pictures]
+UNROLLED_VAMP_DATA=DIR OMP_NUM_THREADS=1 python benchmarks/raw_ct.py [PART ...]
 
 DIR holds tooth.npz and, in ct/, neutron.npz, low-counts.npz and fan.npz: see docs/benchmarks.md.
-`pictures` writes scan-ct-raw.jpg. The references need scikit-image.
+The parts are `neutron`, `tooth`, `reference`, which is a simulation, and `pictures`, which writes
+scan-ct-raw.jpg. All need scikit-image.
 """
 
 import argparse
@@ -16,12 +17,13 @@ from pathlib import Path
 import numpy as np
 import scipy.ndimage
 from matplotlib.figure import Figure
-from skimage.transform import iradon
+from skimage.data import shepp_logan_phantom
+from skimage.transform import iradon, radon
 
 from unrolled_vamp.cli.app import app
 
 DATA = Path(os.environ.get("UNROLLED_VAMP_DATA", "."))
-HEADER = "| views | PSNR | predicted | back-projection |\n| --- | --- | --- | --- |"
+HEADER = "| views | PSNR | predicted | smoothed | back-projection |\n" + "| --- " * 5 + "|"
 
 
 def reconstruct(**arrays):
@@ -34,13 +36,26 @@ def reconstruct(**arrays):
         return np.load(x), np.load(variance)
 
 
-def print_row(name, reference, plain, x, variance):
-    """The figures inside the circle that every view sees."""
+def psnr(squared_errors, reference):
+    """The figure inside the circle that every view sees."""
     offsets = np.arange(len(reference)) - len(reference) // 2
     inside = np.hypot(offsets, offsets[:, None]) <= len(reference) // 2 - 1
-    errors = (x - reference) ** 2, variance, (plain - reference) ** 2
-    cells = (10 * np.log10(reference.max() ** 2 / each[inside].mean()) for each in errors)
-    print(f"| {name} | {' | '.join(f'{cell:.2f}' for cell in cells)} |", flush=True)
+    return f"{10 * np.log10(reference.max() ** 2 / squared_errors[inside].mean()):.2f}"
+
+
+def smoothed(x):
+    """x, blurred about as much as back-projection's linear interpolation blurs it."""
+    return scipy.ndimage.convolve(x, np.outer([1, 10, 1], [1, 10, 1]) / 144)
+
+
+def print_row(name, reference, plain, x, variance):
+    errors = (
+        (x - reference) ** 2,
+        variance,
+        (smoothed(x) - reference) ** 2,
+        (plain - reference) ** 2,
+    )
+    print(f"| {name} | {' | '.join(psnr(each, reference) for each in errors)} |", flush=True)
 
 
 def neutron():
@@ -74,6 +89,19 @@ def tooth():
         print_row(len(y), scan["reference"], iradon(y.T, angles), *found)
 
 
+def reference():
+    """A phantom with five times finer pixels than the scan's, so that the truth is known."""
+    fine, angles = np.pad(shepp_logan_phantom(), (37, 38)), np.arange(0, 180, 2.0)
+    random = np.random.default_rng(0)
+    truth = fine.reshape(95, 5, 95, 5).mean((1, 3))
+    y = radon(fine, angles).T.reshape(-1, 95, 5).mean(2) / 5
+    y += y.max() * (random.normal(0, 0.004, y.shape) + random.normal(0, 0.002, 95))
+    x = reconstruct(sinogram=y[::3], angles=angles[::3])[0]
+    print("| against | PSNR | smoothed |\n| --- | --- | --- |")
+    for name, other in {"the truth": truth, "back-projection": iradon(y.T, angles)}.items():
+        print(f"| {name} | {' | '.join(psnr((z - other) ** 2, other) for z in (x, smoothed(x)))} |")
+
+
 def pictures():
     thorax, disc = (dict(np.load(DATA / f"ct/{name}.npz")) for name in ("low-counts", "fan"))
     integrals = np.log(thorax["white"] / (thorax["counts"] + 0.5))
@@ -95,7 +123,7 @@ def pictures():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (neutron, tooth, pictures)}
+    parts = {part.__name__: part for part in (neutron, tooth, reference, pictures)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     for name in parser.parse_args().parts:

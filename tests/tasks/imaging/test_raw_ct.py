@@ -14,7 +14,7 @@ from unrolled_vamp.tasks.imaging.scans.pieces import recover
 from unrolled_vamp.tasks.imaging.scans.rings import trust_in_means
 from unrolled_vamp.tasks.imaging.scans.sinogram import prepare_views
 
-HALF_TURN, TURN, NO_DARK = np.arange(0, 180, 5.0), np.arange(0, 360, 8.0), np.zeros(())
+HALF_TURN, TURN = np.arange(0, 180, 5.0), np.arange(0, 360, 8.0)
 VIEWS = disc_shadows(48, HALF_TURN)
 
 
@@ -24,6 +24,10 @@ def noisy(views):
 
 def scan_of(views, degrees=HALF_TURN, names=("angle", "detector"), **options):
     return ct_scan(views, Axes(list(names), views.shape), degrees, **options)
+
+
+def prepared(values, centre, white=None, dark=0):
+    return prepare_views(values, white, np.array(dark), centre, np.ones(values.shape))
 
 
 def picture(scan):
@@ -38,7 +42,7 @@ def test_faulty_detectors_and_missing_rays_are_found_and_the_air_is_subtracted()
     spoiled[:, 30], spoiled[18:, 70], spoiled[5, 40] = 0, 50, np.nan
     spoiled[:, 55:57] *= 1.1
     spoiled[:, 10:14] = np.nan  # This gap is too wide to be interpolated.
-    integrals, weights, is_sound, _, air = prepare_views(spoiled, None, NO_DARK, 48)
+    integrals, weights, is_sound, _, air = prepared(spoiled, 48)
     assert np.flatnonzero(~is_sound.any(0)).tolist() == [10, 11, 12, 13, 30, 55, 56, 70]
     assert (~is_sound).sum() == 8 * len(views) + 1
     assert (weights == 0).sum() == 4 * len(views) + 1
@@ -89,15 +93,20 @@ def test_a_missing_view_and_a_very_noisy_one_do_not_hide_the_axis():
     assert "at detector 29.0; a parallel beam" in scan_of(views, weights=weights).description
 
 
+def test_weights_that_are_the_counts_of_a_dense_object_change_no_line_integral():
+    (plain,), (weighted,) = (scan_of(VIEWS, weights=w).pieces for w in (None, np.exp(-VIEWS / 3)))
+    torch.testing.assert_close(weighted.y, plain.y)
+
+
 def test_the_air_is_also_subtracted_from_an_empty_slice():
-    assert prepare_views(noisy(0 * VIEWS + 2), None, NO_DARK, 24).air == pytest.approx(2, abs=0.02)
-    assert not prepare_views(0 * VIEWS, None, NO_DARK, 24).integrals.any()
+    assert prepared(noisy(0 * VIEWS + 2), 24).air == pytest.approx(2, abs=0.02)
+    assert not prepared(0 * VIEWS, 24).integrals.any()
 
 
 def test_a_thin_tube_and_a_wire_about_the_axis_are_no_faults():
     discs = [(0, 0, 0.4, 1), (0, 0, 0.385, -1), (0, 0, 0.01, 3)]
     views = noisy(disc_shadows(96, HALF_TURN, discs=discs))
-    assert prepare_views(views, None, NO_DARK, 48).is_sound.all()
+    assert prepared(views, 48).is_sound.all()
 
 
 def test_uneven_detectors_leave_no_rings():
@@ -127,9 +136,7 @@ def test_a_slight_bend_in_a_real_scan_is_no_outlier_but_a_spike_is():
 def test_low_counts_in_any_unit_give_unbiased_integrals_that_are_weighted_by_their_precision(gain):
     truth = np.tile(np.r_[np.zeros(8), np.linspace(0, 3, 8), np.full(32, 3.0)], (600, 1))
     counts = np.random.default_rng(0).poisson(80 * np.exp(-truth))
-    integrals, weights, *_ = prepare_views(
-        gain * counts + 7, np.full(counts.shape, gain * 80 + 7), NO_DARK + 7, 9
-    )
+    integrals, weights, *_ = prepared(gain * counts + 7, 9, np.full(counts.shape, gain * 80 + 7), 7)
     assert (counts == 0).any()
     assert np.average(integrals[:, 20:], weights=weights[:, 20:]) == pytest.approx(3, abs=0.03)
     assert weights[:, :6].mean() / weights[:, 20:].mean() == pytest.approx(np.exp(3), rel=0.1)

@@ -82,7 +82,7 @@ def ct_scan(
 
     some = {index: views(index) for index in sampled}
     samples = np.stack([mended(each.integrals, each.is_clear) for each in some.values()])
-    _, _, is_sound, _, air = some[typical]
+    is_sound, air = some[typical].is_sound, some[typical].air
     if white is None:
         _check_line_integrals(samples.mean(0) + np.mean([each.air for each in some.values()]))
     if centre is None:

@@ -16,8 +16,8 @@ AIR = 0.05
 _LEAST_FAULT, _STEADY_FACTOR, _ERRATIC_FACTOR = 0.005, 2, 2
 _WINDOW = 7  # A median over this many detectors ignores three faulty ones in a row.
 _NEIGHBOURS = [[1, 1, 0, 1, 1]]
-# A ray with under this share of the mean weight would add more noise to a mean than 20 others.
-_FAINT = 0.05
+# A ray with under this share of its neighbours' weight adds more noise to a mean than 50 of them.
+_FAINT = 0.02
 
 
 class Views(NamedTuple):
@@ -38,7 +38,7 @@ def prepare_views(
     white: np.ndarray | None,
     dark: np.ndarray,
     centre: float | None,
-    given: np.ndarray | float = 1.0,
+    given: np.ndarray,
 ) -> Views:
     """Clean a sinogram of counts, or of line integrals if there is no ``white``.
 
@@ -46,13 +46,17 @@ def prepare_views(
     neighbours suggest, because its own count would favour the rays whose noise is positive.
     These weights have the mean 1, and are multiplied by the ``given`` ones.
     """
-    values, dark = np.where(given, values.astype(float), np.nan), dark.astype(float)
+    values, dark, given = (each.astype(float) for each in (values, dark, given))
+    values[given == 0] = np.nan
     if white is not None:
         beam = np.where(white > dark, white - dark, np.nan)
         photon = _photon(values - dark, beam)
         # Half a photon removes the logarithm's bias to second order, and keeps a count of 0 finite.
         values = np.log(beam / ((values - dark).clip(0) + photon / 2))
-    is_clear = np.isfinite(values) & (given >= _FAINT * np.mean(given))
+    # Weights that fall smoothly inside the object, as those from counts do, make no ray faint.
+    usual = scipy.ndimage.median_filter(given, (1, _WINDOW))
+    is_faint = (given < _FAINT * usual) | (given.max(1, keepdims=True) < _FAINT * given.mean())
+    is_clear = np.isfinite(values) & ~is_faint
     works = ~_faulty_detectors(mended(values, is_clear), centre)
     is_sound, is_clear = np.isfinite(values) & works, is_clear & works
     integrals, weights = mended(values, is_clear), np.ones(values.shape)
