@@ -81,7 +81,7 @@ def lanczos(
     copies of it. So two vectors are all that is kept.
 
     The lengths are also the terms of a continued fraction for α, whose convergents lie above and
-    below it in turn (Golub and Meurant 2010). The recurrence ends once they agree to ``accuracy``
+    below it in turn. The recurrence ends once they agree to ``accuracy``
     at the least ridge, or after ``steps`` products with each of A and Aᴴ. By then it has resolved
     whatever that many steps of conjugate gradients can.
     """

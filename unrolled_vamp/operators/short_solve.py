@@ -1,7 +1,7 @@
 """A solve of only a few steps, which a deep network uses under an ill-conditioned operator.
 
 The first layers' solves need the most steps, although their r₂ is the roughest. So it takes fewer
-products to stop them early and run more layers (Takeuchi and Wen 2017). A short solve is a linear
+products to stop them early and run more layers. A short solve is a linear
 filter too, with a divergence of its own, so each layer's variances stay true.
 """
 
@@ -81,7 +81,7 @@ def _on_nodes(quadrature: Quadrature, ridge: Tensor) -> tuple[Tensor, Tensor]:
 
     The steps run on the nodes, for a residual of the size that the model expects. They minimize the
     cost and not the error in x. Of all the points that they span, the one with the least error lies
-    further along the last step (Hestenes and Stiefel 1952). It is a projection of the exact
+    further along the last step. It is a projection of the exact
     solution, so t₁ = t₂ α/(1 − α) holds for it too.
     """
     exact_ridge = ridge.double()
