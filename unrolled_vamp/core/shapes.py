@@ -8,7 +8,7 @@ from torch import Tensor
 
 from unrolled_vamp.core.checks import check_count, check_detached, check_finite
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.tensors import TensorLike
+from unrolled_vamp.core.tensors import TensorLike, as_tensor
 
 MAX_SIGNAL_ENTRIES = 2**26  # a picture of 8192 × 8192
 Shape = int | Sequence[int]
@@ -40,3 +40,17 @@ def broadcasts_to(shape: Sequence[int], wanted: Sequence[int]) -> bool:
     """Whether an array of this shape can be expanded to the ``wanted`` one."""
     pairs = zip(reversed(shape), reversed(wanted), strict=False)
     return len(shape) <= len(wanted) and all(own in (1, other) for own, other in pairs)
+
+
+def check_operand(name: str, array: TensorLike, shape: tuple[int, ...], side: str) -> Tensor:
+    """x or y as a tensor that ends in ``shape``, which holds the matrix's rows or columns."""
+    tensor = as_tensor(array, name)
+    if tuple(tensor.shape[-len(shape) :]) == shape:
+        return tensor
+    if len(shape) > 1 or tensor.ndim == 0:
+        raise InputError(f"{name} has shape {tuple(tensor.shape)}, but it must end in {shape}.")
+    transposed = tensor.ndim == 2 and len(tensor) == shape[0]
+    raise InputError(
+        f"{name} has {tensor.shape[-1]} entries per signal, but the matrix has {shape[0]} {side}."
+        + (f" If each signal is a column, pass {name}.T." if transposed else "")
+    )

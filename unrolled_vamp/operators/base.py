@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from unrolled_vamp.core.entries import Map
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Correction, Groups, Message, Weighted
-from unrolled_vamp.core.tensors import TensorLike, abs2, as_tensor, full_precision, to_complex
+from unrolled_vamp.core.shapes import check_operand
+from unrolled_vamp.core.tensors import TensorLike, abs2, full_precision, to_complex
 from unrolled_vamp.operators.lanczos import lanczos
 from unrolled_vamp.operators.random.ensembles import Spectrum
 
@@ -207,7 +208,7 @@ class Operator(nn.Module):
 
     def forward(self, x: TensorLike) -> Tensor:
         """A x: (*batch, *input_shape) to (*batch, *output_shape)."""
-        x = _check_shape("x", x, self.input_shape, "columns")
+        x = check_operand("x", x, self.input_shape, "columns")
         with full_precision(x):
             return self.product(x)
 
@@ -219,7 +220,7 @@ class Operator(nn.Module):
 
     def check_measurements(self, y: TensorLike) -> Tensor:
         """y as a tensor, or an error that says how its shape disagrees with A's."""
-        y = _check_shape("y", y, self.output_shape, "rows")
+        y = check_operand("y", y, self.output_shape, "rows")
         batch = tuple(y.shape[: -len(self.output_shape)])
         own = self.batch_shape
         if len(own) > len(batch) or any(
@@ -258,19 +259,6 @@ def variance_from_residual(residual: Tensor, noise: Tensor, gain: Tensor) -> Ten
     So at least 5% of the residual is put down to t.
     """
     return torch.maximum(residual - noise, 0.05 * residual) / torch.where(gain > 0, gain, 1)
-
-
-def _check_shape(name: str, array: TensorLike, shape: tuple[int, ...], side: str) -> Tensor:
-    tensor = as_tensor(array, name)
-    if tuple(tensor.shape[-len(shape) :]) == shape:
-        return tensor
-    if len(shape) > 1 or tensor.ndim == 0:
-        raise InputError(f"{name} has shape {tuple(tensor.shape)}, but it must end in {shape}.")
-    transposed = tensor.ndim == 2 and len(tensor) == shape[0]
-    raise InputError(
-        f"{name} has {tensor.shape[-1]} entries per signal, but the matrix has {shape[0]} {side}."
-        + (f" If each signal is a column, pass {name}.T." if transposed else "")
-    )
 
 
 class Problem(NamedTuple):
