@@ -108,8 +108,13 @@ def posterior_stage(
     steps: int | None,
     share: float = 1.0,
     channels: int = 1,
+    recovered: int = 0,
 ) -> Stage:
-    """The stage that trains this CNN or module, or a ``share`` of that stage."""
+    """The stage that trains this CNN or module, or a ``share`` of that stage.
+
+    If each validation runs a whole network on so many ``recovered`` signals, they are spaced to
+    take about a tenth of the time.
+    """
     length = cnn.gaussian.length
     batch = batch_size(length, least=2)
     # Long signals get fewer steps, because each step sees more entries, and because beyond 1024
@@ -125,5 +130,5 @@ def posterior_stage(
         loss=PosteriorLoss(channels=cnn.shape[0])
         if isinstance(cnn, NeuralDenoiser)
         else ModuleLoss(channels=channels),
-        validate_every=max(250, count // 10),
+        validate_every=max(250, count // 10, 50 * recovered // batch),
     )

@@ -190,7 +190,8 @@ def learning_run(
         prior, model = best.prior, best.prior.model
         stages = []
         if isinstance(model, NeuralDenoiser | StandardizedModule):
-            stages = [posterior_stage(model, steps, channels=examples.grid[0])]
+            recovered = len(examples.held_out.x) * examples.has_matrix
+            stages = [posterior_stage(model, steps, 1.0, examples.grid[0], recovered)]
         options["notes"] = {"choice": best.name, **(options.get("notes") or {})}
         if operator is None:
             data, loss = (
