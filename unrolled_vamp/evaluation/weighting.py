@@ -66,6 +66,11 @@ def _found_weights(
     """The weights, with those of the signals that the ``first`` result makes suspect searched."""
     reported = first.noise_variance.unsqueeze(-1)
     suspects = is_suspect(operator, y, weights, first.estimate, noise_variance, reported)
+    if suspects.any() and (squares := operator.squared()) is not None and squares.is_thin:
+        # A row of few entries has a large residual wherever one of them is in doubt.
+        doubt = squares.product(first.variance.nan_to_num().to(operator.device)).to(y.device)
+        eased = weights / (1 + weights * doubt / operator.per_measurement(reported))
+        suspects &= is_suspect(operator, y, eased, first.estimate, noise_variance, reported)
     suspects |= (first.verdict == Verdict.OUTLIERS) | (first.verdict == Verdict.UNEVEN_NOISE)
     found, rows = weights.clone(), _index(suspects, operator)
     if suspects.any():
