@@ -177,3 +177,11 @@ def test_an_unknown_that_only_a_missing_measurement_shows_is_put_down_to_it():
     with pytest.warns(UserWarning, match=r"Measurements \W?7\W? .* are missing.* unknowns \W?7"):
         result = uvamp.reconstruct(torch.eye(100), y)
     assert "are missing" in repr(result) and "zero or duplicates" not in repr(result)
+
+
+def test_a_coupled_matrix_recovers_signals_too_dense_for_a_gaussian_one():
+    rng, band = np.random.default_rng(0), sum(np.eye(12, 10, -shift) for shift in range(3))
+    A = np.kron(band, np.ones((38, 80))) * rng.standard_normal((456, 800)) / 114**0.5
+    x = rng.standard_normal((3, 800)) * (rng.random((3, 800)) < 0.35)
+    result = uvamp.reconstruct(A, x @ A.T + 1e-3 * rng.standard_normal((3, 456)))
+    assert decibels(nmse(result.estimate, x).max()) < -45 and result.reliable.all()

@@ -147,7 +147,7 @@ def _run(
     attempt: Attempt, layer: Step, design: Design, problem: Problem, likelihood: Likelihood | None
 ) -> Outcome:
     power = problem.power.squeeze(1)
-    flickers = attempt.is_amp and design.squares is not None and design.squares.is_thin
+    flickers = attempt.is_amp and design.squares is not None
     stop = _AtRest(attempt.damping, flickers, power, torch.zeros_like(power, dtype=torch.long))
     is_flat = (
         design.is_coherent
@@ -193,7 +193,7 @@ class _AtRest(NamedTuple):
 
     damping: float
     flickers: bool
-    """Whether the run never rests, and so is done once it stalls, however small its error is."""
+    """Whether a few entries may never rest, so that a stall ends the run at any error."""
     anchor: Tensor
     """The t₁ near which each signal has stayed."""
     since: Tensor

@@ -157,7 +157,7 @@ def _cavity(state: State) -> Message:
     v Σ |bᵢ|⁴ to t. That matters where the unit column b has few non-zeros.
     """
     kept, (r, t, groups) = state.find(EntryVariances), state.noisy
-    if kept is None or (fourth_powers := kept.squares.entrywise(abs2)) is None:
+    if not (kept and kept.squares.is_thin and (fourth_powers := kept.squares.entrywise(abs2))):
         return state.noisy
     sums = fourth_powers.adjoint_product(t.new_ones(fourth_powers.rows))
     return Message(r, t / (1 + sums * state.divergence), groups)
