@@ -1,6 +1,7 @@
 """Choose the LASSO's penalty without data, and see where ℓ₁ recovery breaks down."""
 
 import sys
+import warnings
 
 import torch
 from matplotlib.figure import Figure
@@ -32,7 +33,8 @@ for ratio in grid:
     net = uvamp.AMP(uvamp.IIDGaussian(rows, COLUMNS), shrinker, depth=300, damping=0.9)
     x = torch.randn(CELLS, COUNT, COLUMNS, generator=generator)
     x *= torch.arange(COLUMNS) < rows * torch.tensor(grid)[:, None, None]
-    errors = (net(net.operator(x)) - x).norm(dim=-1) / x.norm(dim=-1)
+    with warnings.catch_warnings(action="ignore"):  # Above the line, AMP is meant to fail.
+        errors = (net(net.operator(x)) - x).norm(dim=-1) / x.norm(dim=-1)
     recovered.append((errors < 0.01).float().mean(1))
 mesh = phases.pcolormesh(grid, grid, torch.stack(recovered, 1), cmap="Blues")
 figure.colorbar(mesh, label="share that AMP recovers")

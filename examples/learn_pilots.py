@@ -17,14 +17,14 @@ generator = torch.Generator().manual_seed(0)
 prior = uvamp.BernoulliGaussian(density=0.15)
 profile = torch.exp(-torch.arange(TAPS) / 25)
 pilots = torch.nn.Parameter(uvamp.Rayleigh(PILOTS, TAPS).batch(1, generator)[0])
-net = uvamp.VAMP(None, prior, NOISE, depth=5, learn=True)
+net = uvamp.VAMP(None, prior, NOISE, depth=5, damping=0.7, learn=True)
 
 
 def nmse(count: int, generator: torch.Generator) -> torch.Tensor:
     channels = profile * prior.sample((count, TAPS), generator, torch.complex64)
     sent = pilots * TAPS**0.5 / pilots.norm()  # The transmit power stays what it is.
     noise = NOISE**0.5 * torch.randn(count, PILOTS, dtype=torch.complex64, generator=generator)
-    estimate = net(channels @ sent.T + noise, sent)
+    *_, estimate = net.estimates(channels @ sent.T + noise, sent)  # The last layer's.
     return (estimate - channels).norm() ** 2 / channels.norm() ** 2
 
 

@@ -30,6 +30,7 @@ def test_each_run_gets_a_fresh_folder_that_evaluate_understands(run):
 
 
 @pytest.mark.parametrize("rest", ["--noise-variance 1e-4", "--measurements y.npy"])
+@pytest.mark.filterwarnings("ignore:.*diverged")  # A few of the short signals do.
 def test_own_files_need_no_recipe(run, rest):
     code, _, err = run(
         f"train --matrix A.csv --signals x.npy {rest} --steps 2 --depth 2 --out mine"

@@ -55,6 +55,7 @@ def test_masked_entries_are_refused_and_an_empty_mask_is_not(make):
 
 
 @pytest.mark.parametrize("make", MASKED.values(), ids=MASKED)
+@pytest.mark.filterwarnings("ignore:.*cannot determine")  # The matrix is the identity.
 def test_a_masked_entry_of_y_is_a_missing_measurement(make):
     for result in (uvamp.assess(NET, make(-999)), uvamp.reconstruct(np.eye(2), make(-999))):
         assert result.missing.tolist() == [1, 0] and result.estimate.abs().max() < 5

@@ -90,7 +90,7 @@ def test_a_matrix_with_two_entries_a_column_vouches_for_no_failure(self_tuning):
         A[rng.integers(200, size=400), np.arange(400)] = rng.normal(size=400)
     x = SPARSE.sample((20, 400), 0)
     net = uvamp.VAMP(A, SPARSE, 1e-5, 30, damping=0.5, self_tuning=self_tuning)
-    result = uvamp.assess(net, x @ A.T + 1e-5**0.5 * normal(20, 200))
+    result = uvamp.assess(net, x @ torch.from_numpy(A).T + 1e-5**0.5 * normal(20, 200))
     failed = error_db(result.estimate, x) > -10
     assert failed.sum() >= 10 and not result.reliable[failed].any()
 

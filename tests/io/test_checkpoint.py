@@ -41,6 +41,7 @@ def path(tmp_path):
         lambda: uvamp.AMP(A, uvamp.PiecewiseLinear(), 3, learn=EVERYTHING, tied="matrices"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*diverged")  # The problem is tiny.
 def test_round_trip_keeps_output_tying_and_recipe(make, cast, path):
     net = cast(perturb(make()))
     uvamp.save(net, path, recipe={"note": "mV [bold]"})
@@ -53,6 +54,7 @@ def test_round_trip_keeps_output_tying_and_recipe(make, cast, path):
     assert loaded.recipe == {"note": "mV [bold]"}
 
 
+@pytest.mark.filterwarnings("ignore:.*diverged")  # The problem is tiny.
 def test_a_users_module_is_saved_once_registered(path):
     net = uvamp.VAMP(A, Smoother(3), NOISE, depth=2)
     uvamp.save(torch.compile(net), path)

@@ -58,7 +58,7 @@ def tunable_problems():
     )
 
 
-@pytest.mark.parametrize(("operator", "prior", "guess"), tunable_problems())
+@pytest.mark.parametrize(("operator", "prior", "guess"), list(tunable_problems()))
 def test_self_tuning_finds_the_noise_under_any_operator(operator, prior, guess):
     dtype = torch.cfloat if operator.is_complex and not operator.real_signals else torch.float
     x, y = measured(operator, uvamp.GaussianNoise(1e-4), prior, 6, dtype)

@@ -67,6 +67,7 @@ def test_long_runs_in_single_precision_stay_where_they_got(likelihood):
 
 
 @pytest.mark.parametrize("likelihood", LIKELIHOODS)
+@pytest.mark.filterwarnings("ignore:.*diverged")  # The problem is tiny.
 def test_learned_networks_start_classical_have_gradients_and_load(likelihood, tmp_path):
     A, x, z = draw(IIDGaussian(40, 30), noise_variance=0)
     y, net = likelihood.sample(z, 0), GeneralizedVAMP(A, SPARSE, likelihood, 3, learn=True)

@@ -9,6 +9,9 @@ import torch
 import unrolled_vamp as uvamp
 from tests.problems import NOISE, SPARSE, draw, perturb
 
+# These tests are about calls. Their problem is so small that the layers often oscillate.
+pytestmark = pytest.mark.filterwarnings("ignore:.*diverged")
+
 A, X, Y = draw(uvamp.IIDGaussian(20, 40), 40)
 MAKERS = {
     "vamp": lambda A, denoiser=SPARSE, **options: uvamp.VAMP(A, denoiser, NOISE, 4, **options),

@@ -78,6 +78,7 @@ def test_lista_starts_as_ista_and_learns():
 
 
 @pytest.mark.parametrize("kind", [ISTA, FISTA, LISTA, LassoAMP, LassoVAMP, UncorrectedAMP])
+@pytest.mark.filterwarnings("ignore:.*have not reached")  # Four layers are too few.
 def test_save_and_load(kind, tmp_path):
     A, _, y = draw(uvamp.IIDGaussian(20, 40))
     net = perturb(kind(A, SPARSE if kind is UncorrectedAMP else 0.1, depth=4))
@@ -87,6 +88,7 @@ def test_save_and_load(kind, tmp_path):
         uvamp.state_evolution(net, SPARSE, NOISE)
 
 
+@pytest.mark.filterwarnings("ignore:.*diverged")  # Without the term it must.
 def test_the_onsager_term_stands_in_for_fresh_matrices():
     A, x, y = draw(uvamp.IIDGaussian(250, 500), count=10)
     assert error_db(UncorrectedAMP(A, SPARSE, 10)(y), x).min() > -3

@@ -127,6 +127,7 @@ def test_solve_and_divergence(operator):
     torch.testing.assert_close(divergence + complement, torch.ones_like(divergence))
 
 
+@pytest.mark.filterwarnings("ignore:.*diverged")  # Not all of these operators mix.
 def test_precision_follows_the_input_and_survives_a_checkpoint(operator, tmp_path):
     net = uvamp.VAMP(operator, uvamp.SoftThreshold(), 0.1, depth=2)
     uvamp.save(net, tmp_path / "model.safetensors")

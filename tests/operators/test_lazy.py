@@ -111,6 +111,7 @@ def errors(net, operator, seed):
 
 
 @pytest.mark.parametrize("is_vamp", [True, False])
+@pytest.mark.filterwarnings("ignore:.*diverged")  # The planted error must do harm.
 def test_lazy_and_dense_runs_agree_and_a_planted_error_is_caught(is_vamp, monkeypatch):
     net = uvamp.VAMP(None, SPARSE, 1e-4, depth=4) if is_vamp else uvamp.AMP(None, SPARSE, depth=4)
     ensemble = uvamp.Haar(128, 256, 100) if is_vamp else uvamp.IIDGaussian(128, 256)

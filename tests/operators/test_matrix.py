@@ -13,6 +13,7 @@ def random(*shape, dtype=torch.float64, seed=0):
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+@pytest.mark.filterwarnings("ignore:.*diverged")  # The problem is tiny.
 def test_a_matrix_and_a_noise_variance_per_sample_equal_a_loop(shape, dtype):
     A, y = random(3, *shape, dtype=dtype) / 3, random(3, shape[0], dtype=dtype, seed=1)
     noise = torch.tensor([0.3, 0.01, 0.1], dtype=torch.float64)

@@ -109,6 +109,7 @@ def test_a_sparse_matrix_is_saved_with_its_network(tmp_path):
     assert torch.equal(uvamp.load(tmp_path)(A[:, 0]), net(A[:, 0]))
 
 
+@pytest.mark.filterwarnings("ignore:.*diverged")  # That follows from the short solve.
 def test_a_solve_that_is_cut_short_warns():
     with pytest.warns(UserWarning, match="did not converge in 2 iterations"):
         uvamp.VAMP(functions(A.float(), iterations=2), PRIOR, 1e-6, depth=1)(torch.ones(100))

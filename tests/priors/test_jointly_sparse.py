@@ -24,6 +24,7 @@ def test_the_divergence_is_the_jacobians_trace():
     torch.testing.assert_close(denoise(r).divergence.squeeze(), jacobian.trace() / 60)
 
 
+@pytest.mark.filterwarnings("ignore:.*diverged")  # Single vectors must fail.
 def test_a_shared_support_is_recovered_where_single_vectors_are_not(tmp_path):
     A = uvamp.IIDGaussian(60, 300, is_complex=True).sample()
     net = uvamp.VAMP(uvamp.MultipleVectors(A, 8), JOINT, 1e-4, 20)
@@ -35,6 +36,7 @@ def test_a_shared_support_is_recovered_where_single_vectors_are_not(tmp_path):
     assert torch.equal(uvamp.load(tmp_path / "net.safetensors")(y), net(y))
 
 
+@pytest.mark.filterwarnings("ignore:.*diverged")  # The problem is tiny.
 def test_pilots_and_noise_per_sample_equal_a_loop():
     A = uvamp.Rayleigh(10, 20).batch(3, 0, torch.complex128)
     operator, noise = uvamp.MultipleVectors(A, 3), torch.tensor([0.1, 0.01, 0.001])

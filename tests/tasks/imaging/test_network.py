@@ -245,6 +245,7 @@ def test_a_matrix_on_vectors_is_refused_with_the_mend():
         wavelets()(torch.ones(64), BLOCK_MATRIX)
 
 
+@pytest.mark.filterwarnings("ignore:.*diverged")  # One variance must fail.
 def test_subband_variances_rescue_fourier_sampling():
     scanner, basis, x = (
         OPERATORS["variable density"],

@@ -98,6 +98,7 @@ def test_steps_get_a_cnn(rng):
 
 
 @pytest.mark.parametrize(("count", "noise"), [(5, 0.0), (40, 0.0), (40, 1.0), (400, 1e-3)])
+@pytest.mark.filterwarnings("ignore:.*diverged")  # One short signal in 200 does.
 def test_gaussian_signals_lose_nothing_to_the_linear_estimator(rng, count, noise):
     gains = []
     for _ in range(4):  # With a few held-out signals, one draw's gain deviates by 0.2 dB.

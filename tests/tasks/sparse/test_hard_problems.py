@@ -78,6 +78,7 @@ def test_small_problems_fail_rarely_and_are_flagged():
     ],
 )
 @pytest.mark.filterwarnings("ignore:Columns")
+@pytest.mark.filterwarnings("ignore:Columns")  # The box blur repeats some.
 def test_failures_are_finite_and_flagged_with_their_cause(name, verdicts):
     result, error = solve(name, 8)
     assert (error > 0.1).any() and error.max() < 1.5
