@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from unrolled_vamp.cli import signals
 from unrolled_vamp.cli.app import main
 from unrolled_vamp.core import chunks
 from unrolled_vamp.operators import streamed
+from unrolled_vamp.tasks.sparse import cost
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 
@@ -28,6 +30,7 @@ GAPPY = np.where(np.arange(90) == 70, np.nan, Y[0])  # Only the second rank has 
 PRIOR = uvamp.BernoulliGaussian(0.08)
 
 
+@mock.patch.object(cost, "_SMALL_COST", 0)  # So that the matrix is not formed.
 def calls(operator, rows):
     net = uvamp.VAMP(operator, PRIOR, 1e-4, depth=12)
     assessed = uvamp.assess(net, GAPPY[rows], weights=WEIGHTS[rows])

@@ -41,6 +41,9 @@ class Sharded(LargeMatrix):
     >>> distributed.destroy_process_group()
     """
 
+    local: Operator
+    """This rank's rows."""
+
     def __init__(self, matrix: Any, rows: slice | None = None) -> None:
         if not distributed.is_initialized():
             raise InputError("Call torch.distributed.init_process_group before making a Sharded.")
@@ -58,7 +61,9 @@ class Sharded(LargeMatrix):
         like = torch.tensor(1j if any(is_complex) else 1.0, device=local.device)
         super().__init__((sum(counts), shapes[0][0]), sum(energies), like)
         start = sum(counts[: distributed.get_rank()])
-        self.local, self.own = local, slice(start, start + local.output_shape[0])
+        self.own = slice(start, start + local.output_shape[0])
+        # It is no submodule, so nothing that looks through those sees a difference between ranks.
+        vars(self)["local"] = local
 
     def entrywise(self, function: Map) -> Operator | None:
         local = self.local.entrywise(function)

@@ -12,7 +12,7 @@ from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.matrices.dense import Dense, PlainMatrix
 from unrolled_vamp.operators.matrices.matrix import Matrix
 from unrolled_vamp.operators.matrices.sparse import Sparse
-from unrolled_vamp.operators.streamed import Streamed
+from unrolled_vamp.operators.streamed import LargeMatrix
 from unrolled_vamp.tasks.sparse.design import Design
 
 # Factorizing an M×N matrix costs about as much as this many times min(M, N) products.
@@ -49,7 +49,7 @@ def repays_factorization(operator: Operator, design: Design, signals: int) -> bo
 
 def _product_cost(operator: Operator) -> float:
     """An operator that stores no matrix is taken to be a fast transform."""
-    if isinstance(operator, Dense | PlainMatrix | Matrix | Streamed):
+    if isinstance(operator, Dense | PlainMatrix | Matrix | LargeMatrix):
         return operator.rows * operator.columns
     if isinstance(operator, Sparse):
         return _SCATTERED * operator.values.shape[0]
