@@ -13,9 +13,9 @@ from unrolled_vamp.layers.base import Layer, State, Tuned, has_moved
 from unrolled_vamp.layers.entry_variances import (
     EachEntry,
     EntryVariances,
-    averaged,
     entry_steps,
     scored_noise,
+    with_running_mean,
 )
 from unrolled_vamp.layers.tuning import Tuning
 from unrolled_vamp.operators.base import Operator, Problem
@@ -58,7 +58,7 @@ class AMPLayer(Layer):
         t = 1/(|A|²ᵀ (v + σ²)⁻¹);    r = x + t Aᴴ s;    x = g(r, t)
 
     There σ² is fitted to z unless it is known, and damping acts on s, (v + σ²)⁻¹ and the x in r.
-    Under a matrix with only a few non-zeros in a column, the estimate is a running mean of x.
+    Under a matrix with only a few non-zeros in a column, the estimate is g at a running mean of r.
 
     Args:
         noise: a tunable factor on t. With None, t is no variance but the step t ← c + b t, under
@@ -118,7 +118,7 @@ class AMPLayer(Layer):
         power = problem.power * operator.per_signal(operator.energy(noise) / energy)
         first = Message(zeros, power * ones, Groups(len(operator.input_shape)))
         damping, zero = THIN_DAMPING if damps and squares.is_thin else 1.0, noise.new_zeros(())
-        kept = EntryVariances(squares, damping, (zero, zero, zero), zero)
+        kept = EntryVariances(squares, damping, (zero,) * 3, (zero,) * 3)
         return State.before(first, problem, noise_variance=noise).keeping(kept)
 
     def forward(self, state: State, problem: Problem) -> State:
@@ -147,7 +147,10 @@ class AMPLayer(Layer):
         message = Message(new.denoised, t * new.divergence.relu(), groups)
         new = new._replace(noisy=noisy, message=message, noise_variance=noise)
         new = new.keeping(kept._replace(damped=damped))
-        return averaged(state.estimate, new, problem) if kept.squares.is_thin else new
+        if not kept.squares.is_thin:
+            return new
+        new, mean = with_running_mean(new, problem)
+        return new._replace(estimate=self.denoise(mean, state, problem).denoised)
 
     def denoise(self, noisy: Message, state: State, problem: Problem) -> State:
         if self.tuning is None or state.tuned is None or state.tuned.prior is None:

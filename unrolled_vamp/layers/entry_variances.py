@@ -4,15 +4,15 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from unrolled_vamp.core.messages import Bounds, Groups, resolution
+from unrolled_vamp.core.messages import Bounds, Groups, Message, resolution
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.operators.base import Operator, Problem
 
 # While A x̂ is far less certain than y, a step on σ² is mostly chance, and may point below 0. So σ²
 # falls to no less than this share in a layer, which is still faster than the error falls.
 _FASTEST_FALL = 0.25
-# The running mean spans about five layers. A longer one gains little, and lags while errors fall.
-_MEMORY = 0.8
+# The running mean spans about twenty layers, which is several of the turns that it averages.
+_MEMORY = 0.95
 
 
 class EachEntry(Groups):
@@ -31,24 +31,24 @@ class EntryVariances(NamedTuple):
     """The weight of the new values, in layers that have none of their own."""
     damped: tuple[Tensor, ...]
     """The x from which r steps, s = z/(v + σ²), and the precision 1/(v + σ²)."""
-    total: Tensor
-    """The sum of the weights of the layers that the estimate averages."""
+    sums: tuple[Tensor, ...]
+    """The running sums of the layers' weights, and of their weighted r and t."""
 
 
-def averaged(before: Tensor, state: State, problem: Problem) -> State:
-    """The state, with a running mean of the layers' outputs as its estimate.
+def with_running_mean(state: State, problem: Problem) -> tuple[State, Message]:
+    """The state with its (r, t) added to the running sums, and the mean (r, t) of the layers.
 
     Under a thin matrix, entries that share their strongest rows take turns to explain them, however
-    much they are damped. The mean of the turns is about 2 dB better than any one. Each layer counts
+    much they are damped. The mean of the turns is up to 4 dB better than any one. Each layer counts
     as the inverse of its own variance, so that the early ones leave no trace.
     """
     assert state.message is not None
-    kept, operator = state.get(EntryVariances), problem.operator
-    error = operator.per_signal(operator.signal_mean(state.message.variance)) / problem.power
+    kept, (r, t, groups) = state.get(EntryVariances), state.noisy
+    error = groups.mean(state.message.variance) / problem.power
     weight = error.clamp_min(resolution(error.dtype)).reciprocal()
-    total = _MEMORY * kept.total + weight
-    estimate = before + weight / total * (state.denoised - before)
-    return state._replace(estimate=estimate).keeping(kept._replace(total=total))
+    pairs = zip(kept.sums, (1, r, t), strict=True)
+    total, r, t = sums = tuple(_MEMORY * old + weight * new for old, new in pairs)
+    return state.keeping(kept._replace(sums=sums)), Message(r / total, t / total, groups)
 
 
 def entry_steps(squares: Operator, precision: Tensor, problem: Problem) -> Tensor:
