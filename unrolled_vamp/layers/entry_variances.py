@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from unrolled_vamp.core.messages import Bounds, Groups, Message, resolution
+from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.operators.base import Operator, Problem
 
@@ -49,6 +50,21 @@ def with_running_mean(state: State, problem: Problem) -> tuple[State, Message]:
     pairs = zip(kept.sums, (1, r, t), strict=True)
     total, r, t = sums = tuple(_MEMORY * old + weight * new for old, new in pairs)
     return state.keeping(kept._replace(sums=sums)), Message(r / total, t / total, groups)
+
+
+def cavity(state: State) -> Message:
+    """The state's (r, t), without the part of t that an entry's own variance has caused.
+
+    That variance comes back through the entry's rows, times the sum of their squared shares in 1/t.
+    It matters for error bars where a column has few non-zeros.
+    """
+    kept, (r, t, groups) = state.find(EntryVariances), state.noisy
+    if not (kept and kept.squares.is_thin and (fourth_powers := kept.squares.entrywise(abs2))):
+        return state.noisy
+    precision = kept.damped[2].double()
+    totals = kept.squares.adjoint_product(precision).square().clamp_min(1e-300)
+    shares = fourth_powers.adjoint_product(precision.square()) / totals
+    return Message(r, t / (1 + shares.to(t) * state.divergence), groups)
 
 
 def entry_steps(squares: Operator, precision: Tensor, problem: Problem) -> Tensor:

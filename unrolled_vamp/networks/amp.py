@@ -14,8 +14,11 @@ from unrolled_vamp.core.values import Tunable
 from unrolled_vamp.denoisers.probed import as_denoiser
 from unrolled_vamp.layers.amp import THIN_DAMPING, AMPLayer, LearnedAdjoint
 from unrolled_vamp.layers.base import State
+from unrolled_vamp.layers.entry_variances import cavity
+from unrolled_vamp.layers.solver import Solution
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.networks.diagnosis import amp_warning
+from unrolled_vamp.networks.error_estimate import ErrorEstimate
 from unrolled_vamp.networks.parts import Names, Parts
 from unrolled_vamp.operators.base import Operator, Problem
 
@@ -121,6 +124,10 @@ class AMP(Network):
         is_given = noise_variance is not None or self.noise_variance is not None
         problem = super().problem_for(y, operator, noise_variance)
         return problem._replace(noise_is_known=is_given and self.denoiser.is_posterior_mean)
+
+    def error_estimate(self, run: Solution) -> ErrorEstimate | None:
+        state = run.state._replace(noisy=cavity(run.state))
+        return super().error_estimate(run._replace(state=state))
 
     def first_state(self, problem: Problem) -> State:
         squares = self.squares_of(problem.operator)

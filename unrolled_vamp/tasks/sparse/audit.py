@@ -15,7 +15,7 @@ from unrolled_vamp.core.messages import Message
 from unrolled_vamp.core.tensors import abs2, to_double
 from unrolled_vamp.evaluation.verdict import NOISY_SHARE, RELIABLE_NMSE
 from unrolled_vamp.layers.base import State
-from unrolled_vamp.layers.entry_variances import EntryVariances
+from unrolled_vamp.layers.entry_variances import cavity
 from unrolled_vamp.layers.solver import Solution
 from unrolled_vamp.layers.vamp import VAMPLayer
 from unrolled_vamp.likelihoods.base import Likelihood
@@ -84,7 +84,7 @@ def audit(
     operator, weights, noise = design.operator, design.weights, state.noise_in(problem)
     prior, problem = state.tuned.prior, problem._replace(noise_variance=noise)
     checked = health(solution._replace(problem=problem), likelihood)
-    noisy = _cavity(state)
+    noisy = cavity(state)
     variance, active = prior.posterior(noisy).variance.double(), prior.inclusion(state.noisy)
     if likelihood is None:
         variance += _hidden_noise(operator, state, problem)
@@ -148,19 +148,6 @@ def support_error(model: Model, signal: Signal, estimate: Tensor, active: Tensor
     fit = SupportFit(model, signal, SupportChoice(support.numpy(force=True), 0, log_gain))
     error = Neighbours(fit).squared_error(estimate.numpy(force=True))
     return torch.from_numpy(error).to(estimate.device)
-
-
-def _cavity(state: State) -> Message:
-    """The state's (r, t), without the share of t that an entry's own variance v has caused.
-
-    Under AMP with a variance for each entry, v comes back through the entry's rows, and adds about
-    v Σ |bᵢ|⁴ to t. That matters where the unit column b has few non-zeros.
-    """
-    kept, (r, t, groups) = state.find(EntryVariances), state.noisy
-    if not (kept and kept.squares.is_thin and (fourth_powers := kept.squares.entrywise(abs2))):
-        return state.noisy
-    sums = fourth_powers.adjoint_product(t.new_ones(fourth_powers.rows))
-    return Message(r, t / (1 + sums * state.divergence), groups)
 
 
 def _hidden_variance(operator: Dense, state: State, problem: Problem) -> Tensor:
