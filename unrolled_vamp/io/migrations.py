@@ -173,7 +173,11 @@ def with_later_weights(state: Weights, built: Weights) -> Weights:
     A user's module that was saved without a learned share keeps the whole of it.
     """
     stored = {key: tensor for key, tensor in state.items() if not key.startswith(DERIVED)}
-    whole = {key: torch.eye(8)[0] / 10 for key in built if key.endswith("model.shares")}
+    whole = {
+        key: torch.eye(len(own))[0] / 10
+        for key, own in built.items()
+        if key.endswith("model.shares")
+    }
     return whole | stored | {key: own for key, own in built.items() if key.startswith(DERIVED)}
 
 

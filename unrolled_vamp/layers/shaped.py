@@ -16,6 +16,9 @@ from unrolled_vamp.operators.wrapper import Wrapper
 
 # Eigenvalues of C count as at least this share of their mean, so that W can be inverted.
 _FLOOR = 1e-8
+# A trained denoiser is biased by about this share of t, in energy. Chosen on held-out heartbeats of
+# one and of two leads.
+_BIAS = 1e-3
 _ROUNDS = 8  # Each round of `Coloured.ratio` about halves its error in decibels.
 
 
@@ -48,6 +51,21 @@ class Coloured(Wrapper):
         for _ in range(_ROUNDS):
             q = odds * (w / (w + q)).mean(-1, keepdim=True) / (1 / (w + q)).mean(-1, keepdim=True)
         return q
+
+    def anchored(self, x: Tensor, noisy: Message, gain: Tensor | float) -> Tensor:
+        """A denoiser's answer x, with the Wiener filter's in the modes far above the noise.
+
+        In a mode of variance λ, all that a denoiser should change has an energy of t²/λ. Where its
+        bias is larger and y measures nothing, the layers would add that up into a drift. ``gain``
+        is the signal's amplitude over the examples'.
+        """
+        x, r, t = (
+            (each / gain).flatten(-len(self.input_shape))
+            for each in (x, noisy.value, noisy.variance / gain)
+        )
+        wiener = self.gaussian.denoise(Message(r, t))
+        change = self.gaussian.filtered(x - wiener, lambda values: t / (t + _BIAS * values))
+        return gain * (wiener + change).view_as(noisy.value)
 
     def product(self, x: Tensor) -> Tensor:
         return self.operator.product(self.coloured(x))
@@ -86,7 +104,9 @@ class Shaped(Onsager):
 
     Each q gives the Wiener filter W²/(W² + q) the divergence that its stage has shown: 1 − α₂ or
     α₁. With W = I this is the textbook rule, and under a random matrix it has the same fixed point.
-    Without a :class:`Shaping` in the state it is :class:`Onsager`.
+    x₁ is first :meth:`Coloured.anchored`.
+
+    Without a :class:`Shaping` in the state, the rule is :class:`Onsager`.
     """
 
     def plan(self, state: State, problem: Problem) -> tuple[State, Problem]:
@@ -110,4 +130,5 @@ class Shaped(Onsager):
             return Message(operator.coloured(r + result.step) + pull, q * t, groups)
         x, alpha = result.value, result.divergence.clamp_min(1e-6)
         q = operator.ratio((1 - alpha) / alpha)
+        x = operator.anchored(x, message, 1.0 if problem.side is None else problem.side)
         return Message(operator.coloured(x, -1) + operator.coloured(x - r) / q, t / q, groups)

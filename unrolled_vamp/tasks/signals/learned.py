@@ -13,6 +13,7 @@ from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Estimate, Message, Posterior
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.shapes import Shape, check_shape
+from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.core.values import FixedArray
 from unrolled_vamp.denoisers.vector_mixture import VectorMixture
 from unrolled_vamp.layers.base import State
@@ -34,6 +35,7 @@ from unrolled_vamp.tasks.signals.stationary import StationaryGaussian
 MAX_LENGTH, _MAX_SHAPED = 8192, 2048
 # For one Gaussian, an operator that changes from call to call is formed only up to this size.
 _MAX_FORMED_EACH_CALL = 1024
+_CENTRED = 0.01  # A mean is negligible below this share of the variance.
 _TYPICAL_SIGNALS = 16  # So many draws show how loud an operator makes the examples.
 
 
@@ -117,8 +119,13 @@ class LearnedPrior(SignalModel):
             return None
         if self.has_start:
             gain = gain_by_energy(self.levels, self.typical.like(problem.y), problem)
-            # The CNN scales its covariance up by itself, but would keep the mean of a quiet signal.
-            return gain.clamp_max(1) if isinstance(self.model, NeuralDenoiser) else gain
+            # The CNN scales its covariance up by itself, so a loud signal needs a gain only if the
+            # examples have a mean to go with it.
+            mean, variance = self._gaussians.moments()
+            is_centred = (abs2(mean).mean() < _CENTRED * variance).to(gain.device)
+            return gain.masked_fill(
+                is_centred & (gain > 1) & isinstance(self.model, NeuralDenoiser), 1
+            )
         mean, variance = self.moments() or (torch.zeros(()), torch.tensor(self.levels[1]))
         mean = mean.reshape(problem.operator.input_shape) if mean.ndim else mean
         return gain_of_white_signals(self.levels, (mean, variance), problem)
@@ -135,7 +142,10 @@ class LearnedPrior(SignalModel):
             gaussians = gaussians.as_mixture() if is_cheap else gaussians
         is_formed = gaussians.count > 1 or is_cheap or (is_fixed and is_small(self.shape))
         is_formed &= isinstance(gaussians, VectorMixture)
-        return ConditionalStart(gaussians, operator, self.is_exact, is_formed)
+        # Shaped messages carry a denoiser's corrections far into a gap, and its biases with them. A
+        # user's module may have too many of those.
+        shapes = isinstance(self.model, NeuralDenoiser)
+        return ConditionalStart(gaussians, operator, self.is_exact, is_formed, shapes)
 
     @property
     def _gaussians(self) -> Any:

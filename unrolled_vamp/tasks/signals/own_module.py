@@ -19,19 +19,19 @@ from unrolled_vamp.tasks.signals.neural import NeuralDenoiser
 # On average, a posterior mean is no further from the Wiener estimate than x is. One signal's may be
 # this many times further, in energy. Chosen by experiment.
 _FURTHEST = 2.0
-# The module's share is learned at noise levels from 1e-5 to 10 times the signals' variance, a
-# decade apart. An optimizer's step moves it this many times as far as it moves a weight.
-_DECADES, _SHARE_SPEED = range(-5, 2), 10.0
+# The module's share is learned for modes whose variance is 1e-3 to 1e6 times the noise's, a decade
+# apart. An optimizer's step moves it this many times as far as it moves a weight.
+_DECADES, _SHARE_SPEED = range(-3, 7), 10.0
 
 
 @register
 class StandardizedModule(ModuleDenoiser):
-    """g(r, t) = w + β(t) (μ + s · module((r − μ)/s, t/s²) − w), for flat signals of this ``shape``.
+    """g(r, t) = w + β(C/t) (μ + s · module((r − μ)/s, t/s²) − w), for flat signals of a ``shape``.
 
-    μ and s² are the mean and the mean variance of ``gaussian``, the examples' Gaussian. So the
-    module sees numbers of size 1 in any units. The Gaussian also gives a network its start, and w
-    is its Wiener estimate. The module's share β starts at 0, and training raises it at the noise
-    levels where the module improves on w. It is lowered for a signal on which the module strays.
+    ``gaussian`` is the examples' N(μ, C), s² its mean variance and w its Wiener estimate. So the
+    module sees numbers of size 1 in any units. β is the module's share in each mode of C. It starts
+    at 0, and training raises it where the module improves on w. A gap would amplify whatever else
+    the module adds. β is also lowered for a signal on which the module strays.
     """
 
     module: nn.Module
@@ -60,17 +60,20 @@ class StandardizedModule(ModuleDenoiser):
         # The Gaussian is scaled up to the energy of a signal that is louder than the examples.
         scale = ((groups.mean(abs2(r - self.mean.like(r))) - t) / self.power.like(r)).clamp_min(1)
         wiener, divergence = self.gaussian(message._replace(variance=t / scale))
-        limit = _FURTHEST * divergence * t
-        decade = (t / self.power.like(r)).log10().clamp(_DECADES[0], _DECADES[-1])
-        nearness, shares = (1 - (decade - t.new_tensor(_DECADES)).abs()).relu(), self.shares.to(t)
-        share = _SHARE_SPEED * (shares[0] + (nearness * shares[1:]).sum(-1, keepdim=True))
-        trust = (
-            (share.clamp(0, 1) if clamps else share)
-            * limit
-            / groups.mean(abs2(mean - wiener)).maximum(limit)
+        limit, shares = _FURTHEST * divergence * t, _SHARE_SPEED * self.shares.to(t)
+
+        def share(values: Tensor) -> Tensor:
+            decade = (values / t).clamp(10.0 ** _DECADES[0], 10.0 ** _DECADES[-1]).log10()
+            nearness = (1 - (decade.unsqueeze(-1) - t.new_tensor(_DECADES)).abs()).relu()
+            total = shares[0] + nearness @ shares[1:]
+            return total.clamp(0, 1) if clamps else total
+
+        distance = groups.mean(abs2(mean - wiener))
+        blend = wiener + limit / distance.maximum(limit) * self.gaussian.filtered(
+            mean - wiener, share
         )
-        mean = wiener + trust * (mean - wiener)
-        return mean, None if variance is None else torch.lerp(divergence * t, variance, trust)
+        trust = (1 - groups.mean(abs2(mean - blend)) / distance.clamp_min(1e-30)).relu()
+        return blend, None if variance is None else torch.lerp(divergence * t, variance, trust)
 
     def unguarded(self, message: Message) -> Outputs:
         """The module's own answer, in the signals' units. Training fits this."""

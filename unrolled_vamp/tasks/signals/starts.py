@@ -25,9 +25,9 @@ from unrolled_vamp.tasks.signals.matrix_free import MatrixFreePosterior
 from unrolled_vamp.tasks.signals.noise import find_noise
 from unrolled_vamp.tasks.signals.posterior import DensePosterior, MeasuredMixture
 
-# The first damping of r₁ under an operator that does not mix, with white messages and with shaped
-# ones. Chosen by experiment.
-_UNMIXED_WEIGHT, _SHAPED_WEIGHT = 0.5, 0.7
+# The first damping of r₁ under an operator that does not mix, unless the messages are shaped.
+# Chosen by experiment.
+_UNMIXED_WEIGHT = 0.5
 # A linear estimate's expected error is at least this share of the signal's variance. That covers
 # rounding, and a covariance that is too sure of itself.
 _LEAST_ERROR = 1e-4
@@ -61,15 +61,18 @@ class ConditionalStart(Start):
         matrix, gains: the operator is Diagonal(gains) @ matrix, with gains only if each signal has
             its own. Either is None where there is none.
         model: the factorization, if all signals share the matrix.
-        coloured: the operator for shaped messages, if it is formed and does not mix.
+        coloured: the operator for shaped messages, if the start ``shapes`` them. It does so only
+            under an operator that is formed and does not mix.
     """
 
-    def __init__(self, gaussians: Any, operator: Operator, is_exact: bool, is_formed: bool) -> None:
+    def __init__(
+        self, gaussians: Any, operator: Operator, is_exact: bool, is_formed: bool, shapes: bool
+    ) -> None:
         super().__init__()
         self.gaussians, self.is_exact, self.mixes = gaussians, is_exact, operator.isotropic
         self.matrix = self.gains = self.model = self.coloured = self.mean_mode = None
         if is_formed:
-            self._form(operator)
+            self._form(operator, shapes)
         if not is_exact:
             ones = torch.ones(
                 (*operator.batch_shape, *operator.input_shape), device=operator.device
@@ -77,7 +80,7 @@ class ConditionalStart(Start):
             mean_mode = MeanMode(operator, _as_signals(ones, operator))
             self.mean_mode = mean_mode if mean_mode.is_strong(self.mixes) else None
 
-    def _form(self, operator: Any) -> None:
+    def _form(self, operator: Any, shapes: bool) -> None:
         """Form the matrix, and do the work on it that does not depend on y."""
         base = operator.unweighted if operator.batch_shape else operator
         matrix = entries = equations_matrix(base).to(self.gaussians.means.value.device)
@@ -92,7 +95,7 @@ class ConditionalStart(Start):
             return
         if not (self.mixes or operator.batch_shape):
             self.mixes = looks_haar(*factorize(matrix)[1:])
-        if not (self.mixes or operator.has_gradient):
+        if shapes and not (self.mixes or operator.has_gradient):
             if self.gains is not None:
                 entries = self.gains.value.unsqueeze(-1) * matrix
             self.coloured = Coloured(operator, entries, self.gaussians)
@@ -209,7 +212,7 @@ class ConditionalStart(Start):
             .mean(-1, keepdim=True)
             .view_as(power)
         )
-        weight = 1.0 if self.mixes else _SHAPED_WEIGHT if self.coloured else _UNMIXED_WEIGHT
+        weight = 1.0 if self.mixes or self.coloured else _UNMIXED_WEIGHT
         parts = (
             state.get(_Conditioned)._replace(claim=claim),
             LinearEstimate(linear, noisy, gain.square() * error, noise_in(t.maximum(even))),
