@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from unrolled_vamp.core.messages import Bounds, Groups, Message, resolution
@@ -47,7 +48,7 @@ def with_running_mean(state: State, problem: Problem) -> tuple[State, Message]:
     kept, (r, t, groups) = state.get(EntryVariances), state.noisy
     error = groups.mean(state.message.variance) / problem.power
     weight = error.clamp_min(resolution(error.dtype)).reciprocal()
-    pairs = zip(kept.sums, (1, r, t), strict=True)
+    pairs = zip(kept.sums, (torch.ones_like(weight), r, t), strict=True)
     total, r, t = sums = tuple(_MEMORY * old + weight * new for old, new in pairs)
     return state.keeping(kept._replace(sums=sums)), Message(r / total, t / total, groups)
 
@@ -61,6 +62,7 @@ def cavity(state: State) -> Message:
     kept, (r, t, groups) = state.find(EntryVariances), state.noisy
     if not (kept and kept.squares.is_thin and (fourth_powers := kept.squares.entrywise(abs2))):
         return state.noisy
+    assert state.divergence is not None
     precision = kept.damped[2].double()
     totals = kept.squares.adjoint_product(precision).square().clamp_min(1e-300)
     shares = fourth_powers.adjoint_product(precision.square()) / totals
