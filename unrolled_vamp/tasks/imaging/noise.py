@@ -9,6 +9,7 @@ from torch.nn import functional
 from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.operators.base import Problem
+from unrolled_vamp.tasks.imaging.noise_bounds import kernel_error_floor, mixing_bounds
 from unrolled_vamp.tasks.imaging.operator_features import FEATURES, band_energies
 from unrolled_vamp.tasks.imaging.perceptron import Perceptron
 from unrolled_vamp.tasks.imaging.start import ImageState, progress_features, remeasured
@@ -44,17 +45,24 @@ class PictureNoiseFinder(nn.Module):
         super().__init__()
         self.weigh, self.index = weigh, index
 
-    def is_due(self, state: State) -> bool:
+    def is_due(self, picture: ImageState) -> bool:
         """Whether this layer makes a new estimate. Each one costs a solve, so not all layers do."""
-        if (picture := state.find(ImageState)) is None:
-            return False
         # With a large noise subspace the estimate barely changes, so every sixth layer suffices.
-        return self.index % 6 == 3 if picture.operator.has_noise_subspace else self.index % 2 == 1
+        is_steady = picture.operator.has_noise_subspace and not picture.mixes
+        return self.index % 6 == 3 if is_steady else self.index % 2 == 1
 
     def forward(self, state: State, problem: Problem) -> tuple[State, Problem]:
-        if not self.is_due(state):
+        picture = state.find(ImageState)
+        if picture is not None and self.index == 1 and picture.operator.kernel_side:
+            floor = kernel_error_floor(state, problem, picture.operator.kernel_side).detach()
+            picture = picture._replace(noise_floor=picture.noise_floor.maximum(floor))
+            noise = state.noise_in(problem).maximum(floor)
+            state = state.keeping(picture)._replace(noise_variance=noise)
+        if picture is not None and self.index == 0 and picture.mixes:
+            noise = mixing_bounds(state, problem)[0].detach().maximum(picture.noise_floor)
+            state = state._replace(noise_variance=noise)
+        if picture is None or not self.is_due(picture):
             return state, problem
-        picture = state.get(ImageState)
         with torch.no_grad():
             if picture.operator.has_noise_subspace:
                 noise = _split_residual(state, problem)[2]
@@ -63,6 +71,8 @@ class PictureNoiseFinder(nn.Module):
                 share = (self.weigh(vector) + _FIRST_GUESS).exp() - _HARMLESS
                 # A share below 0.009 becomes 0, so that exact data are found to have no noise.
                 noise = scale * share.minimum(2 * share - 0.6 * _HARMLESS)
+            if picture.mixes:
+                noise = noise.clamp(*mixing_bounds(state, problem))
         state = state._replace(noise_variance=noise.maximum(picture.noise_floor))
         return remeasured(state, problem) if picture.mixes else state, problem
 

@@ -60,6 +60,12 @@ def ridge_problem(
     return message, prepared, noise
 
 
+def weaker_part(operator: Operator, y: Tensor, zeros: Tensor) -> Tensor:
+    """The part of y in the modes whose s² is below about a tenth of the measured ones' mean."""
+    ridge = 0.1 * operator.columns / operator.rank
+    return y - operator.product(operator.step(*ridge_problem(operator, y, zeros, ridge)))
+
+
 def band_energies(picture: Tensor) -> Tensor:
     """The energy of the picture, its detail and its finest detail, in windows: (3, ..., h, w)."""
     bands = picture, laplacian(picture), curvature(curvature(picture, -1), -2)
@@ -83,6 +89,9 @@ class OperatorFeatures(nn.Module):
         weak_modes: Their sum, which counts those modes.
         has_noise_subspace: Whether there are enough weak modes to tell the noise level.
         response: The :func:`band_energies` of the picture that would explain unit noise.
+        weaker_modes: If it mixes, the energy of the :func:`weaker_part` of unit noise.
+        leaks: If it mixes, the energy that a unit of error in each pixel leaves in that part.
+        kernel_side: The longer side of its ``kernel`` if it blurs real pictures, and otherwise 0.
 
     >>> from unrolled_vamp import Mask, ScrambledDCT
     >>> [OperatorFeatures(A).mixes for A in (ScrambledDCT((64, 64), 0.1), Mask(torch.eye(64)))]
@@ -96,6 +105,8 @@ class OperatorFeatures(nn.Module):
     weak_modes: Tensor
     weak_shares: Tensor
     response: Tensor
+    weaker_modes: Tensor
+    leaks: Tensor
 
     @torch.inference_mode(False)  # It may be kept for a later call that trains.
     @torch.no_grad()
@@ -116,6 +127,16 @@ class OperatorFeatures(nn.Module):
         self.sees_mean = bool((total(abs2(flat)) > 1e-6 * energy).all())
         self.mean_mode = MeanMode(operator, ones)
         mixing = self._test_mixing(operator, picture)
+        if self.mixes:
+            weaker = weaker_part(operator, noise, 0 * ones)
+            leaks, echoes = (abs2(operator.adjoint_product(each)) for each in (weaker, noise))
+            # The same draw gives ‖A‖_F² as well, so dividing by that cancels its sampling error.
+            ratio = operator.energy(energy) / operator.columns / operator.signal_mean(echoes)
+            ratio = ratio * total(self.live * abs2(noise)) / rows
+            leaks = leaks * operator.per_signal(ratio)
+            self._keep(weaker_modes=total(self.live * abs2(weaker)), leaks=leaks)
+        kernel = getattr(operator.unweighted, "kernel", None)
+        self.kernel_side = 0 if kernel is None or operator.is_complex else max(kernel.shape)
 
         passed, weak_shares = self.split_weak(operator, noise, 0 * ones)
         weak_modes = total(weak_shares)

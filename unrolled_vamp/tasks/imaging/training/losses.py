@@ -94,7 +94,7 @@ class PictureAdvice(PictureLoss):
         for run, layer in zip(runs, network.layers[1:], strict=False):
             finder, operator = layer.noise_finder, run.state.get(ImageState).operator
             assert isinstance(finder, PictureNoiseFinder)
-            if finder.is_due(run.state) and not operator.has_noise_subspace:
+            if finder.is_due(run.state.get(ImageState)) and not operator.has_noise_subspace:
                 misses.append(finder.loss(noise_features(run.state, problem), noise[:, None]))
         return error_map.loss(features, errors) + sum(misses) / max(len(misses), 1)
 
