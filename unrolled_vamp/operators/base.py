@@ -39,6 +39,8 @@ class Operator(nn.Module):
     """Whether its right singular vectors act as uniformly random ones, as state evolution needs."""
     has_orthonormal_rows: bool = False
     """Whether A Aᴴ is the identity on the measured entries of y."""
+    samples_spectrum: bool = False
+    """Whether y is the Fourier transform of x at the :meth:`measured` entries, with DC first."""
     is_stand_in: bool = False
     """Whether it is state evolution's model of a large random matrix. Probing would alter it."""
     broadcasts: bool = False

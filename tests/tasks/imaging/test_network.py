@@ -1,6 +1,7 @@
 """The network for pictures: untrained around wavelet shrinkage, and as shipped."""
 
 import functools
+import itertools
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import unrolled_vamp as uvamp
 from unrolled_vamp.io.shipped import shipped_checkpoints
 from unrolled_vamp.operators.transforms import patterns
 from unrolled_vamp.tasks.imaging.operator_features import OperatorFeatures
+from unrolled_vamp.tasks.imaging.start import ImageState
 
 SHAPE = (62, 67)
 BLOCK_MATRIX = uvamp.RowOrthogonal(64, 256).sample()
@@ -106,6 +108,28 @@ def test_shipped_network_finds_the_noise_and_its_own_error(name):
     for each, estimate, variance in zip(told, checked.estimate, checked.variance, strict=True):
         assert psnr(estimate, x) > psnr(each, x) - 0.5
         assert 0.85 < ((estimate - x).square() < 1.96**2 * variance).float().mean() < 0.995
+
+
+@pytest.mark.parametrize("faint", [0.05, 0.3, None])
+def test_uneven_noise_under_a_scrambled_operator_costs_little_untold(faint):
+    operator, x = uvamp.ScrambledDCT(SHAPE, 0.3), picture()
+    places = torch.linspace(0, 1, operator.rows)
+    weights = 10 ** (2 * places - 1) if faint is None else torch.where(places < faint, 1e-6, 1.0)
+    y = operator(x) + (measure(operator, x, 0.04) - operator(x)) / weights.sqrt()
+    told, untold = (shipped()(y, operator, noise, weights=weights) for noise in (0.04**2, None))
+    assert psnr(untold, x) > psnr(told, x) - 0.5
+
+
+def test_a_wrong_kernel_counts_as_noise_and_the_right_one_does_not():
+    x = torch.tensor(pytest.importorskip("skimage.data").coins()[80:254, 20:194]) / 255
+    kernel = patterns.motion_kernel(11, 30)
+    # The hand slows down along its path, which the given kernel does not know.
+    true = kernel * torch.linspace(0.1, 1.9, len(kernel)) ** 2
+    given, camera = (uvamp.Blur(k / k.sum(), [175 - n for n in k.shape]) for k in (kernel, true))
+    y = torch.stack([measure(given, x, 0.002), measure(camera, x, 0.002)])
+    second = list(itertools.islice(shipped().runs(shipped().make_problem(y, given)), 2))[-1]
+    right, wrong = second.state.get(ImageState).noise_floor.sqrt().flatten()
+    assert right < 0.002 and 3 * 0.002 < wrong < (y[1] - given(x)).std()
 
 
 def test_zeros_off_a_mask_that_only_the_function_knows_do_not_hide_the_noise():

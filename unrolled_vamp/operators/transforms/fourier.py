@@ -65,6 +65,8 @@ class MaskedFourier(FourierDiagonal):
     tensor([2., 0., 0., 0.])
     """
 
+    samples_spectrum = True
+
     def __init__(self, mask: TensorLike, real: bool = False) -> None:
         values = check_mask(mask)
         super().__init__(values, values + mirror(values, values.ndim) if real else values)

@@ -6,7 +6,6 @@ from torch import Tensor
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.tensors import abs2, is_eager_on_cpu
 from unrolled_vamp.operators.base import Operator
-from unrolled_vamp.operators.transforms.fourier import Convolution, MaskedFourier
 from unrolled_vamp.tasks.imaging.fields import curvature
 from unrolled_vamp.tasks.imaging.operators.blur import check_centred
 
@@ -16,18 +15,21 @@ def check_measurements(operator: Operator, y: Tensor) -> None:
     shape = operator.input_shape
     if len(shape) != 2 or not is_eager_on_cpu(y):
         return
-    if isinstance(operator, MaskedFourier):
+    kernel = getattr(operator, "kernel", None)
+    if operator.samples_spectrum:
         _refuse_centred_spectra(operator, y)
-    elif isinstance(operator, Convolution):
-        kernel = operator.kernel.like(y)
+    elif kernel is not None and operator.output_shape == shape:  # Only a circular blur keeps it.
+        kernel = kernel.like(y)
         check_centred(kernel)
         for axis in (-2, -1):
             _refuse_seams(kernel.movedim(axis, 0).sum(1), y.movedim(axis, -1))
 
 
-def _refuse_centred_spectra(operator: MaskedFourier, y: Tensor) -> None:
+def _refuse_centred_spectra(operator: Operator, y: Tensor) -> None:
     rows, columns = [slice(n // 2 - 2, n // 2 + 3) for n in operator.input_shape]
-    power, samples = abs2(y), float(operator.mask.like(y)[rows, columns].sum())
+    power, mask = abs2(y), operator.measured(y)
+    assert mask is not None
+    samples = float(mask[rows, columns].sum())
     share = power[..., rows, columns].sum((-2, -1)) / power.sum((-2, -1))
     if min(operator.input_shape) >= 8 and (share > max(0.3, 10 * samples / operator.rows)).any():
         raise InputError(

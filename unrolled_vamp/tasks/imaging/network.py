@@ -1,7 +1,6 @@
 """One network for pictures under any operator."""
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -10,18 +9,16 @@ from torch import Tensor, nn
 
 from unrolled_vamp.core.checks import check_count, check_flag
 from unrolled_vamp.core.denoiser import Denoiser
-from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Bounds, Message
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.tensors import TensorLike, abs2, full_precision, is_concrete
 from unrolled_vamp.core.values import Tunable
-from unrolled_vamp.denoisers.probed import ProbedDenoiser
 from unrolled_vamp.evaluation.assessment import assess
 from unrolled_vamp.evaluation.result import Assessment
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.layers.lmmse import LMMSEStage
 from unrolled_vamp.layers.onsager import Onsager, Relaxation
-from unrolled_vamp.layers.solver import Readout, Solution
+from unrolled_vamp.layers.solver import Readout, Solution, Step
 from unrolled_vamp.layers.splitting import Coefficients, Splitting
 from unrolled_vamp.layers.vamp import VAMPLayer
 from unrolled_vamp.likelihoods.base import Likelihood
@@ -30,7 +27,6 @@ from unrolled_vamp.networks.error_estimate import ErrorEstimate
 from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.iterative import feasible
-from unrolled_vamp.operators.transforms.fourier import MaskedFourier
 from unrolled_vamp.operators.workspace import WarmStart, warm_started, with_workspace
 from unrolled_vamp.tasks.imaging.colour import in_rgb, opponent_colours, opponent_problem
 from unrolled_vamp.tasks.imaging.error_map import ErrorMap
@@ -40,15 +36,20 @@ from unrolled_vamp.tasks.imaging.noise import PictureNoiseFinder, noise_network
 from unrolled_vamp.tasks.imaging.noise_curve import found_weights, only_denoises
 from unrolled_vamp.tasks.imaging.operator_features import OperatorFeatures, features_of
 from unrolled_vamp.tasks.imaging.realness import as_real, merged, shows_real_pictures
-from unrolled_vamp.tasks.imaging.rotated import Rotated, SelfEnsemble
+from unrolled_vamp.tasks.imaging.rotated import layer_views
 from unrolled_vamp.tasks.imaging.schedule import PictureSchedule, schedule_adviser
-from unrolled_vamp.tasks.imaging.start import ImageState, mixing_start, smooth_start
-from unrolled_vamp.tasks.imaging.unet import UNetDenoiser
+from unrolled_vamp.tasks.imaging.start import (
+    ImageState,
+    check_smooth_start,
+    mixing_start,
+    smooth_start,
+)
 
 _MAX_DEPTH = 1000
 # A CNN's divergence can come near 1, where the Onsager step would divide by almost 0.
 _BOUNDS = Bounds(divergence=(1e-4, 0.9))
 _BLOCK_DAMPING = 0.8  # Blocks share one matrix, so their errors are not independent.
+_REPEATS = 4  # How often each early layer runs for a picture that cannot be negative.
 
 
 @register
@@ -97,7 +98,7 @@ class ImageNetwork(VAMP):
         adviser, weigh = (schedule_adviser(), noise_network()) if is_learned else (None, None)
         self.layers, self.block_layers, self.splitting_layers = (nn.ModuleList() for _ in range(3))
         for index in range(depth):
-            view, block_view = _views(shared, index, is_learned)
+            view, block_view = layer_views(shared, index, is_learned)
             finder = None if weigh is None else PictureNoiseFinder(weigh, index)
             layer = functools.partial(VAMPLayer, likelihood=likelihood, noise_finder=finder)
             final = LMMSEStage(Tunable(1.0)) if index == depth - 1 else None
@@ -221,7 +222,7 @@ class ImageNetwork(VAMP):
         A network's own operator is taken as it is, since an exported program cannot branch on y.
         """
         operator = problem.operator
-        may_be = isinstance(operator.unweighted, MaskedFourier) and not operator.real_signals
+        may_be = operator.unweighted.samples_spectrum and not operator.real_signals
         if self._owns(operator) or not (may_be and is_concrete(problem.y)):
             return None
         return shows_real_pictures(problem)
@@ -239,8 +240,10 @@ class ImageNetwork(VAMP):
                 fits_means = self.learned_schedule and not (operator.groups.is_whole or likelihood)
                 start = functools.partial(mixing_start, start, features, fits_means)
             else:
-                _check_smooth_start(features, problem, message)
+                check_smooth_start(features, problem, message)
                 layers = list(self.splitting_layers)
+                if operator.nonnegative:  # That bound fills in missing angles only slowly.
+                    layers[:4] = [functools.partial(_repeated, layer) for layer in layers[:4]]
                 start = functools.partial(smooth_start, features, self.learned_schedule)
         if hasattr(operator.unweighted, "tangent"):
             layers = [functools.partial(on_tangent, layer) for layer in layers]
@@ -279,26 +282,10 @@ class ImageNetwork(VAMP):
         return ErrorEstimate(variance, is_calibrated=True)
 
 
-def _views(denoiser: Denoiser, index: int, is_learned: bool) -> tuple[Denoiser, Denoiser]:
-    """The denoiser as layer ``index`` uses it: on a whole picture, and under blocks."""
-    if not (isinstance(denoiser, ProbedDenoiser) and denoiser.for_pictures):
-        return denoiser, denoiser
-    view = Rotated(denoiser, index) if index else denoiser
-    has_variance = isinstance(denoiser, UNetDenoiser) and denoiser.variance_output
-    return view, SelfEnsemble(denoiser, index) if is_learned and has_variance else view
-
-
-def _check_smooth_start(
-    features: OperatorFeatures, problem: Problem, given: Message | None
-) -> None:
-    if given is not None:
-        raise InputError("Under this operator the network finds its own start. Leave it out.")
-    if not features.sees_mean and is_concrete(problem.y):
-        warnings.warn(
-            "The operator does not measure the picture's mean, so the estimate's is arbitrary. "
-            "If this is a Fourier mask with DC in its centre, pass torch.fft.ifftshift(mask).",
-            stacklevel=2,
-        )
+def _repeated(layer: Step, state: State, problem: Problem) -> State:
+    for _ in range(_REPEATS):
+        state = layer(state, problem)
+    return state
 
 
 def _refitted(mean: Tensor, state: State, problem: Problem, is_learned: bool) -> Tensor:

@@ -38,7 +38,7 @@ class PictureNoiseFinder(nn.Module):
     That residual also holds the error of x₁. Where A has many weak modes, as with several coils or
     a blur, only noise can be in those. Under other operators the noise shows in the picture's
     smoothest parts, and in how far the residual exceeds the denoiser's own prediction. The network
-    ``weigh`` combines those two.
+    ``weigh`` combines those two. Uneven weights and a wrong kernel then set bounds on its answer.
     """
 
     def __init__(self, weigh: Perceptron, index: int) -> None:
@@ -52,29 +52,27 @@ class PictureNoiseFinder(nn.Module):
         return self.index % 6 == 3 if is_steady else self.index % 2 == 1
 
     def forward(self, state: State, problem: Problem) -> tuple[State, Problem]:
-        picture = state.find(ImageState)
-        if picture is not None and self.index == 1 and picture.operator.kernel_side:
-            floor = kernel_error_floor(state, problem, picture.operator.kernel_side).detach()
-            picture = picture._replace(noise_floor=picture.noise_floor.maximum(floor))
-            noise = state.noise_in(problem).maximum(floor)
-            state = state.keeping(picture)._replace(noise_variance=noise)
-        if picture is not None and self.index == 0 and picture.mixes:
-            noise = mixing_bounds(state, problem)[0].detach().maximum(picture.noise_floor)
-            state = state._replace(noise_variance=noise)
-        if picture is None or not self.is_due(picture):
+        if (picture := state.find(ImageState)) is None:
             return state, problem
         with torch.no_grad():
-            if picture.operator.has_noise_subspace:
-                noise = _split_residual(state, problem)[2]
-            else:
-                vector, scale = noise_features(state, problem)
-                share = (self.weigh(vector) + _FIRST_GUESS).exp() - _HARMLESS
-                # A share below 0.009 becomes 0, so that exact data are found to have no noise.
-                noise = scale * share.minimum(2 * share - 0.6 * _HARMLESS)
-            if picture.mixes:
+            noise = state.noise_in(problem)
+            if self.index == 1 and picture.operator.kernel_side:
+                floor = kernel_error_floor(state, problem, picture.operator.kernel_side)
+                picture = picture._replace(noise_floor=picture.noise_floor.maximum(floor))
+            if is_due := self.is_due(picture):
+                noise = self._estimate(state, problem)
+            if picture.mixes and state.message is not None and (is_due or self.index == 0):
                 noise = noise.clamp(*mixing_bounds(state, problem))
-        state = state._replace(noise_variance=noise.maximum(picture.noise_floor))
-        return remeasured(state, problem) if picture.mixes else state, problem
+        state = state.keeping(picture)._replace(noise_variance=noise.maximum(picture.noise_floor))
+        return remeasured(state, problem) if picture.mixes and is_due else state, problem
+
+    def _estimate(self, state: State, problem: Problem) -> Tensor:
+        if state.get(ImageState).operator.has_noise_subspace:
+            return _split_residual(state, problem)[2]
+        vector, scale = noise_features(state, problem)
+        share = (self.weigh(vector) + _FIRST_GUESS).exp() - _HARMLESS
+        # A share below 0.009 becomes 0, so that exact data are found to have no noise.
+        return scale * share.minimum(2 * share - 0.6 * _HARMLESS)
 
     def loss(self, features: NoiseFeatures, noise_variance: Tensor) -> Tensor:
         """Nearly the absolute error of log σ². The median minimizes it, so σ² = 0 can be found."""

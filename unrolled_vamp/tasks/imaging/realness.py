@@ -1,6 +1,7 @@
 """Fourier samples that show a real picture, each of which then also gives its mirror image."""
 
 import weakref
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,8 +43,8 @@ def shows_real_pictures(problem: Problem) -> Tensor:
 
 def as_real(problem: Problem) -> Problem:
     """The problem under a ``MaskedFourier`` with ``real=True``, and any gains that it had."""
-    operator, given = problem.operator, problem.operator.unweighted
-    assert isinstance(given, MaskedFourier)
+    operator = problem.operator
+    given: Any = operator.unweighted
     if given not in _TWINS or _TWINS[given].device != given.device:
         with torch.inference_mode(False):
             _TWINS[given] = MaskedFourier(given.mask.value, real=True)

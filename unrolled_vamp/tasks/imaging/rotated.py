@@ -8,6 +8,7 @@ from torch import Tensor
 from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.messages import Message
 from unrolled_vamp.denoisers.probed import ProbedDenoiser
+from unrolled_vamp.tasks.imaging.unet import UNetDenoiser
 
 # The axes to flip, and whether to transpose. Neighbours in the list differ as much as they can.
 _SYMMETRIES = [
@@ -63,6 +64,15 @@ class SelfEnsemble(Rotated):
         second: Any = super().mean_and_variance(Message(next(views), next(views), groups))
         back = [field.flip(-2, -1)[..., 1:, 1:] for field in second]
         return (first[0] + back[0]) / 2, (first[1] + back[1]) / 2
+
+
+def layer_views(denoiser: Denoiser, index: int, is_learned: bool) -> tuple[Denoiser, Denoiser]:
+    """The denoiser as layer ``index`` uses it: on a whole picture, and under blocks."""
+    if not (isinstance(denoiser, ProbedDenoiser) and denoiser.for_pictures):
+        return denoiser, denoiser
+    view = Rotated(denoiser, index) if index else denoiser
+    has_variance = isinstance(denoiser, UNetDenoiser) and denoiser.variance_output
+    return view, SelfEnsemble(denoiser, index) if is_learned and has_variance else view
 
 
 def _shifted(field: Tensor) -> Tensor:

@@ -1,13 +1,15 @@
 """The picture network's starts, and what they find out about each picture."""
 
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Bounds, Message
-from unrolled_vamp.core.tensors import abs2
+from unrolled_vamp.core.tensors import abs2, is_concrete
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.layers.mean_mode import MeanMode
 from unrolled_vamp.layers.onsager import residual_variance
@@ -68,6 +70,18 @@ def remeasured(state: State, problem: Problem) -> State:
     variance = residual_variance(state.message, state.find(MeanMode), told)
     message = Bounds().clip_variance(state.message._replace(variance=variance), problem.power)
     return state._replace(message=message)
+
+
+def check_smooth_start(features: OperatorFeatures, problem: Problem, given: Message | None) -> None:
+    """Refuse a start that was ``given``, and warn if y does not show the picture's mean."""
+    if given is not None:
+        raise InputError("Under this operator the network finds its own start. Leave it out.")
+    if not features.sees_mean and is_concrete(problem.y):
+        warnings.warn(
+            "The operator does not measure the picture's mean, so the estimate's is arbitrary. "
+            "If this is a Fourier mask with DC in its centre, pass torch.fft.ifftshift(mask).",
+            stacklevel=2,
+        )
 
 
 def smooth_start(features: OperatorFeatures, is_learned: bool, problem: Problem) -> State:
