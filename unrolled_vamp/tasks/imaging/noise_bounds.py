@@ -56,6 +56,8 @@ def kernel_error_floor(state: State, problem: Problem, side: int) -> Tensor:
     and only as far as it is larger at lags within the kernel than at those just beyond.
     """
     seen = problem.operator.product(state.denoised)
+    if seen.is_complex() or seen.numel() == 0:  # The FFT refuses an empty batch.
+        return torch.zeros_like(problem.noise_variance)
     down, across = (torch.linspace(0, torch.pi, n).to(seen).sin() for n in seen.shape[-2:])
     residual, radius = problem.y - seen, frequency_radius(seen.shape[-2:], seen.device)
     # The window hides the borders. Spectra are kept as real pairs, which ONNX can express.
@@ -64,7 +66,7 @@ def kernel_error_floor(state: State, problem: Problem, side: int) -> Tensor:
     one, other = spectra / spectra.square().sum(-1, keepdim=True).sqrt().clamp_min(1e-30)
     odd = (one[..., 1] * other[..., 0] - one[..., 0] * other[..., 1]) * (radius < _BAND)
     energy = torch.view_as_real(torch.fft.fft2(odd)).square().sum(-1)
-    rows, columns = (torch.fft.fftfreq(n, 1 / n).to(seen) for n in seen.shape[-2:])
+    rows, columns = ((torch.arange(n).to(seen) + n // 2) % n - n // 2 for n in seen.shape[-2:])
     lags = (rows[:, None].square() + columns.square()).sqrt() / (0.6 * side)
     near, far, total = lags < 1, (lags >= 1) & (lags < 2), problem.operator.sum_measurements
     # In a small picture the window itself favours short lags, so the bar is higher there.
