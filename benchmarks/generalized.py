@@ -1,4 +1,4 @@
-"""The figures of docs/generalized.md. NMSE is in dB."""
+"""The figures of docs/likelihoods.md. NMSE is in dB."""
 
 import torch
 from torch.nn.functional import normalize

@@ -1,4 +1,4 @@
-"""The figures of docs/wireless.md. Name the tables to print: rates, ml, calibration, speed."""
+"""The figures of docs/detection.md. Name the tables to print: rates, ml, calibration, speed."""
 
 import functools
 import itertools
