@@ -51,6 +51,7 @@ def error_of(call):
 
 def run_rank(rank):
     """What each process does: calls in Python, two commands, and a command in which rank 1 dies."""
+    os.environ["RANK"] = str(rank)
     start = functools.partial(distributed.init_process_group, rank=rank, world_size=2)
     start("gloo", f"file://{Path.cwd()}/store")
     rows = slice(0, 31) if rank == 0 else slice(31, 90)

@@ -129,14 +129,15 @@ class Job(Runner):
 @contextlib.contextmanager
 def running(options: Mapping[str, Any]) -> Iterator[Job]:
     """The job that the options describe. Of ``torchrun``'s ranks, only the first may print."""
-    rank, ranks = 0, int(os.environ.get("WORLD_SIZE", 1))
+    rank, ranks = 0, int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
     with contextlib.ExitStack() as afterwards:
         if ranks > 1:
             distributed.init_process_group("gloo")
             afterwards.callback(distributed.destroy_process_group)
             rank = distributed.get_rank()
             if options["device"] == "cuda":
-                torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+                local_rank = int(os.environ.get("LOCAL_RANK", 0))
+                torch.cuda.set_device(local_rank % torch.cuda.device_count())
         if rank:
             logging.disable()
             afterwards.enter_context(contextlib.redirect_stdout(io.StringIO()))

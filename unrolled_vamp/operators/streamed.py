@@ -134,8 +134,8 @@ def _blocks(
     """
     strides = matrix.stride() if isinstance(matrix, Tensor) else getattr(matrix, "strides", (1, 1))
     is_by_column = abs(strides[0]) < abs(strides[1])
-    order = slice(None, None, -1 if is_by_column else 1)  # The axis that changes slowest is first.
-    slow, fast = (own, range(matrix.shape[1]))[order]
+    order = -1 if is_by_column else 1  # As a step, it puts the axis that changes slower first.
+    slow, fast = [own, range(matrix.shape[1])][::order]
     # HDF5 decompresses a whole chunk for any entry of it, so a block is made of whole chunks.
     tall, wide = matrix.chunks or (1, 1) if _is_dataset(matrix) else (1, 1)
     width = wide * max(1, min(len(fast), _BLOCK_WIDTH) // wide)
@@ -145,14 +145,14 @@ def _blocks(
             matrix = torch.from_numpy(matrix)
     buffer = None
     for place in itertools.product(_runs(slow, height), _runs(fast, width)):
-        rows, columns = place[order]
+        rows, columns = place[::order]
         try:
             block = entries(matrix[rows, columns], "The matrix A").to(device)
         except OSError as error:  # HDF5 finds a damaged chunk only when it reads it.
             raise InputError(f"The file of the matrix A may be damaged: {error}") from error
         if block.dtype != (dtype := precision.to_complex() if block.is_complex() else precision):
             buffer = block.new_empty(height * width, dtype=dtype) if buffer is None else buffer
-            target = buffer[: block.numel()].view(block.shape[order])
+            target = buffer[: block.numel()].view(block.shape[::order])
             block = (target.T if is_by_column else target).copy_(block)
         yield slice(rows.start - own.start, rows.stop - own.start), columns, function(block)
 
