@@ -173,3 +173,12 @@ def test_a_large_batch_with_gaps_of_its_own_simulates_only_some_of_them():
     y = net.operator(PRIOR.sample((3, 50, 20), generator=4))
     uvamp.assess(net, y, weights=uniform(3, 50, 16) > 0.1)
     assert sizes[:2] == [150 * 20, 64 * 20]
+
+
+@pytest.mark.filterwarnings("ignore")  # Two layers do not converge.
+@pytest.mark.parametrize("make", [lambda *given: uvamp.VAMP(*given, NOISE, 2), uvamp.AMP])
+def test_a_call_with_weights_compiles_as_one_graph(make):
+    net, (y, weights) = make(A, PRIOR), measured(uvamp.Dense(A))
+    net.layers = net.layers[:2]
+    compiled = torch.compile(net, fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(y, weights=weights), net(y, weights=weights))

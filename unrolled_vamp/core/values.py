@@ -30,6 +30,9 @@ class FixedArray(nn.Module):
     drops their imaginary parts. Unless it is ``persistent``, the array is left out of checkpoints.
     """
 
+    exact: Tensor
+    rounded: Tensor
+
     def __init__(self, array: Tensor, persistent: bool = True) -> None:
         super().__init__()
         self.is_complex = array.is_complex()
@@ -38,8 +41,9 @@ class FixedArray(nn.Module):
             to_double(array.detach()).resolve_conj().clone(memory_format=torch.contiguous_format)
         )
         stored = torch.view_as_real(array) if self.is_complex else array
-        self.exact: Tensor = nn.Buffer(stored, persistent=persistent)
-        self.rounded: Tensor = nn.Buffer(stored.float(), persistent=False)
+        # A call with weights makes one of these, and torch.compile cannot trace nn.Buffer.
+        self.register_buffer("exact", stored, persistent=persistent)
+        self.register_buffer("rounded", stored.float(), persistent=False)
 
     @property
     def value(self) -> Tensor:

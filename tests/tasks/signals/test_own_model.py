@@ -6,6 +6,7 @@ from torch import nn
 
 import unrolled_vamp as uvamp
 from unrolled_vamp.evaluation.measured import nmse_db
+from unrolled_vamp.theory.baselines import best_linear
 
 
 @uvamp.register
@@ -43,7 +44,9 @@ def test_a_useless_module_stays_near_the_linear_estimator():
     nn.init.constant_(useless.weight, 5.0)
     prior = uvamp.learn_prior(x[20:], model=useless, steps=1, progress=False)
     net = uvamp.VAMP(uvamp.IIDGaussian(16, 32), prior, 1e-4)
-    assert nmse_db(net(net.operator(x[:20])), x[:20]) < -10
+    y = net.operator(x[:20])
+    wiener = best_linear(net.operator.matrix().float(), y, 1e-4, x[20:])
+    assert nmse_db(net(y), x[:20]) < nmse_db(wiener, x[:20]) + 0.2
 
 
 def test_a_model_must_be_a_module():

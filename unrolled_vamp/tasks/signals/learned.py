@@ -35,6 +35,8 @@ from unrolled_vamp.tasks.signals.stationary import StationaryGaussian
 MAX_LENGTH, _MAX_SHAPED = 8192, 2048
 # For one Gaussian, an operator that changes from call to call is formed only up to this size.
 _MAX_FORMED_EACH_CALL = 1024
+# Shaped messages keep a factorization of each signal's matrix, with at most so many entries in all.
+_MAX_SHAPED_ENTRIES = 2**26
 _CENTRED = 0.01  # A mean is negligible below this share of the variance.
 _TYPICAL_SIGNALS = 16  # So many draws show how loud an operator makes the examples.
 
@@ -144,7 +146,8 @@ class LearnedPrior(SignalModel):
         is_formed &= isinstance(gaussians, VectorMixture)
         # Shaped messages carry a denoiser's corrections far into a gap, and its biases with them. A
         # user's module may have too many of those.
-        shapes = isinstance(self.model, NeuralDenoiser)
+        entries = math.prod(operator.batch_shape) * operator.rows * self.length
+        shapes = isinstance(self.model, NeuralDenoiser) and entries <= _MAX_SHAPED_ENTRIES
         return ConditionalStart(gaussians, operator, self.is_exact, is_formed, shapes)
 
     @property

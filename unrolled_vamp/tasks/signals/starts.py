@@ -74,9 +74,7 @@ class ConditionalStart(Start):
         if is_formed:
             self._form(operator, shapes)
         if not is_exact:
-            ones = torch.ones(
-                (*operator.batch_shape, *operator.input_shape), device=operator.device
-            )
+            ones = torch.ones(operator.batch_shape + operator.input_shape, device=operator.device)
             mean_mode = MeanMode(operator, _as_signals(ones, operator))
             self.mean_mode = mean_mode if mean_mode.is_strong(self.mixes) else None
 
@@ -127,7 +125,7 @@ class ConditionalStart(Start):
         gains = torch.ones_like(y.real)
         if self.gains is not None:
             gains = self.gains.like(y).expand(*batch, -1).reshape(y.shape)
-        has_gaps = is_eager_on_cpu(gains) and bool(((gains == 0) | (gains == 1)).all())
+        has_gaps = is_eager_on_cpu(gains) and len(y) > 0 and gains.equal(gains.sign())
         size = max(_CHUNK_ENTRIES // (len(diagonals) * math.prod(shape)), 1)
         parts = y, noise, gains, matrices.expand(*batch, *shape).reshape(-1, *shape)
         for own, least, gain, matrix in zip(*(each.split(size) for each in parts), strict=True):
@@ -156,10 +154,8 @@ class ConditionalStart(Start):
         def condition(posterior: Any, least: Tensor) -> Sequence[Tensor]:
             scale = torch.ones_like(least)
             if not self.is_exact:  # C is to explain the energy of y − A μ beyond the noise.
-                noise = posterior.count * least
-                scale = (
-                    (posterior.centred - noise).maximum(0.1 * noise) / posterior.spread
-                ).detach()
+                noise = posterior.count * least.detach()
+                scale = (posterior.centred.detach() - noise).maximum(0.1 * noise) / posterior.spread
             cautious, median, mean = (
                 (least,) * 3 if problem.noise_is_known else find_noise(posterior, scale, least)
             )
@@ -173,10 +169,7 @@ class ConditionalStart(Start):
             return found, mean, *fields, scale, error * scale.maximum(misfit / posterior.count)
 
         found, mean, estimate, *rest = self._each(condition, problem, problem.noise_variance)
-        estimate, unit = (
-            (_gain(problem) * estimate).reshape(problem.zeros().shape),
-            _noise_unit(problem),
-        )
+        unit, estimate = _noise_unit(problem), (_gain(problem) * estimate).view_as(problem.zeros())
         state = State(
             estimate=estimate,
             noisy=Message(estimate, problem.power, problem.operator.groups),
@@ -189,12 +182,8 @@ class ConditionalStart(Start):
 
     def _at_fixed_point(self, state: State, problem: Problem, *fields: Tensor) -> State:
         """The Wiener estimate's state, with its (r₁, t₁) and the parts that the layers need."""
-        (u, trace, freedom, scale, error), gain = fields, _gain(problem)
-        linear, power, values = (
-            state.estimate,
-            problem.power,
-            self.gaussians.eigenvalues().to(trace),
-        )
+        (u, trace, freedom, scale, error), linear, power = fields, state.estimate, problem.power
+        values, gain = self.gaussians.eigenvalues().to(trace), _gain(problem)
 
         def noise_in(t: Tensor) -> Tensor:
             """The variance of r₁ − x that r₁ = x̂ + t u shows."""
@@ -207,14 +196,10 @@ class ConditionalStart(Start):
         noisy = Message(r, noise_in(t).view_as(power), state.noisy.groups)
         noisy = Bounds().clip_variance(noisy, power)
         last = noise_in(even) + 1e-12 * power.view_as(t)
-        claim = (
-            (last * values / (values + last / (gain.square() * scale)))
-            .mean(-1, keepdim=True)
-            .view_as(power)
-        )
+        claim = (last * values / (values + last / (gain.square() * scale))).mean(-1, True)
         weight = 1.0 if self.mixes or self.coloured else _UNMIXED_WEIGHT
         parts = (
-            state.get(_Conditioned)._replace(claim=claim),
+            state.get(_Conditioned)._replace(claim=claim.view_as(power)),
             LinearEstimate(linear, noisy, gain.square() * error, noise_in(t.maximum(even))),
             AdaptiveDamping(torch.full_like(power, weight), torch.zeros_like(linear)),
             self.mean_mode,
