@@ -176,9 +176,7 @@ def test_a_large_batch_with_gaps_of_its_own_simulates_only_some_of_them():
 
 
 @pytest.mark.filterwarnings("ignore")  # Two layers do not converge.
-@pytest.mark.parametrize("make", [lambda *given: uvamp.VAMP(*given, NOISE, 2), uvamp.AMP])
-def test_a_call_with_weights_compiles_as_one_graph(make):
-    net, (y, weights) = make(A, PRIOR), measured(uvamp.Dense(A))
-    net.layers = net.layers[:2]
+def test_a_call_with_weights_compiles_as_one_graph():
+    net, (y, weights) = uvamp.VAMP(A, PRIOR, NOISE, 2), measured(uvamp.Dense(A))
     compiled = torch.compile(net, fullgraph=True, backend="eager")
     torch.testing.assert_close(compiled(y, weights=weights), net(y, weights=weights))

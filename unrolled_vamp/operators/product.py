@@ -70,7 +70,7 @@ def with_gains(gains: Tensor, inner: Operator) -> Operator:
             Diagonal(gains * (1 if mask is None else mask), outer.shape), inner
         )
     is_cheap = not outer.batch_shape or inner.rows * inner.columns <= _LARGEST_PER_SIGNAL
-    if isinstance(inner, Matrix | PlainMatrix) or (type(inner) is Dense and is_cheap):
+    if isinstance(inner, Matrix) or (type(inner) is Dense and is_cheap):
         return MatrixProduct(outer, inner)
     return IterativeProduct(outer, inner)
 

@@ -61,7 +61,7 @@ def fill(
         problems = (net.make_problem(v, operator, weights=w) for v, w in cuts)
         noise_variance = float(torch.cat([net.run(p).state.noise_in(p) for p in problems]).median())
         net = VAMP(None, prior).to(y.device)
-    # A start's own simulation widens the variances in the gaps, and independent entries need none.
+    # A prior's start widens the variances in the gaps, and independent entries need none.
     calibration = Calibration() if prior.has_start or prior.takes_entry_variances else None
 
     def recover(places: Tensor) -> tuple[Tensor, Tensor]:
