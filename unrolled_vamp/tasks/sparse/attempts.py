@@ -147,8 +147,7 @@ def _run(
     attempt: Attempt, layer: Step, design: Design, problem: Problem, likelihood: Likelihood | None
 ) -> Outcome:
     power = problem.power.squeeze(1)
-    flickers = attempt.is_amp and design.squares is not None
-    stop = _AtRest(attempt.damping, flickers, power, torch.zeros_like(power, dtype=torch.long))
+    stop = _AtRest(attempt.damping, attempt.is_amp, power, torch.zeros_like(power).long())
     is_flat = (
         design.is_coherent
         and design.operator.rank < design.operator.rows
@@ -162,7 +161,7 @@ def _run(
     with warnings.catch_warnings():  # The next layer finishes a solve that falls short.
         warnings.filterwarnings("ignore", "Conjugate gradients")
         (solution,) = deque(shown(runs, "Iterating", None, not design.is_factorized), 1)
-    return audit(design, solution, likelihood, is_sparse=attempt is not LINEAR)
+        return audit(design, solution, likelihood, is_sparse=attempt is not LINEAR)
 
 
 def _zero_start(problem: Problem) -> State:

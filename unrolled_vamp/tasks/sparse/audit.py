@@ -11,17 +11,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from unrolled_vamp.core.messages import Message
+from unrolled_vamp.core.messages import Estimate, Message, extrinsic
 from unrolled_vamp.core.tensors import abs2, to_double
 from unrolled_vamp.evaluation.verdict import NOISY_SHARE, RELIABLE_NMSE
 from unrolled_vamp.layers.base import State
-from unrolled_vamp.layers.entry_variances import cavity
+from unrolled_vamp.layers.entry_variances import EntryVariances, cavity
 from unrolled_vamp.layers.solver import Solution
+from unrolled_vamp.layers.tuning import BOUNDS
 from unrolled_vamp.layers.vamp import VAMPLayer
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.networks.health import health
 from unrolled_vamp.operators.base import Operator, Problem
-from unrolled_vamp.operators.matrices.dense import Dense
 from unrolled_vamp.priors.inclusion import inclusion
 from unrolled_vamp.priors.mixtures import Gaussian
 from unrolled_vamp.tasks.sparse.candidates import Observed, candidates
@@ -88,8 +88,8 @@ def audit(
     variance, active = prior.posterior(noisy).variance.double(), prior.inclusion(state.noisy)
     if likelihood is None:
         variance += _hidden_noise(operator, state, problem)
-        if isinstance(operator, Dense) and not design.suits_amp:
-            variance += _hidden_variance(operator, state, problem)
+        if state.find(EntryVariances) is None:  # The test needs one variance for all entries.
+            variance += _hidden_variance(design, state, problem)
     else:  # The checks below then see y as the layers do: restated under Gaussian noise.
         _, problem = VAMPLayer(Gaussian(), likelihood=likelihood).observe(state, problem)
     if not design.is_coherent:
@@ -150,25 +150,41 @@ def support_error(model: Model, signal: Signal, estimate: Tensor, active: Tensor
     return torch.from_numpy(error).to(estimate.device)
 
 
-def _hidden_variance(operator: Dense, state: State, problem: Problem) -> Tensor:
+def _modes(operator: Operator, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The s² above 0, how many modes of y have each, and how many hold only noise."""
+    values, shares, _ = operator.singular_spectrum()
+    counts = (operator.columns * shares * (values > 0)).to(like)
+    return values.square().to(like), counts, (operator.rows - counts.sum()).round().relu()
+
+
+def _hidden_variance(design: Design, state: State, problem: Problem) -> Tensor:
     """The variance τ of a dense part of x that was taken for noise.
 
-    Mode i of the residual has the variance sᵢ² τ + σ². Noise is white but signal is not, so one
-    step of Fisher scoring finds τ, with σ² as a nuisance parameter. It counts only where it
-    exceeds t₂ beyond doubt. A few modes cannot tell the two apart, so there all strong noise
-    counts, unless its level is known.
+    Mode i of the residual y − A r₂ has the variance sᵢ² τ + σ². Noise is white but signal is not,
+    so one step of Fisher scoring finds τ, with σ² as a nuisance parameter. One LMMSE step gives the
+    sums over the modes. τ counts only where it exceeds t₂ beyond doubt. A few modes cannot tell the
+    two apart, so there all strong noise counts, unless its level is known.
     """
-    assert state.message
-    squares, noise = operator.singular_values.value.square(), problem.noise_variance.double()
-    expected = squares * state.message.variance + noise
-    excess = abs2(operator.residual(state.message.value, problem.prepared)) / expected - 1
-    # The derivatives of each mode's log variance in τ and in σ², both times σ².
-    by_signal, by_noise = squares * noise / expected, noise / expected
-    noise_modes = operator.rows - operator.rank
-    noise_score = _dot(by_noise, excess) + operator.unreachable(problem) / noise - noise_modes
-    overlap = _dot(by_signal, by_noise) / (_dot(by_noise, by_noise) + noise_modes)
-    score = _dot(by_signal, excess) - overlap * noise_score
-    information = _dot(by_signal, by_signal) - overlap * _dot(by_signal, by_noise)
+    assert state.message and state.divergence is not None
+    operator, message, noise = design.operator, state.message, problem.noise_variance.double()
+    if design.suits_amp:  # AMP forms no r₂.
+        denoised = Estimate(state.denoised, BOUNDS.clip_divergence(state.divergence))
+        message = extrinsic(denoised, state.noisy)
+    (r, t, _), step = message, operator.step(message, problem.prepared, problem.noise_variance)
+    squares, counts, noise_modes = _modes(operator, noise)
+    # The derivatives of each mode's log variance in σ² and in τ, both times σ².
+    by_noise = noise / (squares * t + noise)
+    by_signal = squares * by_noise
+
+    def total(field: Tensor) -> Tensor:
+        return (counts * field).sum(1, keepdim=True)
+
+    misfit = abs2(problem.y - operator.product(r + step)).sum(1, True)
+    noise_score = misfit / noise - total(by_noise) - noise_modes
+    overlap = total(by_signal * by_noise) / (total(by_noise**2) + noise_modes)
+    signal_score = noise * abs2(step).sum(1, True) / t.double() ** 2 - total(by_signal)
+    score = signal_score - overlap * noise_score
+    information = total(by_signal**2) - overlap * total(by_signal * by_noise)
     standard_error = ((1.0 if problem.y.is_complex() else 2.0) * information).sqrt()
     is_certain = (information > 1) & (score > _STANDARD_ERRORS * standard_error)
     found = torch.where(is_certain, noise * score / information, 0.0)
@@ -176,10 +192,6 @@ def _hidden_variance(operator: Dense, state: State, problem: Problem) -> Tensor:
         return found
     as_signal = noise * (operator.rows / operator.columns)
     return torch.where(as_signal > NOISY_SHARE * problem.power, found.maximum(as_signal), found)
-
-
-def _dot(first: Tensor, second: Tensor) -> Tensor:
-    return (first * second).sum(1, keepdim=True)
 
 
 def _hidden_noise(operator: Operator, state: State, problem: Problem) -> Tensor:
@@ -190,24 +202,20 @@ def _hidden_noise(operator: Operator, state: State, problem: Problem) -> Tensor:
     beyond chance reaches the estimate through the denoiser's divergence.
     """
     assert state.divergence is not None
-    noise, is_dense = problem.noise_variance.double(), state.divergence.mean(1) > _DENSE_DIVERGENCE
+    noise, divergence = problem.noise_variance.double(), state.divergence.mean(1, True)
     if problem.noise_is_known:
         misfit = abs2(problem.y - operator.product(state.estimate)).mean(1, True)
         allowed = noise * (1 + _STANDARD_ERRORS * math.sqrt(2 / operator.rows))
-        return state.divergence.mean(1, True) * (misfit - allowed).relu()
-    if not is_dense.any():  # This saves finding the singular values.
+        return divergence * (misfit - allowed).relu()
+    if not (is_dense := divergence > _DENSE_DIVERGENCE).any():  # This may save a Lanczos run.
         return torch.zeros_like(noise)
-    values, shares, _ = operator.singular_spectrum()
-    squares, counts = (
-        values.square().to(noise),
-        (operator.columns * shares * (values > 0)).to(noise),
-    )
+    squares, counts, noise_modes = _modes(operator, noise)
     power = abs2(state.estimate).double().mean(1, True)
     information = (counts / (squares * power + noise) ** 2).sum(1, keepdim=True)
-    information += (operator.rows - counts.sum()).round().relu() / noise.square()
+    information += noise_modes / noise.square()
     doubt = ((1.0 if problem.y.is_complex() else 2.0) / information).sqrt()
     error = (counts * doubt * power / (squares * power + doubt)).sum(1, True) / operator.columns
-    return torch.where(is_dense.unsqueeze(1) & (doubt > noise), error, 0.0)
+    return torch.where(is_dense & (doubt > noise), error, 0.0)
 
 
 def _weak_column_error(state: State, active: Tensor, weights: Tensor) -> Tensor:
