@@ -23,6 +23,7 @@ from unrolled_vamp.operators.base import Operator, Problem
 # Under a thin matrix an entry's own error comes back to it from its few rows, with the opposite
 # sign. Half steps cancel an oscillation of period two.
 THIN_DAMPING = 0.5
+_OUTLIER = 3.0  # A robust layer lets no residual count for more than so many deviations.
 
 
 def amp_step(operator: Operator, like: Tensor) -> Tensor:
@@ -68,6 +69,7 @@ class AMPLayer(Layer):
         corrected: False for b = 0, which is a proximal gradient step.
         momentum: μ, to go on from x + μ (x − the x before).
         tuning: fits the prior to each signal, and estimates σ² in either form.
+        robust: with a variance for each entry, widen v so that no z is an outlier under it.
 
     >>> from unrolled_vamp import AMP, IIDGaussian, SoftThreshold
     >>> net = AMP(IIDGaussian(20, 40), SoftThreshold())
@@ -86,12 +88,18 @@ class AMPLayer(Layer):
         corrected: bool = True,
         momentum: float = 0.0,
         tuning: Tuning | None = None,
+        robust: bool = False,
     ) -> None:
         super().__init__()
         self.denoiser, self.noise, self.damping, self.matrices = denoiser, noise, damping, matrices
         # A longer step helps most. Training finds that faster through one factor than through B.
         self.gain = None if matrices is None else Tunable(1.0)
-        self.corrected, self.momentum, self.tuning = corrected, momentum, tuning
+        self.corrected, self.momentum, self.tuning, self.robust = (
+            corrected,
+            momentum,
+            tuning,
+            robust,
+        )
 
     @staticmethod
     def start(problem: Problem, step: Tensor, first: Tensor) -> State:
@@ -133,6 +141,8 @@ class AMPLayer(Layer):
         (x, uncertainty, groups), operator = state.message, problem.operator
         v, noise = kept.squares.product(uncertainty), state.noise_in(problem)
         z = problem.y - operator.product(x) + v * kept.damped[1]
+        if self.robust:
+            v = v.maximum(abs2(z) / _OUTLIER**2 - operator.per_measurement(noise))
         if not problem.noise_is_known:
             noise = scored_noise(abs2(z), v, noise, problem)
         precision = torch.reciprocal(v + operator.per_measurement(noise))

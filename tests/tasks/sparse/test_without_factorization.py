@@ -107,6 +107,13 @@ def test_a_matrix_with_five_entries_a_column():
     assert abs(decibels(result.predicted_nmse.mean().item()) - error_db(result, x)) < 4
 
 
+def test_outliers_under_such_a_matrix():
+    rng = np.random.default_rng(0)
+    matrix, x, is_hit = thin(rng, 500, 1000, 6), sparse(0.1)(rng, 1000), rng.random(500) < 0.02
+    result = uvamp.reconstruct(matrix, matrix @ x + 0.01 * rng.standard_normal(500) + 7 * is_hit)
+    assert error_db(result, x) < -36 and not result.weights[is_hit].any()
+
+
 def test_the_choice_to_factorize_follows_the_cost():
     def repays(operator, signals):
         design = Design(Equations(operator, torch.ones(operator.rows, dtype=torch.float64)))
@@ -114,7 +121,7 @@ def test_the_choice_to_factorize_follows_the_cost():
 
     assert cost.is_small(1000, 2000) and not cost.is_small(4000, 16000)
     assert repays(uvamp.Dense(A), 1000) and not repays(uvamp.Dense(A), 1)
-    assert repays(uvamp.Dense(A + 1), 1)  # Its columns are alike.
+    assert repays(uvamp.Dense(A * np.geomspace(1, 1e-3, 160)[:, None] @ A.T @ A), 1)
     assert not repays(uvamp.ScrambledHadamard(2**13, 0.5), 10**6)
 
 

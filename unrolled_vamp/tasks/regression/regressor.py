@@ -147,7 +147,7 @@ class VAMPRegressor(MultiOutputMixin, RegressorMixin, TableEstimator):
         """Add the verdicts to each target's fit, and set the attributes from those."""
         for fit in fits:
             fit["determined_"] = fit["predicted_nmse_"] <= RELIABLE_NMSE
-            fit["reliable_"] = fit["loo_score_"] > min(_GOOD_SCORE, _CHANCE / fit["_scored_rows"])
+            fit["reliable_"] = fit["_score"] > min(_GOOD_SCORE, _CHANCE / fit["_scored_rows"])
             fit["reason_"] = _describe(fit, undetermined)
         for name in fits[0]:
             values = [fit[name] for fit in fits]
@@ -287,6 +287,7 @@ def _prediction_attributes(
         "loo_error_": error * unit**2 + scatter,
         "_loo_errors": unit * fitted.loo_errors / np.sqrt(whitening.weights),
         "loo_score_": score / (1 + scatter / unit / unit / error_of_mean) if unit else score,
+        "_score": score,
         "_scored_rows": effective_rows,
         "_least_variance": noise * fitted.calibration * (1 + leverage.mean()) + scatter,
     }

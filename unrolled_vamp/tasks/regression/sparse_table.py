@@ -79,7 +79,7 @@ def fit_sparse(
         "predicted_nmse_": doubt / (doubt + energy + 1e-300),
         "noise_variance_": noise,
         "loo_error_": error,
-        "loo_score_": 1 - error / (error_of_mean + 1e-300),
+        **dict.fromkeys(["loo_score_", "_score"], 1 - error / (error_of_mean + 1e-300)),
         "_coef_draws": draws,
         "_least_variance": np.maximum(noise, error - spread),
         "_is_outlier": (result.weights == 0).numpy() & (weights > 0),

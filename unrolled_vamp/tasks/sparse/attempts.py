@@ -61,6 +61,8 @@ class Attempt(NamedTuple):
     """Whether a signal that oscillates is damped further."""
     is_amp: bool = False
     """Whether the layer is AMP's. That damps itself, so ``damping`` only sets the patience."""
+    robust: bool = False
+    """Whether AMP is to expect outliers."""
 
     def layer(self, design: Design, likelihood: Likelihood | None) -> Layer:
         density = self.density * design.operator.rank / design.operator.columns
@@ -69,7 +71,8 @@ class Attempt(NamedTuple):
             weights = [1 - 2 * density, density, density / 2, density / 2]
             prior = GaussianMixture(weights, [0, 0, 0.7, -0.7], [0, 0.02, 0.5, 0.5])
         if self.is_amp:
-            return AMPLayer(prior, Tunable(1.0), tuning=self.tuning).to(design.operator.device)
+            amp = AMPLayer(prior, Tunable(1.0), tuning=self.tuning, robust=self.robust)
+            return amp.to(design.operator.device)
         rule = Onsager(Tunable(self.damping), _BOUNDS, adaptive=self.adaptive)
         layer = VAMPLayer(prior, rule=rule, likelihood=likelihood, tuning=self.tuning)
         return layer.to(design.operator.device)
@@ -122,8 +125,12 @@ def solve(
     """
     first, *later = steps
     best = _run(first, steps[first], design, problem, likelihood)
-    # Where AMP suits the matrix, VAMP takes over only the signals on which AMP breaks down.
-    keeps_amp = first.is_amp & best.converged & ~best.health.any(1)
+    # Where AMP suits the matrix, VAMP takes over only the signals on which AMP breaks down. If the
+    # entries are uneven, VAMP's claims are untrue, so there only divergence counts.
+    is_sound = (
+        best.converged & ~best.health.any(1) if design.squares is None else ~best.health[:, 0]
+    )
+    keeps_amp = first.is_amp & is_sound
     for attempt in later:
         is_suited = (keeps_amp == attempt.is_amp) | (attempt is LINEAR)
         rows = (wanted & is_suited & ~best.is_good).nonzero().squeeze(1)

@@ -14,14 +14,13 @@ from unrolled_vamp.operators.matrices.matrix import Matrix
 from unrolled_vamp.operators.matrices.sparse import Sparse
 from unrolled_vamp.operators.streamed import LargeMatrix
 from unrolled_vamp.tasks.sparse.design import Design
+from unrolled_vamp.tasks.sparse.equations import Equations
 
 # Factorizing an M×N matrix costs about as much as this many times min(M, N) products.
 _FACTORIZATION = 8
 # Up to this cost, which is a few seconds, a matrix is always factorized. Its checks are then exact.
 _SMALL_COST = 2**36
-# The products for each signal: with the factors, under AMP, and under conjugate gradients. Those
-# take many more steps and layers where columns are alike.
-_FACTORIZED, _AMP, _ITERATIVE, _COHERENT = 60, 120, 600, 20_000
+_FACTORIZED, _AMP = 60, 120  # The products for each signal, with the factors and under AMP.
 # What a stored entry of a sparse matrix costs, and an entry in one stage of a fast transform.
 _SCATTERED = 20
 _LONGEST_SIDE = 2**25  # The vectors that examine such a matrix take 10 GB.
@@ -40,11 +39,16 @@ def is_small(rows: int, columns: int) -> bool:
 def repays_factorization(operator: Operator, design: Design, signals: int) -> bool:
     """Whether so many signals are done sooner with the factors of this unfactorized design."""
     rows, columns = operator.equations, operator.columns
-    products = _AMP if design.suits_amp else _COHERENT if design.is_coherent else _ITERATIVE
+    if rows * columns > MAX_MATRIX_ENTRIES:
+        return False
+    products = _AMP
+    if isinstance(equations := design.operator, Equations) and not design.suits_amp:
+        # A solve takes about as many steps as Lanczos does, and a run about as many layers.
+        products = 2 * (equations.quadrature().weights.numel() // len(equations.probes)) ** 2
     parts = (part for part in operator.modules() if isinstance(part, Operator))
     without = signals * products * sum(map(_product_cost, parts))
     with_factors = (_FACTORIZATION * min(rows, columns) + signals * _FACTORIZED) * rows * columns
-    return rows * columns <= MAX_MATRIX_ENTRIES and with_factors < without
+    return with_factors < without
 
 
 def _product_cost(operator: Operator) -> float:

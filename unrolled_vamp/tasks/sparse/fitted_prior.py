@@ -99,12 +99,16 @@ class FittedPrior:
             self._steps[attempt] = compiled_if_repaid(layer, work)
             self._compiled = self._steps[attempt] is not layer
 
-    def first_estimate(self, y: Tensor, weights: Tensor | None) -> Tensor:
-        """x̂ from the first attempt alone. Under ``weights``, the noise may hold outliers."""
+    def robust_estimate(self, y: Tensor, weights: Tensor | None) -> Tensor:
+        """x̂ from the first attempt alone, under noise with outliers."""
         problem, scale = self._scaled_problem(y, None, weights)
         none = y.new_zeros((), dtype=torch.bool, device=self.device)
-        estimate = self._solve(problem, none, Outliers(*OUTLIERS_GUESS)).estimate
-        estimate, _ = self._expanded(estimate, estimate.real)
+        if weights is None:
+            first = next(iter(self._steps))._replace(robust=True)
+            best = solve(self.design, {first: first.layer(self.design, None)}, problem, none, None)
+        else:
+            best = self._solve(problem, none, Outliers(*OUTLIERS_GUESS))
+        estimate, _ = self._expanded(best.estimate, best.variance)
         return (estimate * scale).unflatten(1, self.shape)
 
     def recover(self, y: Tensor, weights: Tensor | None, noise_variance: float | None) -> Recovery:

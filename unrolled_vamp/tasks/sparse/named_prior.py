@@ -137,12 +137,12 @@ class NamedPrior:
         if self.unweighted.design.suits_amp:  # AMP takes weights only as a part of the matrix.
             roots = weights.sqrt()
             estimates = [
-                self._fit(gains.to(self._gains)).first_estimate(row[None, gains > 0], None)
+                self._fit(gains.to(self._gains)).robust_estimate(row[None, gains > 0], None)
                 for row, gains in zip(rows * roots, roots, strict=True)
             ]
         else:
             chunks = rows.split(self.chunk_size), weights.split(self.chunk_size)
-            estimates = list(map(self.unweighted.first_estimate, *chunks))
+            estimates = list(map(self.unweighted.robust_estimate, *chunks))
         return torch.cat(estimates).to(y.device)
 
     def _equations(self, y: Tensor) -> Tensor:
