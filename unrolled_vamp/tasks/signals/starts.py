@@ -41,7 +41,7 @@ class _Conditioned(NamedTuple):
 
     noise_variance: Tensor
     """The given σ², or the mean of its posterior."""
-    claim: Tensor | None = None
+    claim: Tensor | float = 1.0
     """The mean variance that the Gaussian's own denoiser would claim at its fixed point."""
 
 
@@ -64,6 +64,11 @@ class ConditionalStart(Start):
         coloured: the operator for shaped messages, if the start ``shapes`` them. It does so only
             under an operator that is formed and does not mix.
     """
+
+    matrix: FixedArray | None
+    gains: FixedArray | None
+    model: MeasuredMixture | None
+    coloured: Coloured | None
 
     def __init__(
         self, gaussians: Any, operator: Operator, is_exact: bool, is_formed: bool, shapes: bool
