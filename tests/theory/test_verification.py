@@ -73,8 +73,16 @@ def test_equal_vectors_under_one_matrix_are_refused():
         uvamp.state_evolution(net, x)
 
 
-def test_uneven_gains_on_a_scrambled_transform_matter_only_under_a_likelihood():
+def test_sorted_gains_on_a_scrambled_transform_make_a_filter_that_is_refused():
     operator = uvamp.Diagonal(torch.logspace(0, -2, 512)) @ uvamp.ScrambledDCT(512, 1.0)
+    with pytest.raises(uvamp.OutsideTheory, match="does not mix"):
+        uvamp.state_evolution(uvamp.VAMP(operator, SPARSE, NOISE, 3), SPARSE)
+
+
+def test_shuffled_gains_on_a_scrambled_transform_matter_only_under_a_likelihood():
+    order = torch.randperm(512, generator=torch.Generator().manual_seed(0))
+    gains = torch.logspace(0, -2, 512)[order]
+    operator = uvamp.Diagonal(gains) @ uvamp.ScrambledDCT(512, 1.0)
     assert uvamp.state_evolution(uvamp.VAMP(operator, SPARSE, NOISE, 3), SPARSE).nmse_db[-1] < -20
     net = uvamp.GeneralizedVAMP(operator, SPARSE, uvamp.Quantizer(2, 0.1), depth=4)
     with pytest.raises(uvamp.OutsideTheory, match="does not mix"):
