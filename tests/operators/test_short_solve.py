@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import unrolled_vamp as uvamp
+from unrolled_vamp.evaluation.comparisons import Sample
+from unrolled_vamp.evaluation.measured import _measure
 
 PRIOR, COLUMNS = uvamp.BernoulliGaussian(0.1), 4096
 
@@ -89,3 +91,14 @@ def test_state_evolution_holds_only_if_the_gains_are_in_no_order():
     torch.testing.assert_close(found, wanted, atol=0.5, rtol=0)
     with pytest.raises(uvamp.OutsideTheory, match="does not mix"):
         uvamp.state_evolution(uvamp.VAMP(gains_on_hadamard(100, False), PRIOR, 2e-5), PRIOR)
+
+
+@pytest.mark.parametrize("depth", [3, 25])
+def test_evaluate_counts_the_layers_that_lag_behind_exact_solves(depth):
+    exact, x = gains_on_hadamard(100), PRIOR.sample((1, COLUMNS), 0)
+    nets = (uvamp.VAMP(each, PRIOR, 2e-5, depth) for each in (counted(exact, []), exact))
+    y = measured(exact, x, 2e-5)
+    found, wanted = (_measure(net, Sample(net.operator, x, y, 2e-5, None)) for net in nets)
+    lag_db = 10 * (found.errors / wanted.errors).log10()
+    assert (found.short_solves > 0) == (lag_db.max() > 5) == (depth == 25)
+    assert found.short_solves < depth and wanted.short_solves == 0

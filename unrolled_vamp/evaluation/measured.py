@@ -18,6 +18,7 @@ from unrolled_vamp.evaluation.result import confidence_interval
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.networks.base import Network
 from unrolled_vamp.networks.health import health
+from unrolled_vamp.operators.workspace import WarmStart
 from unrolled_vamp.priors.base import Prior
 from unrolled_vamp.theory.concentration.study import finite_size_band
 from unrolled_vamp.theory.evolution.matrices import has_complex_signals
@@ -68,12 +69,18 @@ class Evaluation:
     """For each level, such as 0.95, the share of x's entries inside the band of that level."""
     shown: list[list[list[float]]] = field(default_factory=list, repr=False)
     """The best, a typical and the worst signal, each as x, x̂ and the two ends of the 95% band."""
+    short_solves: int = 0
+    """How many of the first layers stopped conjugate gradients early, for at least one signal.
+
+    Those layers and the next few lag behind the prediction, which is for full solves.
+    """
 
 
 class _Measured(NamedTuple):
     errors: Tensor
     quantiles: list[list[float]]
     failures: int
+    short_solves: int
 
 
 @torch.no_grad()
@@ -150,6 +157,7 @@ def evaluate(
         measured.failures,
         None if prediction is None else prediction.method,
         *_error_bars(net, sample),
+        measured.short_solves,
     )
 
 
@@ -192,18 +200,21 @@ def _sample(
 def _measure(net: Network, sample: Sample) -> _Measured:
     size = max(1, _CHUNK_ENTRIES // sample.operator.columns)
     errors: list[Tensor] = []
-    quantiles, failures = [], 0
+    quantiles, failures, short_solves = [], 0, 0
     for x, y in zip(sample.x.split(size), sample.y.split(size), strict=True):
         problem = net.make_problem(y, sample.operator, sample.told(net))
         per_layer = []
         for run in net.runs(problem):
             state = run.state
             per_layer.append(abs2(to_double(net.aligned(state.estimate, x) - x)).flatten(1).sum(1))
+            warm_start = state.find(WarmStart)
+            if warm_start and warm_start.precision is not None and warm_start.precision.any():
+                short_solves = max(short_solves, len(per_layer))
             if not errors:
                 quantiles.append(_quantiles(net.aligned(state.noisy.value, x) - x))
         errors.append(torch.stack(per_layer))
         failures += int(health(run, net.likelihood).failed.sum())
-    return _Measured(torch.cat(errors, 1), quantiles, failures)
+    return _Measured(torch.cat(errors, 1), quantiles, failures, short_solves)
 
 
 def _error_bars(

@@ -130,6 +130,11 @@ def _notes(result: Any, validated_linear_db: float | None) -> Iterator[str | Non
         yield f"{name}, {len(errors)} layers: {errors[-1]:.2f} dB"
     if "untuned" in result.baselines_db and result.prediction_method not in (None, "simulation"):
         yield "The prediction is for the untuned layers. The last row measures the tuned answer."
+    if result.short_solves and result.predicted_nmse_db is not None:
+        yield (
+            f"The first {result.short_solves} layers stop conjugate gradients early to save "
+            "products. The prediction is for full solves, so only the last layers agree with it."
+        )
     yield result.no_prediction_reason
     if result.coverage is not None:
         yield (
