@@ -20,7 +20,9 @@ _LEVEL_TOLERANCE = 0.05
 
 
 class IntervalLikelihood(Likelihood, ABC):
-    """A converter. A new one defines :meth:`convert` and :meth:`interval`, both on real values.
+    """A converter, which maps each interval of z + w to one output y.
+
+    A subclass defines :meth:`convert` and :meth:`interval`, both on real values.
 
     On complex data the real and the imaginary part each pass through a converter of their own.
     """

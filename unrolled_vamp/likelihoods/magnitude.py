@@ -20,8 +20,9 @@ _MIN_INFORMATION = 0.05
 class Magnitude(Likelihood):
     """y = |z + w|, for real or complex z: phase retrieval. y is real.
 
-    A network starts spectrally where there are more measurements than unknowns, and otherwise
-    needs a ``start``. It finds x up to one phase, or one sign: see :meth:`aligned`.
+    With more measurements than unknowns, a network starts from the leading eigenvector of
+    Aᴴ diag(T(y)) A, where T weighs each measurement by its size. With fewer, the call needs a
+    ``start``. Magnitudes determine x only up to one phase, or one sign: see :meth:`aligned`.
 
     >>> from unrolled_vamp import VAMP, Gaussian, IIDGaussian
     >>> net = VAMP(IIDGaussian(200, 50, is_complex=True), Gaussian(), likelihood=Magnitude())

@@ -47,8 +47,8 @@ class Gaussian(Prior):
 class GaussianMixture(Prior):
     """p(x) = Σ wₖ N(x; μₖ, vₖ), from three lists of length K, all of which can be learned.
 
-    The weights are scaled to sum to 1. A variance of 0 is an atom. Means may be complex. With
-    axes in front of K, a list differs from entry to entry.
+    The weights are scaled to sum to 1. A variance of 0 is a point mass, and means may be complex.
+    A list that is shaped (N, K) gives each entry of x its own values.
 
     >>> prior = GaussianMixture(weights=[0.9, 0.1], means=[0.0, 2.0], variances=[0.0, 1.0])
     >>> [round(float(moment), 2) for moment in prior.moments()]

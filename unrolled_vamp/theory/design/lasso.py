@@ -33,7 +33,7 @@ def lasso_risk(prior: Prior, ratio: float, noise_variance: Noise, penalty: float
 
 
 def lasso_threshold(prior: Prior, ratio: float, noise_variance: Noise, penalty: float) -> float:
-    """The a with which ``AMP(A, SoftThreshold(a))`` ends at the LASSO's solution for ``penalty``.
+    """The threshold a at which ``AMP(A, SoftThreshold(a))`` solves the LASSO for ``penalty``.
 
     >>> from unrolled_vamp import BernoulliGaussian
     >>> round(lasso_threshold(BernoulliGaussian(0.1), 0.5, 0.01, penalty=0.11811), 2)

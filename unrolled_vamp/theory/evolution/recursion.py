@@ -78,6 +78,9 @@ def state_evolution(
     ``isotropic`` operator. A network that has passed is not checked again on the same problem, so
     a training loop pays for it once.
 
+    The prediction is for exact solves. Under an ill-conditioned :class:`IterativeOperator` with no
+    ``tolerance``, a VAMP of over 15 layers starts with short ones, and only its last layers agree.
+
     Args:
         net: an AMP or VAMP network, classical or trained.
         prior: the true distribution of x's entries, or true signals shaped (count, N). Signals
