@@ -13,7 +13,7 @@ from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.tasks.signals.stationary import StationaryGaussian
 from unrolled_vamp.tasks.signals.training.choice import has_local_structure
 from unrolled_vamp.tasks.signals.training.denoising import batch_size
-from unrolled_vamp.tasks.signals.training.examples import Examples
+from unrolled_vamp.tasks.signals.training.examples import Examples, RescaledSignals
 from unrolled_vamp.tasks.signals.tuned import TunedReadout
 from unrolled_vamp.training.data import MODEL, Batch, Data, derive_seed
 from unrolled_vamp.training.fitting import fit
@@ -69,6 +69,9 @@ def tune(
     if examples.error_db(estimate) < examples.error(examples.as_prior(gaussian)) - _UNBEATABLE_DB:
         return
     say(f"Tuning to this matrix:\n{examples.error_db(estimate):8.1f} dB  the layers alone")
+    # Rescaled examples would hide what a signal's amplitude says of its shape.
+    data = examples.data
+    data = data.model_copy(update={"spread": 0.0}) if isinstance(data, RescaledSignals) else data
     for name, (width, most, factor, rate) in _NETWORKS.items():
         grid = examples.grid if name == "CNN" else None
         if grid and not has_local_structure(examples.signals, grid):
@@ -84,14 +87,14 @@ def tune(
             steps=count, batch_size=batch, learning_rate=rate, optimizer="muon", loss=ReadoutLoss()
         )
         readout = examples.in_precision(readout)
-        fit(readout, examples.data, stage, seed=examples.seed, device=device, progress=False)
+        fit(readout, data, stage, seed=examples.seed, device=device, progress=False)
         (mean, variance), sizes = readout.requires_grad_(False).posterior(y, readout.noise_variance)
         step = mean - estimate
         share = ((step.conj() * (x - estimate)).real.sum() / abs2(step).sum()).clamp(0, 1)
         before, after = (abs2(each - x).sum(1) for each in (estimate, estimate + share * step))
-        # The typical signal must gain too, or one failure of the layers would spoil all the others.
+        # Mending one failure of the layers must not cost the typical signal more than it gains.
         gain, typical_gain = decibels(before.sum() / after.sum()), decibels(before / after).median()
-        if is_kept := gain > examples.margin and typical_gain > 0:
+        if is_kept := gain + typical_gain.clamp_max(0) > examples.margin:
             readout.sizes = float(sizes.min()) / _REACH, _REACH * float(sizes.max())
             readout.variance_factor = float((abs2(mean - x) / variance).mean())
             readout.share, readout.inner = float(share), net.readout
