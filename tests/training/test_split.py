@@ -61,6 +61,14 @@ def test_windows_of_a_known_reach_validate_on_the_last_stretch():
     assert training.tolist() == [*range(85)] and validation.tolist() == [*range(90, 100)]
 
 
+def test_overlapping_windows_validate_on_the_end_of_each_recording():
+    recordings = np.random.default_rng(0).normal(size=(2, 2060))
+    windows = sliding_window_view(recordings, 64, 1)[:, ::4]
+    assert list(split(windows[0]))[1].tolist() == [*range(450, 500)]
+    _, validation = split(windows.reshape(-1, 64))
+    assert set(validation // 500) == {0, 1} and (validation % 500 >= 430).all()
+
+
 def test_patches_and_interleaved_leads_do_not_leak():
     picture, places = np.random.default_rng(0).random(200**2), np.arange(200**2)
     patches = sliding_window_view(places.reshape(200, 200), (8, 8))[::4, ::4]

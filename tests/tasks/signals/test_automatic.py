@@ -91,6 +91,17 @@ def test_examples_sorted_by_class_train_as_shuffled_ones_do(rng):
     assert nmse_db(net(y).detach(), torch.tensor(unseen)) < -25
 
 
+def test_a_mixture_stays_with_wiener_on_signals_that_left_its_clusters(rng):
+    centres = rng.normal(size=(30, 12))
+    x = centres[rng.integers(30, size=600)] + 0.1 * rng.normal(size=(600, 12))
+    A, later = torch.tensor(rng.normal(size=(6, 12))), torch.tensor(rng.normal(size=(200, 12)))
+    prior = uvamp.learn_prior(x, progress=False)
+    y = later @ A.T + 0.03 * torch.tensor(rng.normal(size=(200, 6)))
+    linear = nmse_db(best_linear(A, y, 1e-3, torch.tensor(x)), later)
+    assert "mixture" in prior.recipe["choice"]
+    assert nmse_db(uvamp.VAMP(A, prior, 1e-3)(y), later) < linear + 0.2
+
+
 def test_steps_get_a_cnn(rng):
     choice, gain = outcome(rng, sparse(rng, 200, 48, 0.06).cumsum(1), 16, 1e-4, steps=100, depth=4)
     assert choice == "CNN"

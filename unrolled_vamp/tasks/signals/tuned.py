@@ -14,6 +14,7 @@ from unrolled_vamp.denoisers.vector_mixture import VectorMixture
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.layers.solver import Blend, Solution
 from unrolled_vamp.layers.starts import fall_back
+from unrolled_vamp.operators.base import Problem
 from unrolled_vamp.operators.matrices.dense import Dense
 from unrolled_vamp.tasks.signals.cnn import ModulatedCNN
 from unrolled_vamp.tasks.signals.posterior import MeasuredMixture
@@ -113,32 +114,29 @@ class TunedReadout(nn.Module):
     def _error_ratio(self, noise: Tensor) -> Tensor:
         """The Wiener estimate's expected error under this noise, over that in training."""
         variances, gains = self.wiener.variances.like(noise)[0], self.wiener.gains.like(noise)[0]
-        lost = abs2(gains).sum(1) * (
-            1 / (variances + self.noise_variance) - 1 / (variances + noise)
-        )
-        return (1 + lost.sum(-1, True) / self.deviation.like(noise).square().sum()).clamp_min(1e-6)
+        lost_precisions = 1 / (variances + self.noise_variance) - 1 / (variances + noise)
+        added = (abs2(gains).sum(1) * lost_precisions).sum(-1, keepdim=True)
+        return (1 + added / self.deviation.like(noise).square().sum()).clamp_min(1e-6)
+
+    def _has_own_matrix(self, problem: Problem) -> Tensor | None:
+        """Which signals the matrix of training measured, unweighted. None if its form differs."""
+        given, own, zeros = problem.operator, self.operator, problem.zeros()
+        forms = {(each.input_shape, each.output_shape, each.is_complex) for each in (given, own)}
+        if len(forms) > 1 or zeros.is_complex() != self.wiener.gains.is_complex:
+            return None
+        product, other = (each.product(zeros + self.probe.like(zeros)) for each in (own, given))
+        is_same = (other - product).abs() <= 1e-4 * product.abs().amax(-1, keepdim=True)
+        is_unweighted = True if problem.weights is None else problem.weights == 1
+        return (is_same & is_unweighted).all(-1, keepdim=True)
 
     def forward(self, run: Solution, states: Sequence[State]) -> Solution:
         run = (self.inner or fall_back)(run, states)
-        problem, state, own = run.problem, run.state, self.operator
-        given, zeros = problem.operator, problem.zeros()
-        form = given.input_shape, given.output_shape, given.is_complex, zeros.is_complex()
-        if form != (
-            own.input_shape,
-            own.output_shape,
-            own.is_complex,
-            self.wiener.gains.is_complex,
-        ):
+        if (is_own := self._has_own_matrix(run.problem)) is None:
             return run
-        # Another matrix, a weight or a gap changes what a signal's operator makes of the probe.
-        probe, noise = zeros + self.probe.like(zeros), state.noise_in(problem)
-        product = own.product(probe)
-        change = (given.product(probe) - product).abs().amax(-1, keepdim=True)
-        answer, size = self.posterior(problem.y.reshape(-1, own.rows), noise.reshape(-1, 1))
-        mean, variance = (field.reshape(zeros.shape) for field in answer)
-        size = size.reshape(noise.shape)
-        is_used = change <= 1e-4 * product.abs().amax(-1, keepdim=True)
-        is_used = is_used & (self.sizes[0] <= size) & (size <= self.sizes[1])
+        y, state, noise = run.problem.y, run.state, run.state.noise_in(run.problem)
+        answer, size = self.posterior(y.reshape(-1, y.shape[-1]), noise.reshape(-1, 1))
+        mean, variance = (field.reshape(state.estimate.shape) for field in answer)
+        is_used = is_own & (size.clamp(*self.sizes) == size).reshape(noise.shape)
         ratio = self._error_ratio(noise)
         share = torch.where(is_used, self.share / ratio.maximum(1 / ratio).square(), 0)
         estimate, *earlier = (
