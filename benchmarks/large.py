@@ -45,7 +45,7 @@ def report(name, A, x, y, **options):
     print(
         f"{name}: {decibels(error.mean()):.1f} dB, claims {decibels(claim.mean()):.1f} dB; "
         f"{reliable.sum()} of {len(x)} reliable, {(reliable & (error > 0.1)).sum()} of them "
-        f"failures; {result.set_aside.sum()} set aside; "
+        "failures; "
         f"{result.iterations.float().mean():.0f} layers, {seconds:.1f} CPU-s, "
         f"{peak_megabytes() - memory:.0f} MB more",
         flush=True,

@@ -120,6 +120,7 @@ class Design(ColumnGroups):
     """
 
     operator: Operator
+    squares: Operator | None
 
     def __init__(
         self,

@@ -73,7 +73,7 @@ class Equations(IterativeOperator):
         )
         return Correction(self._coefficients(step) / square, *map(operator.signal_mean, shares))
 
-    def entrywise(self, function: Map) -> "Equations | None":
+    def entrywise(self, function: Map) -> Operator | None:
         is_mixed = self.atoms is not None or self.operator.equations > self.operator.rows
         inner = None if is_mixed else self.operator.entrywise(function)
         return inner and Equations(inner, function(self.gains), None, function(self.scales))

@@ -137,9 +137,11 @@ class FittedPrior:
         fields |= {"verdict": verdict, "iterations": best.iterations * is_solvable}
         is_plain = self.likelihood is None and weights is None
         known_noise = problem.noise_variance * (problem.noise_is_known and is_plain)
-        errors = to_precision(best.centre_variance, best.active)
         statistics = EntryStatistics(
-            *(field.to(home) for field in (best.estimate, best.active, best.centre, errors)),
+            estimate=best.estimate.to(home),
+            active=best.active.to(home),
+            centre=best.centre.to(home),
+            centre_variance=to_precision(best.centre_variance, best.active).to(home),
             observed=Observed(best.modes.to(home), best.unreachable.to(home), known_noise.to(home)),
             scale=scale.to(home),
             needs_sampling=needs_sampling(design, best) & is_solvable,
