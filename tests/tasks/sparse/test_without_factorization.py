@@ -1,5 +1,7 @@
 """``reconstruct`` from products alone, against its own results with a factorization."""
 
+import pickle
+
 import numpy as np
 import pytest
 import scipy.fft
@@ -38,7 +40,7 @@ def thin(rng, rows, columns, count):
     [np.asarray, scipy.sparse.csr_array, aslinearoperator, lambda a: torch.tensor(a).to_sparse()],
 )
 def test_every_form_gives_the_result_of_the_factorization(form):
-    result = uvamp.reconstruct(form(A), Y)
+    result = pickle.loads(pickle.dumps(uvamp.reconstruct(form(A), Y)))
     assert abs(error_db(result) - error_db(EXACT)) < 0.5 and result.reliable.all()
     assert torch.allclose(result.predicted_nmse, EXACT.predicted_nmse, rtol=0.3)
     assert (result.inclusion - EXACT.inclusion).abs().mean() < 0.005

@@ -1,5 +1,6 @@
 """Regression on a large sparse table, which is centred as an operator and never made dense."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,7 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.entries import Map
-from unrolled_vamp.core.tensors import to_precision
 from unrolled_vamp.operators.iterative import IterativeOperator
-from unrolled_vamp.operators.matrices.sparse import Sparse
 from unrolled_vamp.tasks.sparse.reconstruction import Reconstructor
 
 _HELD_OUT = 0.1  # The share of the rows on which a second fit is scored.
@@ -26,18 +25,23 @@ class Shifted(IterativeOperator):
 
     def __init__(self, matrix: Any, offsets: Tensor) -> None:
         super().__init__(matrix.shape[1:], matrix.shape[:1], 200, None)
-        self.matrix, self.sparse, self.offsets = matrix, Sparse(matrix), offsets
+        self.matrix, self.offsets = matrix, offsets.numpy()
 
     def product(self, x: Tensor) -> Tensor:
-        return self.sparse.product(x) + (x * to_precision(self.offsets, x)).sum(-1, True)
+        rows = x.reshape(-1, self.columns).numpy()
+        result = rows @ self.matrix.T + (rows @ self.offsets)[:, None]
+        return x.new_tensor(result).reshape(*x.shape[:-1], self.rows)
 
     def adjoint_product(self, y: Tensor) -> Tensor:
-        return self.sparse.adjoint_product(y) + y.sum(-1, True) * to_precision(self.offsets, y)
+        rows = y.reshape(-1, self.rows).numpy()
+        result = rows @ self.matrix + np.outer(rows.sum(1, dtype=float), self.offsets)
+        return y.new_tensor(result).reshape(*y.shape[:-1], self.columns)
 
     def entrywise(self, function: Map) -> "Shifted":
-        matrix, own = self.matrix.copy(), self.offsets[self.matrix.indices]
+        matrix, offsets = copy.copy(self.matrix), torch.from_numpy(self.offsets)
+        own = offsets[matrix.indices]
         matrix.data = (function(torch.from_numpy(matrix.data) + own) - function(own)).numpy()
-        return Shifted(matrix, function(self.offsets))
+        return Shifted(matrix, function(offsets))
 
 
 def fit_sparse(

@@ -1,4 +1,4 @@
-"""The runs of self-tuning VAMP that ``reconstruct`` tries in turn, and how it picks among them.
+"""The runs of self-tuning AMP and VAMP that ``reconstruct`` tries in turn, and how it picks among them.
 
 All of it works on a :class:`Design`, whose n columns have unit length and whose rank is R. The
 numbers in this module were chosen by experiment, on problems like those of
@@ -96,7 +96,8 @@ def plan(design: Design, prior: str, likelihood: Likelihood | None) -> dict[Atte
 
     Where columns are alike, VAMP wanders among supports without oscillating, which adaptive
     damping does not notice, so the second attempt is a slow one. On a well-mixed matrix a failure
-    lies with the prior, so the second attempt fits a richer one.
+    lies with the prior, so the second attempt fits a richer one. AMP goes first where it suits the
+    matrix.
     """
     family = "mixture" if prior == "mixture" else "sparse"
     attempts = [Attempt(family, 0.5 if design.is_coherent else 0.85, 150, adaptive=True)]
@@ -199,7 +200,7 @@ class _AtRest(NamedTuple):
 
     damping: float
     flickers: bool
-    """Whether a few entries may never rest, so that a stall ends the run at any error."""
+    """Whether a few entries may never rest, so that a stall also ends a good run."""
     anchor: Tensor
     """The t₁ near which each signal has stayed."""
     since: Tensor
@@ -230,6 +231,7 @@ class _AtRest(NamedTuple):
         is_near = is_poor & ((level - self.anchor).abs() < 0.1 * self.anchor)
         anchor, since = self.anchor.where(is_near, level), self.since.where(is_near, iteration)
         is_still = is_near & (change <= 1e-6 * error)  # A poor estimate needs less precision.
-        may_stall = (error > _FAR_NMSE * energy) | self.flickers
+        # In between, a coupled matrix's wave may pause for long, and then move on.
+        may_stall = (error > _FAR_NMSE * energy) | (error < RELIABLE_NMSE * energy) & self.flickers
         has_stalled = (since <= iteration - _PATIENCE / self.damping) & may_stall
         return self._replace(anchor=anchor, since=since), converged | is_still | has_stalled

@@ -147,6 +147,9 @@ class FittedPrior:
             needs_sampling=needs_sampling(design, best) & is_solvable,
         )
         later: Any = functools.partial(entry_fields, design, self.atoms, statistics, self.shape)
+        if not design.is_factorized:
+            # A result must not depend on A, which may be in a file or on other ranks.
+            later = functools.partial(dict, later())
         known = {name: field.to(home) for name, field in fields.items()}
         return Recovery(
             **known, **dict.fromkeys(FIELDS, later), undetermined=design.undetermined.to(home)
