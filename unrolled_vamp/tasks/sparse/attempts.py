@@ -1,4 +1,4 @@
-"""The runs of self-tuning AMP and VAMP that ``reconstruct`` tries in turn, and how it picks among them.
+"""The runs of AMP and VAMP that ``reconstruct`` tries in turn, and how it picks among them.
 
 All of it works on a :class:`Design`, whose n columns have unit length and whose rank is R. The
 numbers in this module were chosen by experiment, on problems like those of
