@@ -1,5 +1,5 @@
-# The shipped network for pictures: an earlier checkpoint, with its error map fitted to more kinds
-# of problem. In a clone of the repository:
+# The shipped network for pictures: an earlier checkpoint's denoiser, schedule and noise finder,
+# with an error map that is fitted from nothing. In a clone of the repository:
 #   python train/prepare_pictures.py CID22_FOLDER
 #   git show 7e12131:checkpoints/image.safetensors > runs/pictures/start.safetensors
 #   unrolled-vamp train image
@@ -13,16 +13,15 @@ data:
   size: 99
   collaged: 0.1
   uneven: 0.15
-  operators: {scrambled: 1, blocks: 0.8, fourier: 2.2, blur: 1.6, pixels: 2.6, mri: 1, ct: 0.8}
-  validation_size: 4
+  operators: {scrambled: 1, blocks: 0.8, fourier: 2.2, blur: 1.6, pixels: 2.6, mri: 0.9, ct: 0.7}
+  validation_size: 2
 stages:
-  - loss: {kind: picture-errors, runs: 1000, bfloat16: true}
+  - loss: {kind: picture-errors, runs: 900, bfloat16: true}
     only: error_map
-    steps: 600
+    steps: 2000
     batch_size: 2
-    learning_rate: 5e-4
-    learning_rates: {trend: 1e-3, bend: 1e-3}
-    validate_every: 600
+    learning_rate: 1e-2
+    validate_every: 2000
 seed: 0
 notes:
   start: checkpoints/image.safetensors of commit 7e12131

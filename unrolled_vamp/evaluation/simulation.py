@@ -90,15 +90,19 @@ def shuffled_draws(
 def transposed_draws(estimate: Tensor, operator: Operator) -> Tensor:
     """Draws made from estimated pictures, by transposing them.
 
-    That brings edges of the directions that a scan has measured to those that it has missed. A
-    picture that is not square is continued periodically and cut to its old shape.
+    That brings edges of the directions that a scan has measured to those that it has missed.
     """
     count = (
         math.prod(operator.batch_shape) if operator.batch_shape else min(len(estimate), _PICTURES)
     )
-    height, width = estimate.shape[-2:]
+    return confine(operator, transposed(spread_over(estimate, count)))
+
+
+def transposed(pictures: Tensor) -> Tensor:
+    """The transposes. One that is not square is continued periodically and cut to its old shape."""
+    height, width = pictures.shape[-2:]
     rows, columns = torch.arange(height) % width, torch.arange(width) % height
-    return confine(operator, spread_over(estimate, count).mT[..., rows[:, None], columns])
+    return pictures.mT[..., rows[:, None], columns]
 
 
 def measure(z: Tensor, noise_variance: Tensor, likelihood: Likelihood | None) -> Tensor:

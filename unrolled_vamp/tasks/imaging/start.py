@@ -101,8 +101,8 @@ def smooth_start(features: OperatorFeatures, is_learned: bool, problem: Problem)
     centred = y - operator.product(picture)
     least = 1e-10 * operator.signal_mean(problem.power)
     variance = total(abs2(centred)) / features.picture_energy + least
-    ridge = torch.maximum(problem.noise_variance / variance, 2e-3 * gain)
-    picture = confine(operator, picture + _smoothest(operator, centred, ridge, zeros))
+    detail = smoothest(features, operator, centred, problem.noise_variance / variance, zeros)
+    picture = confine(operator, picture + detail)
 
     floor, noise = problem.noise_variance.maximum(1e-6 * gain * variance), None
     if not problem.noise_is_known:
@@ -129,11 +129,18 @@ def _smooth_phase(picture: Tensor) -> Tensor | None:
     return torch.where(smooth == 0, 1, smooth.sgn())
 
 
-def _smoothest(operator: Operator, y: Tensor, ridge: Tensor, like: Tensor) -> Tensor:
-    """Ridge regression on a picture's spectrum, each frequency scaled to its typical size."""
+def smoothest(
+    features: OperatorFeatures, operator: Operator, y: Tensor, noisiness: Tensor, like: Tensor
+) -> Tensor:
+    """Ridge regression on a picture's spectrum, each frequency scaled to its typical size.
+
+    ``noisiness`` is σ² over the picture's variance, and the result is shaped as ``like``.
+    """
     if y.numel() == 0:  # The FFT refuses an empty batch.
         return like
     amplitudes = picture_spectrum(like).unsqueeze(-1)
+    ridge = noisiness.maximum(2e-3 * (features.picture_energy / operator.columns))
+    ridge = ridge.expand(*y.shape[: -len(operator.output_shape)], 1)
 
     # Spectra are kept as real pairs, which ONNX can express.
     def picture(spectrum: Tensor) -> Tensor:

@@ -11,12 +11,13 @@ from torch import Tensor
 from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Groups, Message
-from unrolled_vamp.core.tensors import abs2
+from unrolled_vamp.core.tensors import abs2, seeded
 from unrolled_vamp.evaluation.assessment import assess_run
 from unrolled_vamp.evaluation.calibration import Calibration
 from unrolled_vamp.layers.solver import Solution
 from unrolled_vamp.networks.base import Network
-from unrolled_vamp.tasks.imaging.error_map import ErrorFeatures, ErrorMap, error_features, summarize
+from unrolled_vamp.operators.iterative import confine
+from unrolled_vamp.tasks.imaging.error_map import ErrorMap, error_features, pixel_features
 from unrolled_vamp.tasks.imaging.network import ImageNetwork
 from unrolled_vamp.tasks.imaging.noise import PictureNoiseFinder, noise_features
 from unrolled_vamp.tasks.imaging.start import ImageState
@@ -27,7 +28,8 @@ from unrolled_vamp.training.losses import Loss
 _FLOOR = 1e-5  # Without this floor of 50 dB, flat patches would dominate a loss in dB.
 # Without this floor on v/t, one missed edge in a flat patch would swamp a batch.
 _LEAST_RATIO = 1e-4
-_RUNS_PER_STEP = 64  # Kept runs cost little, so a step can see every family of operators.
+# Kept runs cost little, so a step can see every family of operators, if only at a few pixels.
+_RUNS_PER_STEP, _KEPT_PIXELS, _PIXELS_PER_STEP = 48, 1024, 128
 
 
 def _log_error(estimate: Tensor, x: Tensor, floor: Tensor | float = _FLOOR) -> Tensor:
@@ -110,17 +112,16 @@ class PictureAdvice(PictureLoss):
 class PictureErrors(PictureAdvice):
     """Trains the error map alone, on runs that are made once and then kept in memory.
 
-    A run costs far more than a step on the map, and gives only one mean error for each patch. So
-    each step fits those means on many kept runs, and the errors' places on the first of them. The
-    runs are the same whatever the step, so a resumed stage makes them again and goes on.
+    A run costs far more than a step on the map, so each step fits some pixels of many kept runs.
+    The runs are the same whatever the step, so a resumed stage makes them again and goes on.
 
     Attributes:
-        runs: How many batches of the stage's data are recovered. Each pixel keeps 40 bytes.
+        runs: How many batches of the stage's data are recovered. Each patch keeps 0.3 MB.
     """
 
     kind = "picture-errors"
     runs: PositiveInt = 1000
-    _kept: dict[int, tuple[ErrorFeatures, Tensor, Tensor]] = PrivateAttr(default_factory=dict)
+    _kept: dict[int, tuple[Tensor, Tensor]] = PrivateAttr(default_factory=dict)
 
     def __call__(self, network: Network, batch: Batch, data: Data | None) -> Tensor:
         if data is None:
@@ -131,12 +132,10 @@ class PictureErrors(PictureAdvice):
             drawn = batches.batch(number)
             with torch.no_grad(), self._precision(network):
                 run = network.run(network.make_problem(drawn.y, drawn.operator))
-                features, errors = _features_and_errors(network, run, drawn.x)
-            self._kept[number] = features, errors, summarize(features.fields, features.context)
-        kept = [self._kept[number] for number in chosen]
-        summaries = torch.cat([summary for _, _, summary in kept])
-        levels = torch.cat([e.mean((-2, -1), keepdim=True) / f.scale for f, e, _ in kept])
-        return error_map.level_loss(summaries, levels) + error_map.shape_loss(*kept[0][:2])
+                self._kept[number] = _features_and_errors(network, run, drawn.x)
+        pixels = torch.randint(_KEPT_PIXELS, (_PIXELS_PER_STEP,))
+        kept = zip(*(self._kept[number] for number in chosen), strict=True)
+        return error_map.loss(*(torch.cat([each[:, pixels] for each in part]) for part in kept))
 
 
 def _error_map_of(network: Network) -> ErrorMap:
@@ -145,14 +144,17 @@ def _error_map_of(network: Network) -> ErrorMap:
     return network.error_map
 
 
-def _features_and_errors(
-    network: Network, run: Solution, x: Tensor
-) -> tuple[ErrorFeatures, Tensor]:
-    """What the error map reads of a run, and the squared errors that it should give."""
+def _features_and_errors(network: Network, run: Solution, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The arguments of the error map's loss, at pixels where the picture may be other than 0."""
     last = network.layers[-1].get_submodule("denoiser")
     assert isinstance(last, Denoiser)
-    features = error_features(run, last.posterior(run.state.noisy).variance)
-    return features, abs2(run.state.estimate - x)
+    fields, context, scale = error_features(run, last.posterior(run.state.noisy).variance)
+    inside = confine(run.problem.operator, torch.ones_like(x.real))[0].nonzero()
+    rows, columns = inside[
+        torch.randint(len(inside), (_KEPT_PIXELS,), generator=seeded(0, "kept"))
+    ].T
+    shares = abs2(run.state.estimate - x) / scale
+    return pixel_features(fields, context)[:, rows, columns], shares[:, rows, columns]
 
 
 class PictureDenoising(PictureLoss):
