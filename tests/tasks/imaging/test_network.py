@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import unrolled_vamp as uvamp
+from unrolled_vamp.io.migrations import with_later_weights
 from unrolled_vamp.io.shipped import shipped_checkpoints
 from unrolled_vamp.operators.transforms import patterns
 from unrolled_vamp.tasks.imaging.operator_features import OperatorFeatures
@@ -130,6 +131,22 @@ def test_a_wrong_kernel_counts_as_noise_and_the_right_one_does_not():
     second = list(itertools.islice(shipped().runs(shipped().make_problem(y, given)), 2))[-1]
     right, wrong = second.state.get(ImageState).noise_floor.sqrt().flatten()
     assert right < 0.002 and 3 * 0.002 < wrong < (y[1] - given(x)).std()
+
+
+def test_the_error_map_puts_a_pictures_error_in_its_hole():
+    mask = torch.ones(SHAPE)
+    mask[20:40, 25:45] = 0
+    checked = uvamp.assess(shipped(), measure(uvamp.Mask(mask), picture()), uvamp.Mask(mask))
+    ratio = checked.variance.sum() / (checked.estimate - picture()).square().sum()
+    assert 0.25 < ratio < 4 and checked.variance[mask == 0].sum() > 0.8 * checked.variance.sum()
+
+
+def test_an_older_error_map_gives_way_to_an_untrained_one_with_a_warning():
+    built = shipped().state_dict()
+    stored = {key: w + 1 for key, w in built.items() if not key.startswith("error_map.")}
+    with pytest.warns(UserWarning, match="error map is of an older kind"):
+        state = with_later_weights(stored | {"error_map.trend.weight": torch.ones(1, 30)}, built)
+    assert state.keys() == built.keys() and all(state[key] is stored[key] for key in stored)
 
 
 def test_zeros_off_a_mask_that_only_the_function_knows_do_not_hide_the_noise():
