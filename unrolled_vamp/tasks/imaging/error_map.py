@@ -20,6 +20,7 @@ from unrolled_vamp.tasks.imaging.start import ImageState, smoothest
 
 _FIELDS = 11
 _INPUTS = 5 * _FIELDS + FEATURES + 3  # Each field at five scales, and facts about the run.
+_EVEN = 0.1  # This share is spread evenly, for grain in flat parts that no feature shows.
 _FLOOR = 1e-3  # Errors below this share of the scale are not told apart.
 _LARGEST_RATIO = 4.0  # Beyond this log of error over prediction, a pixel's loss grows slowly.
 # Too low a prediction of a picture's error counts more than too high a one, by this share.
@@ -46,7 +47,8 @@ class ErrorMap(nn.Module):
         fields, context, scale = error_features(run, variance)
         pictures = zip(fields.split(1), context.split(1), strict=True)
         logs = torch.cat([self.log_shares(pixel_features(*picture)) for picture in pictures])
-        errors = (scale * logs.exp()).reshape(variance.shape)
+        errors = scale * logs.exp()
+        errors = errors.lerp(errors.mean((-2, -1), keepdim=True), _EVEN).reshape(variance.shape)
         return confine(run.problem.operator, errors.to(variance.dtype))
 
     def log_shares(self, features: Tensor) -> Tensor:
