@@ -52,7 +52,7 @@ def test_a_gaussian_matrix_is_even(shape):
 def test_the_non_zeros_of_a_column_are_counted(count):
     squares = uvamp.Sparse(sparse_matrix(2000, 3000, count)).squared()
     assert isinstance(squares, uvamp.Sparse) and squares.is_thin == (count < 30)
-    assert entries_per_column(squares) == pytest.approx(count, rel=0.15)
+    assert entries_per_column(squares).item() == pytest.approx(count, rel=0.15)
 
 
 def test_a_sparse_matrix_needs_no_settings_and_gets_true_error_bars():
@@ -80,6 +80,23 @@ def test_each_signals_weights_act_as_its_own_rows_would(A):
     gains, kept = weights[1].sqrt(), weights[1] > 0
     rows, values = (gains[:, None] * A)[kept].numpy(), (gains * y[1])[kept].numpy()
     np.testing.assert_allclose(found, amp_by_entry(rows, values, 0.1, None, 6), atol=1e-7)
+
+
+@pytest.mark.filterwarnings("ignore")  # Three layers do not converge.
+@pytest.mark.parametrize("A", [GAUSSIAN, uvamp.Sparse(THIN.to_sparse())])
+@pytest.mark.parametrize("decades", [0, 2])
+def test_weights_give_one_result_however_the_call_runs(A, decades, monkeypatch):
+    net = uvamp.AMP(A, SPARSE, 3)
+    y = net.operator(SPARSE.sample((2, 200), 0, torch.float64))
+    weights = torch.logspace(-decades, 0, 100, dtype=y.dtype).repeat(2, 1)
+    weights[0, :10] = weights[1, ::7] = 0
+    each, shared = net(y, weights=weights), net(y, weights=weights[0])
+    torch.testing.assert_close(torch.vmap(lambda y, w: net(y, weights=w))(y, weights), each)
+    if A is GAUSSIAN and not decades:  # Only here would a guess choose the other form.
+        compiled = torch.compile(net, backend="eager")
+        torch.testing.assert_close(compiled(y, weights=weights[0]), shared)
+    monkeypatch.setattr("unrolled_vamp.networks.weights.is_eager_on_cpu", lambda _: False)  # A GPU
+    torch.testing.assert_close(net(y, weights=weights[0]), shared)
 
 
 @pytest.mark.parametrize("scale", [0.0, 1e-9, 1e9])

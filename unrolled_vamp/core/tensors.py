@@ -1,6 +1,7 @@
 """Small tensor operations that treat real and complex data alike."""
 
 import contextlib
+import math
 import zlib
 from typing import Any
 
@@ -197,6 +198,12 @@ def reusable_buffer(temporary: Tensor, *operands: Tensor) -> Tensor | None:
 def normal_like(z: Tensor, generator: torch.Generator | None) -> Tensor:
     """Standard normal entries, complex if z is, that are the same on any device."""
     return torch.randn(z.shape, dtype=z.dtype, generator=generator).to(z.device)
+
+
+def chirp(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """cos(n²) in double precision. It serves an iteration as a random start would, with no draw."""
+    places = torch.arange(math.prod(shape), dtype=torch.float64, device=device)
+    return places.square().cos().reshape(shape)
 
 
 def seeded(seed: int | torch.Generator | None, purpose: str = "") -> torch.Generator | None:

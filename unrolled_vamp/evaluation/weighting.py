@@ -86,7 +86,7 @@ def _index(wanted: Tensor, operator: Operator) -> Any:
 
 def network_estimator(network: Network, operator: Operator) -> Estimator | None:
     """How the network looks for outliers. It does not if its noise is not Gaussian."""
-    if network.likelihood is not None or not network.takes_weights:
+    if network.likelihood is not None or network.has_learned_matrices:
         return None
 
     def estimate(y: Tensor, weights: Tensor, noise_variance: Tensor) -> Tensor:

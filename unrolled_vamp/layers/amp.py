@@ -30,7 +30,7 @@ def amp_step(operator: Operator, like: Tensor) -> Tensor:
     """The c for which √c A has unit columns on average, or 1 if A is that already, up to chance."""
     mean_square = operator.energy(like) / operator.columns
     # This is five standard deviations of that mean square, for a matrix of Gaussian entries.
-    chance = 5 * math.sqrt(2 / (operator.rows * operator.columns))
+    chance = 5 * (2 / (operator.measurement_count(like) * operator.columns)) ** 0.5
     return torch.where((mean_square - 1).abs() <= chance, 1.0, mean_square.reciprocal())
 
 
@@ -43,7 +43,7 @@ class LearnedAdjoint(nn.Module):
         entry /= math.sqrt(operator.rows * operator.columns)
         self.change = Offset((operator.rows, operator.columns), operator.is_complex, 0.1 * entry)
 
-    def forward(self, x: Tensor, residual: Tensor, step: Tensor, y: Tensor) -> Tensor:
+    def forward(self, x: Tensor, residual: Tensor, step: Tensor, problem: Problem) -> Tensor:
         """What it adds to r: c Δ z."""
         return step * matmul(residual, self.change.like(residual))
 
@@ -179,7 +179,7 @@ class AMPLayer(Layer):
         longer = step if self.gain is None else step * self.gain.like(z)
         r = torch.addcmul(x, longer, operator.adjoint_product(z))
         if self.matrices is not None:
-            r = r + self.matrices(x, z, longer, problem.y)
+            r = r + self.matrices(x, z, longer, problem)
         noisy = Message(r, t, groups)
         if self.noise is not None:
             energy = operator.per_signal(

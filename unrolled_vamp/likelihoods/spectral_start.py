@@ -7,7 +7,7 @@ from torch import Tensor
 
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Message
-from unrolled_vamp.core.tensors import abs2, to_precision
+from unrolled_vamp.core.tensors import abs2, chirp, to_precision
 from unrolled_vamp.operators.base import Operator, Problem
 
 # These three were chosen by experiment. The first is the number of Lanczos steps.
@@ -42,12 +42,9 @@ def spectral_start(problem: Problem, mean: Tensor) -> Message:
     mean = mean + problem.zeros()
     size = _dot(operator, mean, mean).real
     mean = torch.where(size > 0, mean * size.where(size > 0, 1).rsqrt(), 1)
-    places = torch.arange(mean.shape[-len(operator.input_shape) :].numel(), device=mean.device)
-    # A chirp overlaps every eigenvector as a random vector would, with no random draw.
-    chirp = to_precision(places.double().square().cos(), mean).reshape(operator.input_shape)
-
+    first = mean + to_precision(chirp(operator.input_shape, mean.device), mean)
     x = _leading_eigenvector(
-        operator, lambda x: operator.adjoint_product(weights * operator.product(x)), mean + chirp
+        operator, lambda x: operator.adjoint_product(weights * operator.product(x)), first
     )
     turn = _dot(operator, x, mean).sgn()
     z = operator.product(x * turn.where(turn != 0, 1))
@@ -58,10 +55,7 @@ def spectral_start(problem: Problem, mean: Tensor) -> Message:
 
 def _dot(operator: Operator, left: Tensor, right: Tensor) -> Tensor:
     """The mean of conj(left) · right over each signal."""
-    means = operator.groups.mean(left.conj() * right)
-    if operator.groups.is_whole or operator.is_stand_in:
-        return means
-    return operator.per_signal(operator.signal_mean(means.expand(right.shape)))
+    return operator.per_signal(operator.signal_mean(left.conj() * right))
 
 
 def _leading_eigenvector(

@@ -27,7 +27,12 @@ from unrolled_vamp.networks.error_estimate import ErrorEstimate, denoiser_error
 from unrolled_vamp.networks.health import has_settled, warn_of_failures
 from unrolled_vamp.networks.problems import cache_sized_pieces, linear_problem
 from unrolled_vamp.networks.trace import Trace, record
-from unrolled_vamp.networks.weights import check_weights, warn_if_per_measurement, whitened
+from unrolled_vamp.networks.weights import (
+    check_weights,
+    flattened,
+    warn_if_per_measurement,
+    whitened,
+)
 from unrolled_vamp.operators.base import Operator, Problem
 from unrolled_vamp.operators.convert import as_operator, is_same_map
 from unrolled_vamp.operators.sharded import assembled
@@ -98,9 +103,9 @@ class Network(nn.Module):
         )
 
     @property
-    def takes_weights(self) -> bool:
-        """Whether a call may weigh its measurements. Learned matrices would no longer fit."""
-        return not any(isinstance(module, Offset) for module in self.modules())
+    def has_learned_matrices(self) -> bool:
+        """Whether its layers hold matrices with a column for each of its own measurements."""
+        return any(isinstance(module, Offset) for module in self.modules())
 
     def aligned(self, estimate: Tensor, x: Tensor) -> Tensor:
         """Estimates of x (count, *shape), each with its sign or phase where y cannot tell that."""
@@ -252,13 +257,9 @@ class Network(nn.Module):
         warn_if_per_measurement(noise_variance, y, operator)
         if weights is None:
             return self.problem_for(y, operator, noise_variance)
-        if not self.takes_weights:
-            raise InputError(
-                "This network has learned matrices, which suit only complete measurements of one "
-                "noise variance. For weights or missing values, train one without them."
-            )
-        weights = check_weights(weights, y).expand(y.shape)
-        y, operator = whitened(y, operator, weights, self.likelihood)
+        weights, is_learned = check_weights(weights, y).expand(y.shape), self.has_learned_matrices
+        weights = flattened(weights, operator) if is_learned and not self.solves else weights
+        y, operator = whitened(y, operator, weights, self.likelihood, keeps_rows=is_learned)
         return self.problem_for(y, self.adapt(operator), noise_variance)._replace(weights=weights)
 
     def checked(self, y: TensorLike, operator: Any) -> tuple[Tensor, Operator]:

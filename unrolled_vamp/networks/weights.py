@@ -13,8 +13,11 @@ from unrolled_vamp.core.shapes import broadcasts_to
 from unrolled_vamp.core.tensors import TensorLike, abs2, is_eager_on_cpu, real_dtype
 from unrolled_vamp.likelihoods.base import Likelihood
 from unrolled_vamp.operators.base import Operator
-from unrolled_vamp.operators.matrices.randomness import uneven_columns
+from unrolled_vamp.operators.matrices.randomness import has_uneven_columns
 from unrolled_vamp.operators.product import formed, stored_matrix, with_gains
+
+# Under learned matrices, a weight counts in full from this share of the median on.
+_FULL_WEIGHT = 0.1
 
 
 def check_weights(weights: TensorLike, y: Tensor) -> Tensor:
@@ -60,34 +63,41 @@ def is_unmeasured(weights: Tensor, operator: Operator) -> Tensor:
     return operator.sum_measurements(operator.check_measurements(weights)) == 0
 
 
+def flattened(weights: Tensor, operator: Operator) -> Tensor:
+    """The weights under which LAMP and LISTA run: 1, unless far below the signal's median.
+
+    Their matrices were trained for rows of one length, and diverge if a few rows outweigh the rest.
+    They do bear rows that are faint or missing.
+    """
+    measured = weights.where(weights > 0, torch.nan).flatten(-len(operator.output_shape))
+    median = operator.per_measurement(measured.nanmedian(-1, True).values)
+    return (weights / (_FULL_WEIGHT * median)).clamp_max(1).nan_to_num()
+
+
 def whitened(
-    y: Tensor, operator: Operator, weights: Tensor, likelihood: Likelihood | None
+    y: Tensor, operator: Operator, weights: Tensor, likelihood: Likelihood | None, keeps_rows: bool
 ) -> tuple[Tensor, Operator]:
     """√w · y and Diagonal(√w) @ A: the same problem, with one noise variance for all of y.
 
     Under a matrix, weights that all signals share give a new matrix, and its rows with the weight 0
-    are dropped from it and from y. That reads them, so it is done only on a CPU.
+    are dropped from it and from y. That reads them, so it is done only on a CPU, and never for a
+    network that ``keeps_rows``.
     """
     axes = len(operator.output_shape)
     y, weights = y.where(weights != 0, 0), _least_batch(weights, axes)
     # A signal without measurements gets those of x = 0, which keeps its run finite.
-    full = weights.expand(torch.broadcast_shapes(weights.shape, _own_shape(operator)))
+    full = weights.expand(
+        torch.broadcast_shapes(weights.shape, operator.batch_shape + operator.output_shape)
+    )
     is_empty = operator.per_measurement(is_unmeasured(full, operator))
     gains = weights.where(~is_empty, 1).sqrt()
     y = gains * y if likelihood is None else likelihood.with_gains(y, gains)
-    if (
-        gains.ndim == 1
-        and is_eager_on_cpu(gains)
-        and (matrix := stored_matrix(operator)) is not None
-    ):
+    may_form = gains.ndim == 1 and is_eager_on_cpu(gains) and not keeps_rows
+    if may_form and (matrix := stored_matrix(operator)) is not None:
         gains = gains.expand(operator.output_shape)
         kept = gains != 0
         return y[..., kept], formed(gains[kept, None] * matrix[kept], operator)
     return y, with_gains(gains, operator)
-
-
-def _own_shape(operator: Operator) -> tuple[int, ...]:
-    return (*operator.batch_shape, *operator.output_shape)
 
 
 def _least_batch(weights: Tensor, axes: int) -> Tensor:
@@ -105,10 +115,9 @@ def row_gains(matrix: Tensor) -> Tensor | None:
 
     Their mean square is 1, so that the noise variance stays the same on average.
     """
-    squares = abs2(matrix).sum(1)
-    gram = matrix.mH @ matrix if len(matrix) > matrix.shape[1] else matrix @ matrix.mH
-    if not uneven_columns(squares, gram.abs().flatten()):
+    if not has_uneven_columns(matrix.mH):
         return None
+    squares = abs2(matrix).sum(1)
     gains = squares.rsqrt().where(squares > 0, 0)
     return gains / gains.square().mean().sqrt()
 

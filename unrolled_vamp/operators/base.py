@@ -163,9 +163,12 @@ class Operator(nn.Module):
         return None
 
     def squared(self) -> "Operator | None":
-        """|A|², entry by entry, or None if it is unknown or even. It is worked out only once."""
-        from unrolled_vamp.operators.squares import keep_squares  # It imports this module.
+        """|A|², entry by entry, or None if it is unknown or even. A fixed A keeps it."""
+        # That module imports this one.
+        from unrolled_vamp.operators.squares import keep_squares, uneven_squares
 
+        if self.has_gradient:
+            return uneven_squares(self)
         if not hasattr(self, "_squares"):
             keep_squares(self)
             self.register_load_state_dict_post_hook(keep_squares)

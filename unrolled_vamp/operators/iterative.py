@@ -4,7 +4,7 @@ import math
 import warnings
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from unrolled_vamp.core.checks import check_count, check_positive
 from unrolled_vamp.core.entries import Map
@@ -63,6 +63,7 @@ class IterativeOperator(Operator):
     tensor([1., 2., 3.])
     """
 
+    probes: Tensor
     support: Tensor | None
     """True where x may be other than 0, if that is known. Elsewhere a solve gives exactly 0."""
 
@@ -74,6 +75,7 @@ class IterativeOperator(Operator):
         tolerance: float | None,
         groups: Groups | None = None,
         support: Tensor | None = None,
+        probes: Tensor | None = None,
     ) -> None:
         super().__init__(input_shape, output_shape)
         self.iterations = check_count("iterations", iterations, high=10**6)
@@ -82,7 +84,8 @@ class IterativeOperator(Operator):
         self.groups = groups or self.groups
         self.is_grouped = not self.groups.is_whole
         size = min(self.columns, _TYPICAL_GROUP) if self.is_grouped else self.columns
-        self.probes: Tensor = nn.Buffer(sign_probes(input_shape, size))
+        probes = sign_probes(input_shape, size) if probes is None else probes.clone()
+        self.register_buffer("probes", probes)
         self._quadratures: dict[torch.dtype, Quadrature] = {}
 
     def _probes(self, batch: tuple[int, ...], dtype: torch.dtype) -> Tensor:

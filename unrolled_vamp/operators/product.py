@@ -11,7 +11,7 @@ from unrolled_vamp.core.entries import Map
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.messages import Correction, Message
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import abs2, is_eager_on_cpu, may_be_differentiated, to_precision
+from unrolled_vamp.core.tensors import abs2, may_be_differentiated, to_precision
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.iterative import IterativeOperator
 from unrolled_vamp.operators.matrices.balanced import Balanced
@@ -70,7 +70,7 @@ def with_gains(gains: Tensor, inner: Operator) -> Operator:
             Diagonal(gains * (1 if mask is None else mask), outer.shape), inner
         )
     is_cheap = not outer.batch_shape or inner.rows * inner.columns <= _LARGEST_PER_SIGNAL
-    if isinstance(inner, Matrix) or (type(inner) is Dense and is_cheap):
+    if isinstance(inner, Matrix | PlainMatrix) or (type(inner) is Dense and is_cheap):
         return MatrixProduct(outer, inner)
     return IterativeProduct(outer, inner)
 
@@ -97,18 +97,8 @@ class Product(Operator):
     ``rows`` is only an upper bound, and :meth:`measurement_count` gives each signal's M.
     """
 
-    outer: Operator
-    inner: Operator
-
-    @staticmethod
-    def of(gains: Tensor, inner: Operator) -> "Product":
-        """Diagonal(gains) @ inner with its two products alone."""
-        product = Product(inner.input_shape, inner.output_shape)
-        product._join(Diagonal(gains, inner.output_shape), inner)
-        product.is_thin = inner.is_thin
-        return product
-
-    def _join(self, outer: Operator, inner: Operator) -> None:
+    def __init__(self, outer: Operator, inner: Operator, *options: Any) -> None:
+        super().__init__(inner.input_shape, outer.output_shape, *options)
         self.outer, self.inner = outer, inner
         self.batch_shape = tuple(torch.broadcast_shapes(outer.batch_shape, inner.batch_shape))
         self.is_complex = outer.is_complex or inner.is_complex
@@ -137,19 +127,9 @@ class Product(Operator):
         return self.inner.adjoint_product(self.outer.adjoint_product(y))
 
     def entrywise(self, function: Map) -> Operator | None:
-        if not isinstance(self.outer, Diagonal):
+        if not (isinstance(self.outer, Diagonal) and (inner := self.inner.entrywise(function))):
             return None
-        inner = self.inner.entrywise(function)
-        return inner and Product.of(function(self.outer.gains.value), inner)
-
-    def squared(self) -> Operator | None:
-        if not isinstance(self.outer, Diagonal):
-            return None
-        gains = self.outer.gains.value
-        if (inner := self.inner.squared()) is not None:
-            return Product.of(abs2(gains), inner)
-        # Gains that cannot be read may be uneven, and |A|² serves even ones as well.
-        return super().squared() if is_eager_on_cpu(gains) else self.entrywise(abs2)
+        return Product(Diagonal(function(self.outer.gains.value), self.output_shape), inner)
 
     def measured(self, like: Tensor) -> Tensor | None:
         if not isinstance(self.outer, Diagonal):
@@ -173,10 +153,6 @@ class OrthonormalProduct(Product):
 
     x₂ − r₂ = Qᴴ step_B(Q r₂);    N (1 − α₂) = N_B (1 − α_B)
     """
-
-    def __init__(self, outer: Operator, inner: Operator) -> None:
-        super().__init__(inner.input_shape, outer.output_shape)
-        self._join(outer, inner)
 
     def energy(self, like: Tensor) -> Tensor:
         return self.outer.energy(like)
@@ -221,12 +197,8 @@ class _Lazy:
 class MatrixProduct(Product):
     """Diagonal(gains) @ A, with gains or a matrix for each signal.
 
-    It is factorized once, at a call's first solve. A learned prior's network may need none.
+    It is factorized once, at a call's first solve. AMP needs no solve, and nor may a learned prior.
     """
-
-    def __init__(self, outer: Operator, inner: Operator) -> None:
-        super().__init__(inner.input_shape, outer.output_shape)
-        self._join(outer, inner)
 
     def _entries(self, like: Tensor) -> Tensor:
         inner: Any = self.inner
@@ -256,14 +228,14 @@ class IterativeProduct(Product, IterativeOperator):
 
     def __init__(self, outer: Operator, inner: Operator) -> None:
         super().__init__(
-            inner.input_shape,
-            outer.output_shape,
+            outer,
+            inner,
             getattr(inner, "iterations", 200),
             getattr(inner, "tolerance", None),
             copy.copy(inner.groups),  # A network knows its own operator by this object.
             getattr(inner, "support", None),
+            getattr(inner, "probes", None),  # torch.vmap allows no new draw.
         )
-        self._join(outer, inner)
         self.probes = self.probes.to(inner.device)
         # The probes show how much B amplifies, and A's own energy gives the rest exactly.
         with torch.no_grad():

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from unrolled_vamp.core.tensors import abs2, seeded
+from unrolled_vamp.core.tensors import abs2, chirp
 from unrolled_vamp.operators.base import Operator
 
 _POWER_STEPS = 8  # A pattern that stands well above chance is found in a few steps.
@@ -16,13 +16,33 @@ FEWEST_ENTRIES = 30
 """
 
 
+class _AnySignal(torch.autograd.Function):
+    """Whether any flag is set. Under ``torch.vmap`` that is one answer for the whole batch."""
+
+    @staticmethod
+    def forward(flags: Tensor) -> Tensor:
+        return flags.any()
+
+    @staticmethod
+    def setup_context(*_: object, **__: object) -> None:
+        """Flags have no gradient, so there is nothing to keep."""
+
+    @staticmethod
+    def vmap(_: object, __: object, *flags: Tensor) -> tuple[Tensor, None]:
+        return _AnySignal.apply(*flags), None
+
+
 @torch.inference_mode(False)  # What is kept must also serve a later call that needs gradients.
-@torch.no_grad()
 def uneven_squares(operator: Operator) -> Operator | None:
-    """|A|², if the operator knows its entries and they are uneven. No checkpoint will hold it."""
-    if (squares := operator.entrywise(abs2)) is None or not is_uneven(squares):
+    """|A|², if the operator knows its entries and they are uneven. No checkpoint will hold it.
+
+    This reads values on any device, and breaks the graph of a compiled call. A guess in place of
+    that would make AMP's result depend on where and how it runs.
+    """
+    squares = None if operator.device.type == "meta" else operator.entrywise(abs2)
+    if squares is None or not _AnySignal.apply(is_uneven(squares)):
         return None
-    squares.is_thin = entries_per_column(squares) < FEWEST_ENTRIES
+    squares.is_thin = bool(_AnySignal.apply(entries_per_column(squares) < FEWEST_ENTRIES))
     for module in squares.modules():
         for name, buffer in module.named_buffers(recurse=False):
             module.register_buffer(name, buffer, persistent=False)
@@ -34,32 +54,32 @@ def keep_squares(operator: Operator, *_: object) -> None:
     operator._squares = uneven_squares(operator)
 
 
-def is_uneven(squares: Operator) -> bool:
-    """Whether |A|² is further from flat than it is for a Gaussian matrix, in any of a batch.
+@torch.no_grad()
+def is_uneven(squares: Operator) -> Tensor:
+    """Whether |A|² is further from flat than it is for a Gaussian matrix: (*batch_shape, 1).
 
     Textbook AMP replaces S = |A|² by its mean m. The spectral norm of S/m − 1 bounds what that does
     to a variance, and it grows with uneven rows or columns, with blocks, and with sparsity. For a
     Gaussian matrix the entries of S/m − 1 have the variance 2, so the norm is about √2 (√M + √N).
     The largest entry can add to that, and is below 2 log(1000 M N) in 999 of 1000 matrices.
     """
-    start = torch.randn(squares.input_shape, generator=seeded(0, "uneven")).double()
-    vector = start.to(squares.device).expand(*squares.batch_shape, *start.shape)
-    rows, columns, mask = squares.rows, squares.columns, squares.measured(vector)
-    total = squares.sum_measurements(squares.product(torch.ones_like(vector)))
-    mean = total / (squares.measurement_count(vector) * columns)
+    vector = chirp(squares.input_shape, squares.device)
+    mask, columns = squares.measured(vector), squares.columns
+    rows = torch.as_tensor(squares.measurement_count(vector))
+    mean = squares.sum_measurements(squares.product(torch.ones_like(vector))) / (rows * columns)
     for _ in range(_POWER_STEPS):
-        length = squares.signal_mean(vector.square()).sqrt() * math.sqrt(columns)
-        vector = vector / squares.per_signal(length)
+        vector = vector / squares.per_signal(columns * squares.signal_mean(vector.square())).sqrt()
         flat = squares.per_measurement(columns * squares.signal_mean(vector))
         image = squares.product(vector) / squares.per_measurement(mean) - flat
         image = image if mask is None else image * mask
         flat = squares.per_signal(squares.sum_measurements(image))
         vector = squares.adjoint_product(image) / squares.per_signal(mean) - flat
-    chance = math.sqrt(2 * rows) + math.sqrt(2 * columns) + 2 * math.log(1000 * rows * columns)
-    return bool((squares.sum_measurements(image.square()) > chance**2).any())
+    chance = (2 * rows).sqrt() + math.sqrt(2 * columns) + 2 * (1000.0 * rows * columns).log()
+    return squares.sum_measurements(image.square()) > chance**2
 
 
-def entries_per_column(squares: Operator) -> float:
+@torch.no_grad()
+def entries_per_column(squares: Operator) -> Tensor:
     """The number d of Gaussian non-zeros that would share a column's energy as unequally.
 
     The squares of their shares sum to 3/(d + 2) on average. Rows are first scaled to one length,
@@ -71,7 +91,7 @@ def entries_per_column(squares: Operator) -> float:
     scales = _inverse(squares.product(ones))
     inverse_totals = _inverse(squares.adjoint_product(scales))
     shares = fourth_powers.adjoint_product(scales.square()) * inverse_totals.square()
-    return 3 / float(shares[shares > 0].mean()) - 2
+    return 3 * squares.signal_mean(shares.sign()) / squares.signal_mean(shares) - 2
 
 
 def _inverse(sums: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """The parts of an iteration that solves the LASSO, ½‖y − A x‖² + λ‖x‖₁."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -7,7 +9,7 @@ from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.messages import Estimate, Message
 from unrolled_vamp.core.tensors import matmul
 from unrolled_vamp.core.values import Offset, Tunable
-from unrolled_vamp.operators.base import Operator
+from unrolled_vamp.operators.base import Operator, Problem
 
 
 class L1Proximal(Denoiser):
@@ -38,15 +40,22 @@ class L1Proximal(Denoiser):
 
 
 class LearnedGradient(nn.Module):
-    """What LISTA adds to a gradient step: ΔB y + ΔS x."""
+    """What LISTA adds to a gradient step: ΔB y + ΔS x.
+
+    The two terms nearly cancel, so a gap in y would upset them. Under weights, y is therefore
+    replaced by A x plus the weighted residual, which fills each gap with its prediction.
+    """
 
     def __init__(self, operator: Operator, step: float) -> None:
         super().__init__()
+        vars(self)["operator"] = operator  # The network holds and saves it.
         rows, columns = operator.rows, operator.columns
         energy = float(operator.energy(torch.zeros(1, dtype=torch.float64)))
         entry = step * (energy / (rows * columns)) ** 0.5
         self.input = Offset((rows, columns), operator.is_complex, entry)
         self.lateral = Offset((columns, columns), operator.is_complex, 0.2 / columns**0.5)
 
-    def forward(self, x: Tensor, residual: Tensor, step: Tensor, y: Tensor) -> Tensor:
+    def forward(self, x: Tensor, residual: Tensor, step: Tensor, problem: Problem) -> Tensor:
+        own: Any = self.operator
+        y = problem.y if problem.operator is own else own.product(x) + residual
         return matmul(y, self.input.like(y)) + matmul(x, self.lateral.like(x))

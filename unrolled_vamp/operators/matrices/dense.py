@@ -12,7 +12,6 @@ from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.tensors import (
     TensorLike,
     abs2,
-    is_concrete,
     matmul,
     needs_gradient,
     to_double,
@@ -106,7 +105,7 @@ class Dense(SpectralOperator):
         return matmul(self.left.value * self.singular_values.value, self.right.value)
 
     def entrywise(self, function: Map) -> Operator | None:
-        return None if self.real_signals else _for_products(function(self.matrix()))
+        return None if self.real_signals else PlainMatrix(function(self.matrix()))
 
     def balanced(self) -> Operator:
         if not self.is_uneven:
@@ -149,7 +148,7 @@ class PlainMatrix(Operator):
         return self.entries.value
 
     def entrywise(self, function: Map) -> Operator:
-        return _for_products(function(self.matrix()))
+        return PlainMatrix(function(self.matrix()))
 
     def product(self, x: Tensor) -> Tensor:
         return matmul(x, self.entries.like(x).T)
@@ -159,8 +158,3 @@ class PlainMatrix(Operator):
 
     def energy(self, like: Tensor) -> Tensor:
         return self.squared_norm.like(like)
-
-
-def _for_products(entries: Tensor) -> Operator:
-    """An operator with these entries. Traced ones cannot be checked, as a fixed matrix's are."""
-    return PlainMatrix(entries) if is_concrete(entries) and not entries.is_meta else Matrix(entries)

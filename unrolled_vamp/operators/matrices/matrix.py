@@ -22,7 +22,7 @@ from unrolled_vamp.core.tensors import (
 )
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.matrices.balanced import Balanced, column_scales
-from unrolled_vamp.operators.matrices.randomness import uneven_columns
+from unrolled_vamp.operators.matrices.randomness import has_uneven_columns
 from unrolled_vamp.operators.squares import uneven_squares
 
 
@@ -154,24 +154,18 @@ class Matrix(Operator):
         parts = torch.view_as_real(matrix).flatten(-2) if self.is_complex else matrix
         return torch.linalg.vector_norm(parts, dim=(-2, -1)).square().unsqueeze(-1)
 
-    def entrywise(self, function: Map) -> Operator | None:
-        is_readable = is_concrete(self.entries) and not self.entries.is_meta
-        return Matrix(function(to_double(self.entries.detach()))) if is_readable else None
+    def entrywise(self, function: Map) -> Operator:
+        return Matrix(function(to_double(self.entries)))
 
     def squared(self) -> Operator | None:
         """The entries may be changed between calls, so they are judged anew at each."""
-        if (squares := uneven_squares(self)) is not None:
-            squares.entries = abs2(self.entries)  # These carry the gradient.
-        return squares
+        return None if torch.compiler.is_compiling() else uneven_squares(self)
 
     def balanced(self) -> Operator:
         """Each matrix is judged alone: one whose columns are of even length keeps scales of 1."""
-        if not is_concrete(self.entries) or self.entries.is_meta:
-            return self
         matrix = self.entries.detach()
-        gram = matrix.mH @ matrix if self.rows > self.columns else matrix @ matrix.mH
-        uneven = uneven_columns(abs2(matrix).sum(-2), gram.abs().flatten(-2))
-        if not uneven.any():
+        is_readable = is_concrete(matrix) and not matrix.is_meta
+        if not (is_readable and (uneven := has_uneven_columns(matrix)).any()):
             return self
         scales = column_scales(matrix).where(uneven.unsqueeze(-1), 1.0)
         return Balanced(Matrix(self.entries / scales.unsqueeze(-2)), scales)

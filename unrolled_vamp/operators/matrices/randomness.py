@@ -26,6 +26,12 @@ def uneven_columns(lengths: Tensor, squares: Tensor) -> Tensor:
     return lengths.var(-1, correction=0) > allowed
 
 
+def has_uneven_columns(matrix: Tensor) -> Tensor:
+    """:func:`uneven_columns` for matrices (..., M, N) whose singular values are not known."""
+    gram = matrix.mH @ matrix if matrix.shape[-2] > matrix.shape[-1] else matrix @ matrix.mH
+    return uneven_columns(abs2(matrix).sum(-2), gram.abs().flatten(-2))
+
+
 @torch.no_grad()
 def looks_haar(singular_values: Tensor, right: Tensor) -> bool:
     """Whether the singular vectors in the rows of ``right`` (R, N) look random.

@@ -58,8 +58,8 @@ class Sparse(IterativeOperator):
         transposed = matrix.t().coalesce()
         self.values = FixedArray(values)
         self.transposed_values = FixedArray(transposed.values().conj())
-        self.places = nn.Buffer(matrix.indices().clone())
-        self.transposed_places = nn.Buffer(transposed.indices().clone())
+        self.register_buffer("places", matrix.indices().clone())
+        self.register_buffer("transposed_places", transposed.indices().clone())
         self.pattern, self.transposed_pattern = _pattern(matrix), _pattern(transposed)
         self.is_complex = self.values.is_complex
         self.to(matrix.device)
