@@ -117,8 +117,7 @@ def test_a_combination_works_or_is_refused(choice, tmp_path):
         return
     net = build()
     prior = denoiser if choice["denoiser"] == "joint" else uvamp.BernoulliGaussian()
-    count = 2 if choice["operator"] in ("fourier", "convolution", "mask") else 32
-    x = prior.sample((count, *operator.input_shape), 1, torch.cfloat if is_complex else torch.float)
+    x = prior.sample((32, *operator.input_shape), 1, torch.cfloat if is_complex else torch.float)
     y = (likelihood or uvamp.GaussianNoise(NOISE)).sample(operator(x), 2).contiguous()
 
     leaf = y[:2].clone().requires_grad_()
@@ -147,7 +146,8 @@ def test_a_combination_works_or_is_refused(choice, tmp_path):
         with torch.no_grad():
             predicted = uvamp.state_evolution(net, prior, is_complex=is_complex).nmse_db
     except uvamp.OutsideTheory as error:
-        assert count == 2 or (choice["operator"], choice["denoiser"]) == ("uneven", "wavelet")
-        assert any(cause in str(error) for cause in ("singular values", "real x"))
+        is_structured = choice["operator"] in ("fourier", "convolution", "mask")
+        assert is_structured or (choice["operator"], choice["denoiser"]) == ("uneven", "wavelet")
+        assert any(cause in str(error) for cause in ("does not mix", "real x"))
     else:
         assert (predicted - errors.median(1).values).abs().max() < 1.5

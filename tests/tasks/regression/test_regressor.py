@@ -17,7 +17,7 @@ def table(rows, columns, seed=0):
 @pytest.mark.filterwarnings("ignore")
 def test_scikit_learns_own_checks(monkeypatch):
     # They check the interface, in a hundred fits, so those may be rough.
-    monkeypatch.setattr("unrolled_vamp.tasks.regression.regressor._MOVES", 20)
+    monkeypatch.setattr("unrolled_vamp.tasks.regression.targets._MOVES", 20)
     results = checks.check_estimator(uvamp.VAMPRegressor(), on_fail=None)
     assert len(results) > 50
     assert [r["check_name"] for r in results if r["status"] == "failed"] == []
