@@ -180,3 +180,26 @@ def test_a_call_with_weights_compiles_as_one_graph():
     net, (y, weights) = uvamp.VAMP(A, PRIOR, NOISE, 2), measured(uvamp.Dense(A))
     compiled = torch.compile(net, fullgraph=True, backend="eager")
     torch.testing.assert_close(compiled(y, weights=weights), net(y, weights=weights))
+
+
+@pytest.mark.filterwarnings("ignore:.*diverged")  # That is the run which takes the gaps for zeros.
+@torch.no_grad()
+def test_learned_matrices_bear_gaps_and_bad_sensors():
+    net = uvamp.load("lamp")
+    x = uvamp.BernoulliGaussian(0.1).sample((32, 500), generator=0)
+    noise = 2e-5**0.5 * torch.randn(32, 250, generator=torch.Generator().manual_seed(0))
+    weights = torch.ones(250)
+    torch.testing.assert_close(net(net.operator(x), weights=weights), net(net.operator(x)))
+    weights[::20], weights[10::20] = 0, 1e-4
+    y = (net.operator(x) + noise / weights.sqrt()).where(weights > 0, 0)
+    assert error_db(net(y, weights=weights), x).median() < -40 < -20 < error_db(net(y), x).median()
+
+
+def test_lista_fills_a_gap_with_its_prediction():
+    net = uvamp.LISTA(A, 0.01, depth=3)
+    for weight in net.parameters():
+        weight.data += torch.randn(weight.shape, generator=torch.Generator().manual_seed(0)) / 10
+    y, weights = X @ A.T, torch.ones(80).double()
+    torch.testing.assert_close(net(y, weights=weights), net(y))
+    weights[:8] = 0
+    torch.testing.assert_close(net(y + 1 - weights, weights=weights), net(y, weights=weights))

@@ -38,8 +38,9 @@ def check_mask(mask: TensorLike) -> Tensor:
 
 def broadcasts_to(shape: Sequence[int], wanted: Sequence[int]) -> bool:
     """Whether an array of this shape can be expanded to the ``wanted`` one."""
+    # torch.compile gets `in` wrong when a length is symbolic.
     pairs = zip(reversed(shape), reversed(wanted), strict=False)
-    return len(shape) <= len(wanted) and all(own in (1, other) for own, other in pairs)
+    return len(shape) <= len(wanted) and all(own == other or own == 1 for own, other in pairs)
 
 
 def check_operand(name: str, array: TensorLike, shape: tuple[int, ...], side: str) -> Tensor:

@@ -69,7 +69,7 @@ def with_gains(gains: Tensor, inner: Operator) -> Operator:
         return OrthonormalProduct(
             Diagonal(gains * (1 if mask is None else mask), outer.shape), inner
         )
-    is_cheap = not outer.batch_shape or inner.rows * inner.columns <= _LARGEST_PER_SIGNAL
+    is_cheap = len(outer.batch_shape) == 0 or inner.rows * inner.columns <= _LARGEST_PER_SIGNAL
     if isinstance(inner, Matrix | PlainMatrix) or (type(inner) is Dense and is_cheap):
         return MatrixProduct(outer, inner)
     return IterativeProduct(outer, inner)
@@ -130,6 +130,14 @@ class Product(Operator):
         if not (isinstance(self.outer, Diagonal) and (inner := self.inner.entrywise(function))):
             return None
         return Product(Diagonal(function(self.outer.gains.value), self.output_shape), inner)
+
+    def squared(self) -> Operator | None:
+        """Weights make a new product at every call, so it reuses the squares that A has kept."""
+        if not (isinstance(self.outer, Diagonal) and (inner := self.inner.squared())):
+            return super().squared()
+        squares = Product(Diagonal(abs2(self.outer.gains.value), self.output_shape), inner)
+        squares.is_thin = inner.is_thin
+        return squares
 
     def measured(self, like: Tensor) -> Tensor | None:
         if not isinstance(self.outer, Diagonal):
