@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import max_pool2d, normalize
+from torch.nn.functional import normalize
 
 from unrolled_vamp.core.tensors import abs2, to_double
+from unrolled_vamp.evaluation.residual import model_flaws
 from unrolled_vamp.evaluation.verdict import NOISY_SHARE
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.sharded import assembled
@@ -33,9 +34,6 @@ _FALSE_ALARM, _PICTURE_MARGIN = 1e-3, 1.3
 _MODERATE, _MODERATE_SHARE, _BY_CHANCE = 4.0, 0.005, 4
 # Noise below this share of y's power may be rounding or an unfinished solve, and is not examined.
 _NEGLIGIBLE = 1e-6
-# In the strong centre of a picture's spectrum, the residual shows flaws of the model, such as wrong
-# coil maps. These may have this share of the strongest power within a window of this side.
-_FLAW, _WINDOW = 1e-3, 7
 _MEDIAN_SQUARE = 0.455  # The median of the square of a standard normal number.
 # A fit absorbs more of some measurements than of others, so their residuals' variances may differ
 # by this factor though their noise is even.
@@ -158,12 +156,8 @@ def _examine(
     least = (_NEGLIGIBLE * power).clamp_min(noise_variance or 0.0)
     level = _level(squares).maximum(least if found is None else least.fmax(found.to(least)))
     sensors = _sensor_factors(squares / level, (y - fitted).sgn())
-    expected = variance = _level(squares * sensors).maximum(least)
-    flaw = _FLAW if operator.is_complex else operator.model_error**2
-    if flaw and len(operator.output_shape) > 1:
-        planes = (given * abs2(fitted)).reshape(-1, *y.shape[-2:])
-        nearby = max_pool2d(planes, _WINDOW, 1, _WINDOW // 2)
-        expected = variance + flaw * nearby.reshape(squares.shape)
+    variance = _level(squares * sensors).maximum(least)
+    expected = variance + model_flaws(operator, given * abs2(fitted)).flatten(axes)
     # The median of few residuals is itself uncertain, which gives their ratio to it heavier tails.
     limit = _OUTLIER**2 * (1 + _OUTLIER**2 / squares.isfinite().sum(-1, keepdim=True))
     excess = squares * sensors / (limit * expected)

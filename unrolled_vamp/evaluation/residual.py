@@ -13,6 +13,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 from torch.distributions import Chi2
+from torch.nn.functional import max_pool2d
 from torch.special import gammaincc, ndtr, ndtri
 
 from unrolled_vamp.core.messages import Message
@@ -33,6 +34,9 @@ _NEGLIGIBLE = 1e-4
 # A signal's variance is compared between this many stretches of y, or bands of its spectrum.
 # Signals are compared in pairs among the first so many, which bounds the cost of a large batch.
 _WINDOWS, _PAIRED_SIGNALS = 8, 256
+# In the strong centre of a picture's spectrum, the residual shows flaws of the model, such as wrong
+# coil maps. These may have this share of the strongest power within a window of this side.
+_FLAW, _WINDOW = 1e-3, 7
 
 _unit = functools.partial(torch.nn.functional.normalize, eps=torch.finfo(torch.float64).tiny)
 
@@ -85,8 +89,9 @@ def residual_cases(
     # The control shows what A makes of such a signal. It is moved out of step with the noise, and
     # cubed, so that its peaks stand out in y unless A spreads them.
     control = (estimate * (abs2(estimate) / problem.power)).roll(estimate.shape[-1] // 3, -1)
-    fields = residual, y - residual, operator.product(control)
-    residual, fitted, control = _measured_rows(torch.stack(fields), problem, is_tested)
+    flaws = model_flaws(operator, abs2(y - residual)) / operator.per_measurement(bound)
+    fields = residual, residual / (1 + flaws).sqrt(), y - residual, operator.product(control)
+    residual, allowed, fitted, control = _measured_rows(torch.stack(fields), problem, is_tested)
     if not residual.numel():
         return []
     scrambles = (_p_values(control).amin(0) > _SUSPICION).float().mean() >= 0.5
@@ -96,7 +101,8 @@ def residual_cases(
     is_noise = (misfit <= _SLACK * bound) & (4 * swing <= misfit) | is_excess.unsqueeze(-1)
     level = (is_noise * misfit / misfit.maximum(bound))[is_tested]
     shown = is_tested.new_zeros(3, *is_tested.shape)
-    shown[:, is_tested] = _p_values(residual, None if scrambles else level) < FALSE_ALARM
+    p_values = _p_values(residual) if scrambles else _p_values(allowed, level)
+    shown[:, is_tested] = p_values < FALSE_ALARM
     signals = _real(estimate[is_tested].flatten(1))
     error = (RELIABLE_NMSE * error_ratio * (bound / misfit).clamp_min(1).squeeze(-1))[is_tested]
     follows_x = _independence(residual, fitted, signals, error.mean()) < FALSE_ALARM
@@ -107,6 +113,15 @@ def residual_cases(
         (shown[2], Verdict.OUTLIERS),
         (is_tested & is_excess, Verdict.WRONG_OPERATOR),
     ]
+
+
+def model_flaws(operator: Operator, power: Tensor) -> Tensor:
+    """The variance that a real scanner's model may add to each measurement, given |A x̂|²."""
+    flaw = _FLAW if operator.is_complex else operator.model_error**2
+    if not flaw or len(operator.output_shape) < 2:
+        return torch.zeros_like(power)
+    planes = power.reshape(-1, *power.shape[-2:])
+    return flaw * max_pool2d(planes, _WINDOW, 1, _WINDOW // 2).reshape(power.shape)
 
 
 def _mean_square(values: Tensor, operator: Operator) -> Tensor:

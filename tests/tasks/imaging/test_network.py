@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import unrolled_vamp as uvamp
+from tests.tasks.imaging.instruments import coils
 from unrolled_vamp.io.migrations import with_later_weights
 from unrolled_vamp.io.shipped import shipped_checkpoints
 from unrolled_vamp.operators.transforms import patterns
@@ -157,6 +158,16 @@ def test_zeros_off_a_mask_that_only_the_function_knows_do_not_hide_the_noise():
 
 
 @pytest.mark.filterwarnings("error")
+def test_slightly_wrong_coil_maps_are_no_outliers_but_a_spike_is():
+    x, maps = picture()[:48, :48], torch.tensor(coils((48, 48)), dtype=torch.complex64)
+    mask = torch.fft.fftshift(patterns.variable_density_mask(x.shape, 0.3))
+    gains = torch.tensor([1.01, 0.99, 1.01, 0.99])[:, None, None]
+    y = (mask * measure(uvamp.MultiCoil(gains * maps, mask), x)).repeat(2, 1, 1, 1)
+    y[1, 0, 4, mask[4].nonzero()[0]] += 0.3
+    verdict = uvamp.assess(shipped(), y, uvamp.MultiCoil(maps, mask)).verdict
+    assert verdict.tolist() == [uvamp.Verdict.RELIABLE, uvamp.Verdict.OUTLIERS]
+
+
 def test_several_coils_show_the_noise_and_nothing_lies_outside_their_maps():
     inside = torch.hypot(torch.linspace(-1, 1, 62)[:, None], torch.linspace(-1, 1, 67)) < 1
     turns = torch.arange(4)[:, None, None] * torch.linspace(0, 2, 62)[:, None]

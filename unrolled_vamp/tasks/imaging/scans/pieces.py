@@ -14,7 +14,6 @@ from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.runner import Runner
 from unrolled_vamp.evaluation.assessment import assess_run, simulate_errors
 from unrolled_vamp.evaluation.calibration import Calibration
-from unrolled_vamp.evaluation.outliers import is_suspect
 from unrolled_vamp.evaluation.result import Assessment
 from unrolled_vamp.evaluation.verdict import Verdict, allowed_picture_error
 from unrolled_vamp.evaluation.weighting import network_estimator, with_weights
@@ -149,11 +148,6 @@ def _assess_piece(
 
     estimator = network_estimator(network, operator)
     result = with_weights(assess, operator, y, piece.weights, estimator, known)
-    # The test behind this verdict does not allow for the flaws of a real scanner's model, such as
-    # those of the coils' maps in the centre of k-space. The search for outliers does.
-    if (is_flagged := result.verdict == Verdict.OUTLIERS).any():
-        is_flagged &= ~is_suspect(operator, y.nan_to_num(), result.weights, result.estimate, known)
-        result.verdict = result.verdict.masked_fill(is_flagged, Verdict.RELIABLE)
     if scan.keeps_measured:  # Gaps and outliers are not put back.
         x = result.estimate
         result.estimate = keep_measured(x, y.where(result.weights > 0, operator(x)), operator)
