@@ -1,7 +1,6 @@
-# The shipped network for pictures: an earlier checkpoint's denoiser, schedule and noise finder,
+# The shipped network for pictures: the shipped file's denoiser, schedule and noise finder,
 # with an error map that is fitted from nothing. In a clone of the repository:
 #   python train/prepare_pictures.py CID22_FOLDER
-#   git show 7e12131:checkpoints/image.safetensors > runs/pictures/start.safetensors
 #   unrolled-vamp train image
 # That script says where to get CID22 (Sneyers, Ben Baruch and Vaxman; CC BY-SA 4.0).
 # bfloat16 suits a GPU, or a CPU with AMX or AVX-512 BF16. Turn it off on any other.
@@ -16,15 +15,14 @@ data:
   operators: {scrambled: 1, blocks: 0.8, fourier: 2.2, blur: 1.6, pixels: 2.6, mri: 0.9, ct: 0.7}
   validation_size: 2
 stages:
-  - loss: {kind: picture-errors, runs: 900, bfloat16: true}
+  - loss: {kind: picture-errors, runs: 2400, bfloat16: true}
     only: error_map
-    steps: 2000
+    steps: 5000
     batch_size: 2
     learning_rate: 1e-2
-    validate_every: 2000
+    validate_every: 5000
 seed: 0
 notes:
-  start: checkpoints/image.safetensors of commit 7e12131
   credit: >-
     Trained on CID22 (Sneyers, Ben Baruch and Vaxman; CC BY-SA 4.0), and on eleven CC0 and
     public-domain pictures from scikit-image.

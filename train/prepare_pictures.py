@@ -6,16 +6,21 @@ python train/prepare_pictures.py codec-corpus/CID22/CID22-512
 That folder holds the Cloudinary Image Dataset '22 (Sneyers, Ben Baruch and Vaxman; CC BY-SA 4.0),
 as 209 pictures in training/ and 41 in validation/. They are used in grey. Eleven more come out of
 scikit-image's package, and are CC0 or in the public domain.
+
+It also writes the recipe's start, which is the shipped network with an untrained error map.
 """
 
 import argparse
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
 from skimage import data
 
+import unrolled_vamp as uvamp
 from unrolled_vamp.io.pictures import list_pictures
+from unrolled_vamp.tasks.imaging.error_map import ErrorMap
 
 PACKAGED = "astronaut brick camera cell chelsea coffee grass gravel hubble_deep_field retina rocket"
 
@@ -39,3 +44,7 @@ if __name__ == "__main__":
                 keep(np.asarray(picture.convert("L")), part, source.stem)
     for name in PACKAGED.split():
         keep(getattr(data, name)(), "training", name)
+    start = uvamp.load("image")
+    torch.manual_seed(0)
+    start.error_map = ErrorMap()
+    uvamp.save(start, "runs/pictures/start.safetensors")

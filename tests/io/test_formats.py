@@ -66,6 +66,16 @@ def test_a_released_file_gives_its_output(path, monkeypatch):
     torch.testing.assert_close(estimate, expected, atol=tolerance, rtol=0)
 
 
+def test_a_factored_error_map_opens_whole_and_is_saved_again(tmp_path):
+    old = uvamp.load(FOLDER / "version-2/image-error-map.safetensors")
+    uvamp.save(old, tmp_path / "again.safetensors")
+    net, case = uvamp.load(tmp_path / "again.safetensors"), old.recipe
+    solution = net.run(net.make_problem(torch.tensor(case["y"]), build(case["operator"])))
+    # The stored variances are those of version 2's assess, which agree to about 1 dB.
+    ratio = net.error_estimate(solution).variance / torch.tensor(case["variance"])
+    assert 0.75 < ratio.min() <= ratio.max() < 1.25
+
+
 def test_the_current_version_has_a_file_for_every_type():
     files = (FOLDER / f"version-{FORMAT_VERSION}").iterdir()
     saved = {n for f in files for n in re.findall(r'type\\": \\"(\w+)', f.read_text("latin-1"))}

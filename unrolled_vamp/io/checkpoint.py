@@ -143,7 +143,7 @@ def _restore(
     for version in range(int(metadata["format_version"]), FORMAT_VERSION):
         architecture, state = MIGRATIONS[version](architecture, state)
     with _OwnRandomNumbers():
-        net = build(with_later_arguments(architecture), fetch)
+        net = build(with_later_arguments(architecture, state), fetch)
     if not isinstance(net, Network | Denoiser):
         raise InputError(f"it holds a {type(net).__name__}, not a network or a prior.")
     net.load_state_dict(with_later_weights(state, net.state_dict()), assign=True)

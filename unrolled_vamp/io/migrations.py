@@ -1,7 +1,6 @@
 """Older checkpoint formats, brought to today's as they load. See docs/checkpoints.md."""
 
 import re
-import warnings
 from typing import Any
 
 import torch
@@ -163,8 +162,10 @@ def _as_three_stacks(architecture: Tree, state: Weights) -> tuple[Tree, Weights]
     return architecture, weights
 
 
-def with_later_arguments(architecture: Tree) -> Tree:
+def with_later_arguments(architecture: Tree, state: Weights) -> Tree:
     """The architecture, with the old behaviour for an argument that came after it was saved."""
+    if "error_map.trend.weight" in state:
+        return architecture | {"factored_error_map": True}
     return {"balance": False} | architecture if architecture["type"] == "AMP" else architecture
 
 
@@ -173,14 +174,6 @@ def with_later_weights(state: Weights, built: Weights) -> Weights:
 
     A user's module that was saved without a learned share keeps the whole of it.
     """
-    if "error_map.trend.weight" in state:  # This older error map had two networks.
-        warnings.warn(
-            "This network's error map is of an older kind, so an untrained one takes its place. "
-            "Its pictures are unchanged. To mend its error bars, set net.error_map = "
-            'load("image").error_map, or fit the map with the recipe "image".',
-            stacklevel=4,
-        )
-        state = {k: v if k.startswith("error_map.") else state[k] for k, v in built.items()}
     stored = {key: tensor for key, tensor in state.items() if not key.startswith(DERIVED)}
     whole = {
         key: torch.eye(len(own))[0] / 10

@@ -8,7 +8,6 @@ import torch
 
 import unrolled_vamp as uvamp
 from tests.tasks.imaging.instruments import coils
-from unrolled_vamp.io.migrations import with_later_weights
 from unrolled_vamp.io.shipped import shipped_checkpoints
 from unrolled_vamp.operators.transforms import patterns
 from unrolled_vamp.tasks.imaging.operator_features import OperatorFeatures
@@ -140,14 +139,6 @@ def test_the_error_map_puts_a_pictures_error_in_its_hole():
     checked = uvamp.assess(shipped(), measure(uvamp.Mask(mask), picture()), uvamp.Mask(mask))
     ratio = checked.variance.sum() / (checked.estimate - picture()).square().sum()
     assert 0.25 < ratio < 4 and checked.variance[mask == 0].sum() > 0.8 * checked.variance.sum()
-
-
-def test_an_older_error_map_gives_way_to_an_untrained_one_with_a_warning():
-    built = shipped().state_dict()
-    stored = {key: w + 1 for key, w in built.items() if not key.startswith("error_map.")}
-    with pytest.warns(UserWarning, match="error map is of an older kind"):
-        state = with_later_weights(stored | {"error_map.trend.weight": torch.ones(1, 30)}, built)
-    assert state.keys() == built.keys() and all(state[key] is stored[key] for key in stored)
 
 
 def test_zeros_off_a_mask_that_only_the_function_knows_do_not_hide_the_noise():

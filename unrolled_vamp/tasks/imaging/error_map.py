@@ -35,6 +35,8 @@ class ErrorMap(nn.Module):
     picture's error is the sum of its pixels', so one small hole can decide it at any picture size.
     """
 
+    is_factored = False
+
     def __init__(self) -> None:
         super().__init__()
         self.linear, self.perceptron = nn.Linear(_INPUTS, 1, False), Perceptron(_INPUTS, 48, 1)
@@ -44,12 +46,14 @@ class ErrorMap(nn.Module):
         """The map, shaped as the estimate, given the last denoiser's own ``variance``."""
         if variance.numel() == 0:
             return variance
-        fields, context, scale = error_features(run, variance)
-        pictures = zip(fields.split(1), context.split(1), strict=True)
-        logs = torch.cat([self.log_shares(pixel_features(*picture)) for picture in pictures])
-        errors = scale * logs.exp()
-        errors = errors.lerp(errors.mean((-2, -1), keepdim=True), _EVEN).reshape(variance.shape)
-        return confine(run.problem.operator, errors.to(variance.dtype))
+        fields, context, scale = error_features(run, variance, self.is_factored)
+        errors = scale * torch.cat([*map(self.shares, fields.split(1), context.split(1))])
+        return confine(run.problem.operator, errors.reshape(variance.shape).to(variance.dtype))
+
+    def shares(self, fields: Tensor, context: Tensor) -> Tensor:
+        """Each pixel's squared error over the scale, from the :func:`error_features`."""
+        shares = self.log_shares(pixel_features(fields, context)).exp()
+        return shares.lerp(shares.mean((-2, -1), keepdim=True), _EVEN)
 
     def log_shares(self, features: Tensor) -> Tensor:
         """The log of each pixel's squared error over the scale, from its :func:`pixel_features`."""
@@ -75,27 +79,30 @@ def pixel_features(fields: Tensor, context: Tensor) -> Tensor:
     The result is shaped (B, H, W, 67).
     """
     size, cells = fields.shape[-2:], functional.avg_pool2d(fields, 4, ceil_mode=True)
-    wide = _log(torch.cat([local_means(cells, 1), local_means(cells, 4)], 1))
-    whole = torch.cat([_log(fields.mean((-2, -1))), context], -1)
+    wide = log_share(torch.cat([local_means(cells, 1), local_means(cells, 4)], 1))
+    whole = torch.cat([log_share(fields.mean((-2, -1))), context], -1)
     features = [
-        _log(fields),
-        _log(local_means(fields, 1)),
+        log_share(fields),
+        log_share(local_means(fields, 1)),
         functional.interpolate(wide, size, mode="bilinear"),
         whole[..., None, None].expand(-1, -1, *size),
     ]
     return torch.cat(features, 1).movedim(1, -1)
 
 
-def _log(shares: Tensor) -> Tensor:
+def log_share(shares: Tensor) -> Tensor:
+    """The logarithm of a share of the scale, bounded and scaled to suit a network's input."""
     return (shares + _FLOOR).log().clamp_max(9) / 3
 
 
-def error_features(run: Solution, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def error_features(
+    run: Solution, variance: Tensor, is_factored: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
     """What :class:`ErrorMap` reads of a run, whose last denoiser expects this ``variance``.
 
     Returns local energies that rise with the error, (B, 11, H, W); the operator's features and
     three facts about the run, (B, 12); and the scale of those energies, which is a first guess of
-    the mean squared error, (B, 1, 1).
+    the mean squared error, (B, 1, 1). A factored map reads only nine energies.
     """
     problem, state, earlier = run.problem, run.state, run.earlier
     operator, x, picture = problem.operator, state.estimate, state.get(ImageState)
@@ -109,29 +116,36 @@ def error_features(run: Solution, variance: Tensor) -> tuple[Tensor, Tensor, Ten
     def explain(y: Tensor) -> Tensor:
         return operator.step(*ridge_problem(operator, y, problem.zeros(), ridge))
 
+    def unseen(field: Tensor) -> Tensor:
+        return abs2(confine(operator, field - explain(operator.product(field))))
+
     typical, white = (to_precision(p, x) for p in draw_probes(operator, seeded(0, "error map")))
-    typical = typical * per_signal(mean(slopes(x)) / (mean(slopes(typical)) + 1e-30)).sqrt()
-    detail, centred = laplacian(x) / 4, x - per_signal(mean(x))
-    # The estimate lacks what A never measured. Its transpose and a typical picture do not.
-    probes = confine(operator, torch.stack([typical, centred, transposed(centred)]))
-    noisiness = noise / (mean(abs2(centred)) + least)
-    found = smoothest(picture.operator, operator, operator.product(probes), noisiness, probes)
+    detail = laplacian(x) / 4
     fields = [
         confine(operator, variance),
         spread,
         state.noisy.variance.expand(x.shape),
         slopes(x) / 4,
         abs2(detail),
-        abs2(confine(operator, detail - explain(operator.product(detail)))),
+        unseen(detail),
         abs2(explain(problem.y - operator.product(x))),
         abs2(explain(white + 0 * problem.y)) * per_signal(noise),
-        *abs2(confine(operator, probes - found)),
     ]
+    if is_factored:
+        fields.insert(6, unseen(typical + 0 * x) * per_signal(mean(slopes(x))))
+    else:
+        typical = typical * per_signal(mean(slopes(x)) / (mean(slopes(typical)) + 1e-30)).sqrt()
+        centred = x - per_signal(mean(x))
+        # The estimate lacks what A never measured. Its transpose and a typical picture do not.
+        probes = confine(operator, torch.stack([typical, centred, transposed(centred)]))
+        noisiness = noise / (mean(abs2(centred)) + least)
+        found = smoothest(picture.operator, operator, operator.product(probes), noisiness, probes)
+        fields.extend(abs2(confine(operator, probes - found)))
     facts = picture.mixes, x.is_complex()
     own = picture.operator.vector.expand(*scale.shape[:-1], -1)
     context = torch.cat([own, ridge.log() / 3, *(float(fact) + 0 * scale for fact in facts)], -1)
     planes = x.shape[:-2]  # Channels are read one at a time.
     context = context.reshape(*per_signal(scale).shape[:-2], -1).expand(*planes, -1)
     scale = per_signal(scale).expand(*planes, 1, 1).reshape(-1, 1, 1)
-    shares = torch.stack(fields, -3).reshape(-1, _FIELDS, *x.shape[-2:]) / scale.unsqueeze(1)
+    shares = torch.stack(fields, -3).reshape(-1, len(fields), *x.shape[-2:]) / scale.unsqueeze(1)
     return shares, context.reshape(len(scale), -1), scale

@@ -30,6 +30,7 @@ from unrolled_vamp.operators.iterative import feasible
 from unrolled_vamp.operators.workspace import WarmStart, warm_started, with_workspace
 from unrolled_vamp.tasks.imaging.colour import in_rgb, opponent_colours, opponent_problem
 from unrolled_vamp.tasks.imaging.error_map import ErrorMap
+from unrolled_vamp.tasks.imaging.factored_error_map import FactoredErrorMap
 from unrolled_vamp.tasks.imaging.input_checks import check_measurements
 from unrolled_vamp.tasks.imaging.linearization import linearized, on_tangent
 from unrolled_vamp.tasks.imaging.noise import PictureNoiseFinder, noise_network
@@ -67,7 +68,8 @@ class ImageNetwork(VAMP):
     step sizes, find the noise level where none is given, and give :func:`assess` its error map. The
     denoiser then also sees a complex picture without its smooth phase. Without that option, a
     noise variance that is not given is 0, or what weak modes show. One that is given is never
-    changed. A saved network loads frozen: call ``requires_grad_()`` to train it.
+    changed. A saved network loads frozen: call ``requires_grad_()`` to train it. Only older
+    checkpoints set ``factored_error_map``.
 
     >>> from unrolled_vamp import Mask, WaveletShrinkage
     >>> picture, operator = torch.linspace(0, 1, 32).expand(32, 32), Mask(torch.eye(32) == 0)
@@ -88,6 +90,7 @@ class ImageNetwork(VAMP):
         likelihood: Likelihood | None = None,
         learn: bool = False,
         learned_schedule: bool = False,
+        factored_error_map: bool = False,
     ) -> None:
         depth = check_count("depth", depth, high=_MAX_DEPTH)
         super().__init__(
@@ -109,7 +112,9 @@ class ImageNetwork(VAMP):
             self.block_layers.append(layer(block_view, LMMSEStage(Tunable(1.0)), rule, final=final))
             splitting = Splitting(PictureSchedule(index, depth, adviser))
             self.splitting_layers.append(layer(view, rule=splitting))
-        self.error_map = ErrorMap() if is_learned else None
+        self.error_map = (
+            (FactoredErrorMap if factored_error_map else ErrorMap)() if is_learned else None
+        )
         for part in self.children():
             if part is not self.operator:
                 part.requires_grad_(check_flag("learn", learn))
@@ -119,7 +124,8 @@ class ImageNetwork(VAMP):
 
     def config(self) -> dict[str, Any]:
         names = "operator", "denoiser", "noise_variance", "depth", "likelihood", "learned_schedule"
-        return {name: getattr(self, name) for name in names}
+        older = {"factored_error_map": True} if isinstance(self.error_map, FactoredErrorMap) else {}
+        return {name: getattr(self, name) for name in names} | older
 
     def for_operator(self, operator: Any, noise_variance: float | None = None) -> Self:
         """A copy with this operator as its own: probed once, and ready for export."""

@@ -141,6 +141,11 @@ class PictureErrors(PictureAdvice):
 def _error_map_of(network: Network) -> ErrorMap:
     if not isinstance(network, ImageNetwork) or network.error_map is None:
         raise InputError("This loss needs an ImageNetwork with learned_schedule=True.")
+    if network.error_map.is_factored:
+        raise InputError(
+            "This network's error map is of an older kind, which cannot be trained. First set "
+            'net.error_map = load("image").error_map.'
+        )
     return network.error_map
 
 

@@ -173,12 +173,13 @@ class RandomProblems:
         return Diagonal(weights.sqrt().to(operator.device)) @ operator
 
     def noise_variances(self, family: str, count: int) -> Tensor:
-        """A variance for each patch: 0, or log-uniform over a factor of 50 in deviation."""
-        draws = torch.rand(2, count, generator=self.generator)
-        # The share without noise. Compressed sensing is often simulated so, and blur is not.
-        noiseless = {"scrambled": 0.5, "blocks": 0.6, "blur": 0.05, "mri": 0.05}
+        """A variance for each patch. Its deviation is ordinary, faint or 0."""
+        level, kind, is_faint = torch.rand(3, count, generator=self.generator)
+        # The share with faint noise or none. Compressed sensing is often simulated so.
+        quiet = {"scrambled": 0.5, "blocks": 0.6, "mri": 0.1}.get(family, 0.25)
         unit = {"mri": 0.4, "ct": self.shape[0] / 8}.get(family, 1)
-        return (2e-3 * unit * 50 ** draws[0]).square() * (draws[1] > noiseless.get(family, 0.25))
+        factor = torch.where(kind > quiet, 50**level, 20**-level * (is_faint > 0.5))
+        return (2e-3 * unit * factor).square()
 
 
 @functools.lru_cache(_CACHED_OPERATORS)
