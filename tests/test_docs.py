@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import shlex
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import unrolled_vamp as uvamp
+from unrolled_vamp.cli.app import app
 from unrolled_vamp.io import arrays
 
 ROOT = Path(__file__).parent.parent
@@ -16,18 +18,20 @@ PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("*/README.md"), *ROOT.glob("docs/
 PAGES = [page for page in PAGES if not page.parent.name.startswith(".")]
 
 
-def python_blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def code_blocks(page):
+    return re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if python_blocks(p)], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", [p for p in PAGES if code_blocks(p)], ids=lambda p: p.name)
 def test_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "page"}
-    for block in python_blocks(page):
-        if "from sionna" in block and find_spec("sionna") is None:
-            continue
-        exec(compile(block, str(page), "exec"), namespace)
+    for language, block in code_blocks(page):
+        if language == "sh":
+            for line in block.splitlines():
+                assert not app(shlex.split(line)[1:], standalone_mode=False)
+        elif "from sionna" not in block or find_spec("sionna"):
+            exec(compile(block, str(page), "exec"), namespace)
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda p: p.name)

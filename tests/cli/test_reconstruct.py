@@ -98,6 +98,14 @@ def test_chunks_show_progress_and_details_hold_everything(run, monkeypatch):
     assert decibels(nmse(np.load("x.npy")[:, :200], X[:5]).mean()) < -43
 
 
+def test_the_error_map_holds_the_variances(run):
+    run("y.npy --matrix A.npy --out x.npy --error-map v.csv --details d.npz")
+    np.testing.assert_allclose(
+        np.loadtxt("v.csv", delimiter=","), np.load("d.npz")["variance"], 1e-6
+    )
+    assert "other than --out" in run("y.npy --matrix A.npy --out z.npy --error-map z.npy", 1).err
+
+
 def test_decimal_commas_are_not_taken_for_two_signals(run, tmp_path):
     (tmp_path / "commas.csv").write_text("21,5\n22,25\n3,5\n")
     np.save("I.npy", np.eye(3))

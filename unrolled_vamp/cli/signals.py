@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -106,11 +106,17 @@ def from_matrix(given: Mapping[str, Any], job: Job) -> tuple[Any, Callable, Any,
 
 
 def solve_in_chunks(
-    solve: Callable, operator: Any, y: Any, weights: Any, device: str, keeps_all: bool, job: Job
+    solve: Callable,
+    operator: Any,
+    y: Any,
+    weights: Any,
+    device: str,
+    kept: Collection[str] | None,
+    job: Job,
 ) -> dict[str, Any]:
     """The results as arrays by name, with y's batch shape.
 
-    Unless ``keeps_all``, the estimate is the only result of its size that outlives its chunk.
+    Of the results that are as large as x, only those ``kept`` outlive their chunk. None keeps all.
     """
     batch, rows = y.shape[: -len(operator.output_shape)], y.reshape(-1, *operator.output_shape)
     size = chunks.chunk_size(max(operator.rows, operator.columns), device)
@@ -120,7 +126,7 @@ def solve_in_chunks(
         chunk, own = (as_tensor(each[start : start + size]).to(device) for each in (rows, weights))
         result = solve(chunk, weights=own)
         every = [field.name for field in dataclasses.fields(result) if field.name != "undetermined"]
-        names = [name for name in every if keeps_all or name in ("estimate", *PER_SIGNAL)]
+        names = [name for name in every if kept is None or name in (*kept, *PER_SIGNAL)]
         return {name: getattr(result, name) for name in names}
 
     pieces, results = job.map(work, starts), {}

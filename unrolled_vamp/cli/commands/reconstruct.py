@@ -1,5 +1,6 @@
 """``unrolled-vamp reconstruct``: signals or pictures from a file of measurements."""
 
+import contextlib
 import csv
 import enum
 from collections.abc import Mapping
@@ -29,7 +30,6 @@ _GOES_WITH = {
     **{name: ["--operator blur"] for name in ("kernel", "correlate", "encoding")},
     "keep_measured": ["--operator", "--shape"],
     "axes": ["--operator"],
-    "error_map": ["--operator", "--shape", _RECORDING],
     "shape": ["--matrix"],
     "matrix": ["signals", "--shape"],
     "layout": ["signals", "--shape", _RECORDING],
@@ -165,26 +165,33 @@ def reconstruct(
 def _reconstruct_signals(
     given: Mapping[str, Any], out: Path, details: Path | None, job: "Job"
 ) -> None:
-    """Check all that can be checked, recover the signals, write both files or neither, report."""
+    """Check all that can be checked, recover the signals, write all files or none, report."""
     from unrolled_vamp.cli.signals import from_matrix, from_model, read_weights, solve_in_chunks
     from unrolled_vamp.io.arrays.writing import check_fits, check_writable, write_array
 
     out, suffix = check_writable(out), details and details.suffix.lower()
     details = details and check_writable(details)
-    if details and (suffix not in (".csv", ".npz", ".mat") or details.resolve() == out.resolve()):
-        raise InputError("--details must be a .csv, .npz or .mat file other than --out.")
+    if details and suffix not in (".csv", ".npz", ".mat"):
+        raise InputError("--details must be a .csv, .npz or .mat file.")
+    files = {"estimate": out}
+    files |= {"variance": check_writable(given["error_map"])} if given["error_map"] else {}
+    paths = [path.resolve() for path in (*files.values(), details) if path]
+    if len(set(paths)) < len(paths):
+        raise InputError("--details and --error-map must each name a file other than --out.")
     if given["model"] is None and given["matrix"] is None:
         raise InputError("Give --matrix FILE, --model with a trained model, or --operator.")
     if given["model"] is not None and (given["prior"] or given["basis"]):
         raise InputError("--prior and --basis go with --matrix alone: a model has its own prior.")
     y, solve, operator, undetermined = (from_model if given["model"] else from_matrix)(given, job)
-    for path in filter(None, (out, details)):
+    for path in paths:
         check_fits(path, y.nbytes // operator.rows * operator.columns)
 
-    weights, keeps_all = read_weights(given, y, operator.output_shape), suffix in (".npz", ".mat")
-    results = solve_in_chunks(solve, operator, y, weights, given["device"], keeps_all, job)
-    with atomic_write(out) as temporary:  # Both files or neither: one would block the next try.
-        write_array(temporary, results["estimate"])
+    weights = read_weights(given, y, operator.output_shape)
+    kept = None if suffix in (".npz", ".mat") else files
+    results = solve_in_chunks(solve, operator, y, weights, given["device"], kept, job)
+    with contextlib.ExitStack() as stack:  # All files or none: one would block the next try.
+        for name, path in files.items():
+            write_array(stack.enter_context(atomic_write(path)), results[name])
         if details:
             _write_details(details, results, undetermined)
     _report(results, out, undetermined, given["as_json"])
