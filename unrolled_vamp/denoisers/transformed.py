@@ -6,9 +6,9 @@ from torch import Tensor
 from unrolled_vamp.core.checks import check_matrix, check_vector
 from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.messages import Estimate, Message
+from unrolled_vamp.core.messages import Estimate, Message, Posterior
 from unrolled_vamp.core.registry import register
-from unrolled_vamp.core.tensors import TensorLike, matmul, to_double
+from unrolled_vamp.core.tensors import TensorLike, abs2, matmul, to_double
 from unrolled_vamp.core.values import FixedArray
 from unrolled_vamp.priors.base import Prior
 
@@ -65,6 +65,18 @@ class TransformedPrior(Denoiser):
         return shifted if self.basis is None else matmul(shifted, self.basis.like(shifted))
 
     def forward(self, message: Message) -> Estimate:
+        value, divergence = self.prior(self._in_basis(message))
+        return Estimate(self._signal(value), divergence)
+
+    def posterior(self, message: Message) -> Posterior:
+        """The coefficients are independent given r, so entry i has the variance Σ vₙ |bₙᵢ|²."""
+        value, variance = self.prior.posterior(self._in_basis(message))
+        if self.basis is not None:
+            variance = matmul(variance, abs2(self.basis.like(value)))
+        return Posterior(self._signal(value), variance)
+
+    def _in_basis(self, message: Message) -> Message:
+        """The message about the coefficients c."""
         r = message.value
         if r.shape[-1:] != self.offset.shape:
             raise InputError(
@@ -72,5 +84,4 @@ class TransformedPrior(Denoiser):
             )
         if self.basis is not None:
             r = matmul(r, self.basis.like(r).mH)
-        value, divergence = self.prior(message._replace(value=r - self.offset.like(r)))
-        return Estimate(self._signal(value), divergence)
+        return message._replace(value=r - self.offset.like(r))
