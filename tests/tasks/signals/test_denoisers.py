@@ -67,7 +67,7 @@ def test_mistakes_are_named(make, words):
 def test_a_transformed_priors_variances_are_tweedies():
     generator = torch.Generator().manual_seed(0)
     basis = torch.linalg.qr(torch.randn(12, 12, generator=generator).double()).Q
-    prior = uvamp.TransformedPrior(uvamp.BernoulliGaussian(0.3), torch.ones(12), basis)
+    prior = TransformedPrior(SPARSE, torch.ones(12), basis)
     r, t = torch.randn(12, generator=generator).double(), torch.full((1,), 0.2).double()
-    jacobian = torch.func.jacrev(lambda r: prior(uvamp.Message(r, t)).value)(r)
-    torch.testing.assert_close(prior.posterior(uvamp.Message(r, t)).variance, t * jacobian.diag())
+    jacobian = torch.func.jacrev(lambda r: prior(Message(r, t)).value)(r)
+    torch.testing.assert_close(prior.posterior(Message(r, t)).variance, t * jacobian.diag())
