@@ -91,7 +91,7 @@ class OperatorFeatures(nn.Module):
         response: The :func:`band_energies` of the picture that would explain unit noise.
         weaker_modes: If it mixes, the energy of the :func:`weaker_part` of unit noise.
         leaks: If it mixes, the energy that a unit of error in each pixel leaves in that part.
-        kernel_side: The longer side of its ``kernel`` if it blurs real pictures, and otherwise 0.
+        kernel_side: The longer side of its ``kernel`` if it is a real, linear blur, or else 0.
 
     >>> from unrolled_vamp import Mask, ScrambledDCT
     >>> [OperatorFeatures(A).mixes for A in (ScrambledDCT((64, 64), 0.1), Mask(torch.eye(64)))]
@@ -136,7 +136,9 @@ class OperatorFeatures(nn.Module):
             leaks = leaks * operator.per_signal(ratio)
             self._keep(weaker_modes=total(self.live * abs2(weaker)), leaks=leaks)
         kernel = getattr(operator.unweighted, "kernel", None)
-        self.kernel_side = 0 if kernel is None or operator.is_complex else max(kernel.shape)
+        # The error of a linearized camera would look like that of a wrong kernel.
+        is_plain = not (operator.is_complex or hasattr(operator.unweighted, "tangent"))
+        self.kernel_side = max(kernel.shape) if is_plain and kernel is not None else 0
 
         passed, weak_shares = self.split_weak(operator, noise, 0 * ones)
         weak_modes = total(weak_shares)
