@@ -151,6 +151,6 @@ def build(tree: Any, fetch: Callable[[dict[str, Any]], Tensor] | None = None) ->
         raise InputError(f"{name}: {error}. It takes: {', '.join(signature.parameters)}.") from None
     for key, parameter in signature.parameters.items():
         # Any text counts as true, so a misspelt "false" would pass unseen.
-        if parameter.annotation is bool and isinstance(arguments.get(key), str):
+        if parameter.annotation in (bool, "bool") and isinstance(arguments.get(key), str):
             raise InputError(f"{name}: {key} must be true or false, not {arguments[key]!r}.")
     return constructor(**arguments)

@@ -1,5 +1,7 @@
 """Run a network, trained or not, and say which of its estimates to trust."""
 
+from __future__ import annotations
+
 import math
 import warnings
 from typing import Any

@@ -1,5 +1,7 @@
 """A network's measured error, layer by layer, beside state evolution and the baselines."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field

@@ -1,5 +1,7 @@
 """AMP and learned AMP."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Callable
 from typing import Any, Self

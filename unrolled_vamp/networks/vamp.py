@@ -1,5 +1,7 @@
 """VAMP and learned VAMP."""
 
+from __future__ import annotations
+
 import copy
 import functools
 from collections.abc import Callable

@@ -1,5 +1,7 @@
 """Training in one call."""
 
+from __future__ import annotations
+
 import contextlib
 import json
 import os

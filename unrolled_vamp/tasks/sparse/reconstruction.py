@@ -1,5 +1,7 @@
 """Recover x from A and y alone."""
 
+from __future__ import annotations
+
 import functools
 import warnings
 from collections.abc import Callable

@@ -1,5 +1,7 @@
 """From received vectors to symbols, bits and log-likelihood ratios."""
 
+from __future__ import annotations
+
 import copy
 import functools
 import os

@@ -1,5 +1,7 @@
 """State evolution: checks a call, and chooses the runs of the layers that predict their errors."""
 
+from __future__ import annotations
+
 import copy
 import functools
 import math

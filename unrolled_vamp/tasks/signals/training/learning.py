@@ -1,5 +1,7 @@
 """The two entries that learn from a user's data, and the training run that they share."""
 
+from __future__ import annotations
+
 from typing import Any, Unpack
 
 import torch
