@@ -73,22 +73,23 @@ def trained(A: np.ndarray, seen: np.ndarray, noise: float, checkpoint: str | Non
 
 @torch.no_grad()
 def judge(net: uvamp.VAMP, A: np.ndarray, seen: np.ndarray, unseen: np.ndarray) -> str:
-    """The NMSE of Wiener and of the untuned and tuned networks, and the last one's error bars."""
+    """The NMSE of Wiener and of the untuned and tuned networks, and the latter two's error bars."""
     noise, z = net.noise_variance or 0.0, unseen @ A.T
     pairs = np.random.default_rng(3).normal(size=(*z.shape, 2))
     unit = pairs.view(complex)[..., 0] / 2**0.5 if np.iscomplexobj(z) else pairs[..., 0]
     y, x, matrix, examples = map(torch.tensor, (z + noise**0.5 * unit, unseen, A, seen))
-    result = uvamp.assess(net, y)
     linear = best_linear(matrix, y, noise, examples.to(y.dtype))
-    errors = [nmse_db(each, x) for each in (linear, net.untuned()(y), result.estimate)]
-    squares = (result.estimate - x).abs().square()
-    inside = squares < (2.996 if x.is_complex() else 3.841) * result.variance
-    # Where the matrix leaves entries unmeasured, only those count.
-    covered = inside[:, ~matrix.any(0) | matrix.any(0).all()].double().mean()
-    gap = (10 * (result.variance.sum(1) / squares.sum(1)).log10()).abs().median()
+    cells = [f"{nmse_db(linear, x):.2f}"]
+    for result in uvamp.assess(net.untuned(), y), uvamp.assess(net, y):
+        squares = (result.estimate - x).abs().square()
+        inside = squares < (2.996 if x.is_complex() else 3.841) * result.variance
+        # Where the matrix leaves entries unmeasured, only those count.
+        covered = inside[:, ~matrix.any(0) | matrix.any(0).all()].double().mean()
+        gap = (10 * (result.variance.sum(1) / squares.sum(1)).log10()).abs().median()
+        cells.append(f"{nmse_db(result.estimate, x):.2f}, {covered:.0%}, {gap:.1f}")
     reliable = squares.sum(1)[result.reliable] / x.abs().square().sum(1)[result.reliable]
     verdicts = f"{len(reliable)} of {len(x)}, {int((reliable > 0.1).sum())}"
-    return " | ".join([*(f"{e:.2f}" for e in errors), f"{covered:.0%}", f"{gap:.1f}", verdicts])
+    return " | ".join([*cells, verdicts])
 
 
 if __name__ == "__main__":
@@ -97,8 +98,8 @@ if __name__ == "__main__":
     parser.add_argument("--prior")
     arguments = parser.parse_args()
     print(
-        "| problem | Wiener | untuned | tuned | in the 95% band | median gap of the predicted error"
-        " | reliable, and of those above -10 dB | CPU seconds |"
+        "| problem | Wiener | untuned: NMSE, in the 95% band, median gap of the predicted error"
+        " | tuned | reliable, and of those above -10 dB | CPU seconds |"
     )
     for name, snr_db in SNR_DB.items():
         for label, A in matrices(name).items():
