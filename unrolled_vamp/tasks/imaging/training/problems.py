@@ -9,6 +9,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.iterative import feasible
@@ -121,6 +122,7 @@ class RandomProblems:
             mask = variable_density_mask(self.shape, ratio, self.generator, self._uniform(), 0)
         if self._uniform() < 0.25:  # Partial Fourier leaves out most of one half of the lines.
             mask &= line > -self._uniform(0.05, 0.3)
+        mask[0, 0] = True  # Every scanner measures the mean.
         return mask.T if self._uniform() < 0.5 else mask
 
     def blur(self) -> Operator:
@@ -131,8 +133,11 @@ class RandomProblems:
         elif choice < 0.8:
             kernel = motion_kernel(min(self._uniform(3, 25), reach), self._uniform(0, 180))
         else:
-            side = min(int(self._uniform(3, 14)), reach)
+            side = min(int(self._uniform(3, 14)), reach - 2)
             kernel = random_mask((side, side), min(1, self._uniform(0.1, 1.5)), self.generator)
+            kernel = pad(
+                kernel, (1, 1, 1, 1)
+            )  # Weight in the corners would be taken for FFT order.
         kernel, step = (
             kernel / kernel.sum(),
             1 if self._uniform() < 0.5 else int(self._uniform(2, 5)),
@@ -156,6 +161,7 @@ class RandomProblems:
         coarse = random_mask(
             [n // side + 1 for n in self.shape], self._uniform(0.5, 0.9), self.generator
         )
+        coarse[0, 0] = True  # A small patch must not be all hole.
         holes = coarse.repeat_interleave(side, 0).repeat_interleave(side, 1)
         return Mask(holes[: self.shape[0], : self.shape[1]])
 
