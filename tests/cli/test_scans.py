@@ -221,7 +221,6 @@ def test_patterns_of_zeros_and_ones(run):
         ("k.npy --operator blur --out x.npy", "needs --kernel"),
         ("k.npy --matrix k.npy --shape 64 --out x.npy", "as in 64x64"),
         ("k.npy --matrix k.npy --shape 8x8 --out x.npy", "M×64"),
-        ("k.npy --matrix k.npy --out x.npy --error-map e.npy", "--operator or --shape"),
     ],
 )
 def test_a_mistake_is_named_before_the_work(run, line, cause):

@@ -105,7 +105,8 @@ class AMPLayer(Layer):
     def start(problem: Problem, step: Tensor, first: Tensor) -> State:
         """x = 0 and z = y, with c = ``step`` and the ``first`` t."""
         zeros = Message(problem.zeros(), first, Groups(len(problem.operator.input_shape)))
-        return State.before(zeros, problem, output=Message(problem.y, step))
+        # Torch 2.11 cannot compile a message that takes its default groups.
+        return State.before(zeros, problem, output=Message(problem.y, step, Groups()))
 
     @staticmethod
     def start_with(squares: Operator | None, problem: Problem, damps: bool = True) -> State:

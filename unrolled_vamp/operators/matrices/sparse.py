@@ -119,7 +119,7 @@ class Pattern(nn.Module):
             terms = values[:, None] * columns[self.indices]
             return terms.new_zeros(size[0], terms.shape[1]).index_add(0, rows, terms)
         with warnings.catch_warnings(), full_precision(columns):
-            warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+            warnings.filterwarnings("ignore", "Sparse (CSR tensor support is in beta|invariant)")
             matrix = torch.sparse_csr_tensor(
                 self.starts, self.indices, values.contiguous(), size, check_invariants=False
             )
