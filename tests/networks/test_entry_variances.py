@@ -92,7 +92,8 @@ def test_weights_give_one_result_however_the_call_runs(A, decades, monkeypatch):
     weights[0, :10] = weights[1, ::7] = 0
     each, shared = net(y, weights=weights), net(y, weights=weights[0])
     torch.testing.assert_close(torch.vmap(lambda y, w: net(y, weights=w))(y, weights), each)
-    if A is GAUSSIAN and not decades:  # Only here would a guess choose the other form.
+    # Only here would a guess choose the other form. Torch 2.11 fails at a break in the graph.
+    if A is GAUSSIAN and not decades and torch.__version__ >= "2.13":
         compiled = torch.compile(net, backend="eager")
         torch.testing.assert_close(compiled(y, weights=weights[0]), shared)
     monkeypatch.setattr("unrolled_vamp.networks.weights.is_eager_on_cpu", lambda _: False)  # A GPU

@@ -61,7 +61,7 @@ class Message(NamedTuple):
 
     value: Tensor
     variance: Tensor
-    groups: Groups = WHOLE_VECTOR
+    groups: Groups = WHOLE_VECTOR  # Layers pass it, since torch 2.11 cannot compile this default.
 
 
 class Estimate(NamedTuple):

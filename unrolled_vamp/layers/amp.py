@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from unrolled_vamp.core.denoiser import Denoiser
-from unrolled_vamp.core.messages import Bounds, Groups, Message
+from unrolled_vamp.core.messages import WHOLE_VECTOR, Bounds, Groups, Message
 from unrolled_vamp.core.tensors import abs2, matmul
 from unrolled_vamp.core.values import Offset, Tunable
 from unrolled_vamp.layers.base import Layer, State, Tuned, has_moved
@@ -105,8 +105,7 @@ class AMPLayer(Layer):
     def start(problem: Problem, step: Tensor, first: Tensor) -> State:
         """x = 0 and z = y, with c = ``step`` and the ``first`` t."""
         zeros = Message(problem.zeros(), first, Groups(len(problem.operator.input_shape)))
-        # Torch 2.11 cannot compile a message that takes its default groups.
-        return State.before(zeros, problem, output=Message(problem.y, step, Groups()))
+        return State.before(zeros, problem, output=Message(problem.y, step, WHOLE_VECTOR))
 
     @staticmethod
     def start_with(squares: Operator | None, problem: Problem, damps: bool = True) -> State:
@@ -210,7 +209,7 @@ class AMPLayer(Layer):
             point, residual, next_t = (torch.lerp(a, b, weight.to(b.dtype)) for a, b in pairs)
         # Damping and momentum blur a proximal map's exact zeros, so its own output is the estimate.
         estimate = new.denoised if self.noise is None else point
-        message, output = Message(point, next_t, groups), Message(residual, step)
+        message, output = Message(point, next_t, groups), Message(residual, step, WHOLE_VECTOR)
         return new._replace(estimate=estimate, message=message, output=output)
 
     def clipped(self, state: State, problem: Problem) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from unrolled_vamp.core.denoiser import Denoiser
-from unrolled_vamp.core.messages import Bounds, Correction, Message, extrinsic
+from unrolled_vamp.core.messages import WHOLE_VECTOR, Bounds, Correction, Message, extrinsic
 from unrolled_vamp.core.tensors import to_precision
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.likelihoods.base import Likelihood
@@ -77,7 +77,7 @@ def size_doubt(
     if likelihood is None or likelihood.fits_noise:
         none = torch.zeros_like(problem.noise_variance).squeeze(-1)
         return none, none
-    belief = belief_from(Message(estimate, variance.to(problem.power.dtype)), problem)
+    belief = belief_from(Message(estimate, variance.to(problem.power.dtype), WHOLE_VECTOR), problem)
     size = scale_test(likelihood, problem, _guarded(belief, problem))
     return size.spread.squeeze(-1), (size.spread + size.offset).squeeze(-1)
 

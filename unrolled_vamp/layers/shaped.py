@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from unrolled_vamp.core.messages import Correction, Estimate, Message
+from unrolled_vamp.core.messages import WHOLE_VECTOR, Correction, Estimate, Message
 from unrolled_vamp.denoisers.vector_mixture import VectorMixture
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.layers.mean_mode import MeanMode
@@ -63,7 +63,7 @@ class Coloured(Wrapper):
             (each / gain).flatten(-len(self.input_shape))
             for each in (x, noisy.value, noisy.variance / gain)
         )
-        wiener = self.gaussian.denoise(Message(r, t))
+        wiener = self.gaussian.denoise(Message(r, t, WHOLE_VECTOR))
         change = self.gaussian.filtered(x - wiener, lambda values: t / (t + _BIAS * values))
         return gain * (wiener + change).view_as(noisy.value)
 
@@ -82,7 +82,7 @@ class Coloured(Wrapper):
     def solve(self, message: Message, prepared: Any, noise_variance: Tensor) -> Correction:
         z, t = (each.flatten(-len(self.input_shape)) for each in message[:2])
         noise = noise_variance * self.rows / self.equations
-        step, *shares = self.formed.solve(Message(z, t), prepared, noise)
+        step, *shares = self.formed.solve(Message(z, t, WHOLE_VECTOR), prepared, noise)
         return Correction(step.view_as(message.value), *map(self.per_signal, shares))
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from unrolled_vamp.core.checks import check_count
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.messages import Correction, Groups, Message
+from unrolled_vamp.core.messages import WHOLE_VECTOR, Correction, Groups, Message
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.operators.base import Operator
 from unrolled_vamp.operators.convert import as_operator
@@ -68,7 +68,7 @@ class MultipleVectors(Wrapper):
         return Balanced(MultipleVectors(inner.operator, self.vectors), scales)
 
     def solve(self, message: Message, prepared: Any, noise_variance: Tensor) -> Correction:
-        rows = Message(message.value.movedim(-2, 0), message.variance.squeeze(-2))
+        rows = Message(message.value.movedim(-2, 0), message.variance.squeeze(-2), WHOLE_VECTOR)
         step, *shares = self.operator.solve(rows, prepared, noise_variance)
         divergence, complement = (share.mean(-1, keepdim=True).unsqueeze(-1) for share in shares)
         return Correction(step.movedim(0, -2), divergence, complement)

@@ -10,7 +10,7 @@ from torch import Tensor
 from unrolled_vamp.core.checks import check_count, check_vector
 from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.messages import Estimate, Message, Posterior
+from unrolled_vamp.core.messages import WHOLE_VECTOR, Estimate, Message, Posterior
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.shapes import Shape, check_shape
 from unrolled_vamp.core.tensors import abs2
@@ -193,7 +193,9 @@ class LearnedPrior(SignalModel):
             groups.axes == 1 and (t.shape[-1] == 1 or self.takes_entry_variances)
         ):
             return Message(r, t, groups)
-        return Message(r.flatten(-groups.axes), t.flatten(-groups.axes).mean(-1, keepdim=True))
+        return Message(
+            r.flatten(-groups.axes), t.flatten(-groups.axes).mean(-1, keepdim=True), WHOLE_VECTOR
+        )
 
 
 def _shaped_as(message: Message, statistic: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from unrolled_vamp.core.checks import check_count, check_flag
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.messages import Message, resolution
+from unrolled_vamp.core.messages import WHOLE_VECTOR, Message, resolution
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.tensors import TensorLike, as_tensor, is_concrete, to_complex, to_precision
 from unrolled_vamp.core.values import twin
@@ -138,7 +138,7 @@ class Detector(Network):
         mean, variance = (to_precision(moment, zeros) for moment in points.moments())
         if (side := problem.side) is not None:
             # A message of infinite variance says nothing, so this posterior is the decoder's prior.
-            prior = points.posterior(Message(zeros, variance * math.inf), side)
+            prior = points.posterior(Message(zeros, variance * math.inf, WHOLE_VECTOR), side)
             # A symbol whose LLRs are all zero starts exactly as it would without them.
             has_llrs = side.levels.flatten(0, 1).any(0)
             mean, floor = prior.mean.where(has_llrs, mean), resolution(variance.dtype) * variance
