@@ -6,6 +6,8 @@ import torch
 
 from unrolled_vamp.deploy.compilation import BREAK_EVEN, compiled_if_repaid
 
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="Nothing is compiled there.")
+
 
 def step(x):
     return x.sin() + 1

@@ -176,6 +176,7 @@ def test_a_large_batch_with_gaps_of_its_own_simulates_only_some_of_them():
 
 
 @pytest.mark.filterwarnings("ignore")  # Two layers do not converge.
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="An earlier export leaves a hook behind.")
 def test_a_call_with_weights_compiles_as_one_graph():
     net, (y, weights) = uvamp.VAMP(A, PRIOR, NOISE, 2), measured(uvamp.Dense(A))
     compiled = torch.compile(net, fullgraph=True, backend="eager")

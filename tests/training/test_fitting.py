@@ -137,6 +137,7 @@ def test_activation_checkpointing_runs_layers_twice_for_the_same_weights():
     assert torch.equal(*results) and calls.count(True) == calls.count(False) + 4
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="Nothing is compiled there.")
 def test_compiled_layers_share_their_graphs_and_train_alike(monkeypatch):
     graphs = []
 

@@ -104,14 +104,17 @@ def fill_recording(given: Mapping[str, Any], runner: Runner) -> None:
             write_array(errors, variance)
     predicted_db = 10 * result.predicted_nmse.flatten().log10()
     noise, missing = float(result.noise_variance.median()), int(result.missing.sum())
+    outliers = int(result.set_aside.sum())
     print_reconstruction(
         [
-            f"Wrote {out}: {describe_shape(estimate.shape)}, with {missing:,} samples filled in.",
+            f"Wrote {out}: {describe_shape(estimate.shape)}, with {missing:,} samples filled in."
+            + f" {outliers:,} outliers were set aside." * (outliers > 0),
             f"Noise variance: {noise:.3g}. Predicted NMSE: {predicted_db.median():.1f} dB.",
         ],
         {
             "out": str(out),
             "filled": missing,
+            "set_aside": outliers,
             "noise_variance": noise,
             "predicted_nmse_db": predicted_db.tolist(),
         },

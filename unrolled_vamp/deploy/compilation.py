@@ -36,4 +36,6 @@ class _Compiled:
 
 def compiled_if_repaid(step: Step, work: float) -> Step:
     """``step``, compiled if it will process ``work`` entries in all and that repays the wait."""
-    return cast(Step, _Compiled(step)) if work >= BREAK_EVEN else step
+    # Under torch 2.11, a compiled function that returns a State gives an empty one.
+    is_compiled = work >= BREAK_EVEN and torch.__version__ >= "2.13"
+    return cast(Step, _Compiled(step)) if is_compiled else step

@@ -156,6 +156,7 @@ def _examine(
     least = (_NEGLIGIBLE * power).clamp_min(noise_variance or 0.0)
     level = _level(squares).maximum(least if found is None else least.fmax(found.to(least)))
     sensors = _sensor_factors(squares / level, (y - fitted).sgn())
+    sensors = sensors if operator.has_sensors else torch.ones_like(sensors)
     variance = _level(squares * sensors).maximum(least)
     expected = variance + model_flaws(operator, given * abs2(fitted)).flatten(axes)
     # The median of few residuals is itself uncertain, which gives their ratio to it heavier tails.

@@ -47,6 +47,8 @@ class Operator(nn.Module):
     """Whether :meth:`solve` accepts a single r for a whole batch of y."""
     nonnegative = False
     """Whether its signals are never negative. The splitting rule then keeps its estimates so."""
+    has_sensors = True
+    """Whether each entry of y comes from the same sensor in all signals of a batch."""
     model_error = 0.0
     """By what share of nearby measurements a real instrument may differ without being at fault."""
     _squares: "Operator | None"

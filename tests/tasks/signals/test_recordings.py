@@ -71,6 +71,53 @@ def test_gaps_are_filled_without_seams_and_within_their_band(prior, is_neural):
     assert error[:, at_edges].mean() < 1.5 * error.mean()
 
 
+def test_channels_in_other_units_give_the_same_result(prior, tmp_path):
+    units, x = np.array([[1e3], [1e-2]]), recording(1500, 0)
+    x[1, 700:720] = np.nan
+    scaled = uvamp.learn_prior(recording=units * x, window=WINDOW, steps=1, progress=False)
+    uvamp.save(scaled, tmp_path / "prior.safetensors")
+    x = recording(600, 1)
+    y, scaled = with_gaps(x), uvamp.load(tmp_path / "prior.safetensors")
+    usual, other = (
+        uvamp.reconstruct(None, u * y, prior=p) for u, p in [(1, prior), (units, scaled)]
+    )
+    errors = [
+        np.square(r.estimate.numpy() / u - x).mean(1) for u, r in [(1, usual), (units, other)]
+    ]
+    np.testing.assert_allclose(*errors, rtol=0.1)
+    np.testing.assert_allclose(other.variance.mean(1) / units[:, 0] ** 2, errors[1], rtol=0.5)
+    # Under an operator, the prior works in the recording's own units.
+    window, mask = (units * x)[:, :WINDOW], uvamp.Mask(~np.isnan(y[:, :WINDOW]))
+    estimate = uvamp.VAMP(mask, scaled, 0.0)(mask(window)).numpy()
+    assert (np.square((estimate - window) / units).mean(1) < 0.05 * x.var(1)).all()
+
+
+def test_a_cnn_gives_each_channel_its_own_band(prior):
+    gaussian, units = prior.model, torch.tensor([3.0, 0.4]).double()
+    scales = units.repeat_interleave(WINDOW)
+    covariance = scales.outer(scales) * gaussian.covariances_times(torch.eye(2 * WINDOW).double())
+    scaled = uvamp.VectorMixture.from_covariances([1.0], scales * gaussian.means.value, covariance)
+    cnn = uvamp.LearnedPrior(
+        NeuralDenoiser(scaled, shape=prior.shape), 2 * WINDOW, None, prior.shape, True
+    )
+    x = units[:, None].numpy() * recording(900, 1)
+    result = uvamp.reconstruct(None, y := with_gaps(x), prior=cnn)
+    is_inside = np.square(result.estimate.numpy() - x) < 1.96**2 * result.variance.numpy()
+    assert all(
+        0.9 < row[lost].mean() < 0.995 for row, lost in zip(is_inside, np.isnan(y), strict=True)
+    )
+
+
+def test_spikes_are_set_aside(prior):
+    x = recording(400, 1)
+    y = x.copy()
+    y[[0, 1, 0], [50, 171, 300]] += [60, -80, 50]
+    result = uvamp.reconstruct(None, y, prior=prior)
+    assert not result.weights[[0, 1, 0], [50, 171, 300]].any() and 3 <= result.set_aside < 12
+    assert abs(result.estimate.numpy() - x).max() < 3
+    assert uvamp.reconstruct(None, x, prior=prior).set_aside == 0
+
+
 def test_noise_is_found_and_removed(prior):
     x = recording(600, 1)
     result = uvamp.reconstruct(None, x + np.random.default_rng(0).normal(size=x.shape), prior=prior)

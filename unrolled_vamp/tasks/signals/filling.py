@@ -11,9 +11,10 @@ from unrolled_vamp.core.runner import Runner
 from unrolled_vamp.core.tensors import TensorLike, abs2, to_complex, to_precision
 from unrolled_vamp.evaluation.assessment import assess_run
 from unrolled_vamp.evaluation.calibration import Calibration
-from unrolled_vamp.evaluation.result import Recovery
+from unrolled_vamp.evaluation.result import Assessment, Recovery
 from unrolled_vamp.evaluation.simulation import spread_over
 from unrolled_vamp.evaluation.verdict import judge
+from unrolled_vamp.evaluation.weighting import network_estimator, with_weights
 from unrolled_vamp.networks.health import Health
 from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.networks.weights import check_weights
@@ -39,7 +40,8 @@ def fill(
 
     y is shaped (*batch, *prior.shape), but its last axis may have any length. It is cut into
     windows that overlap by half. Their estimates and variances are averaged under a taper, which
-    hides the seams. Beyond y and the results, the memory does not grow with that length.
+    hides the seams. Outliers are set aside. Beyond y and the results, the memory does not grow with
+    that length.
 
     >>> from unrolled_vamp import VectorMixture
     >>> constant = VectorMixture.from_covariances([1.0], torch.zeros(1, 4), torch.ones(1, 4, 4))
@@ -51,42 +53,78 @@ def fill(
         raise InputError("With no operator, y is the signal itself. Give a prior from learn_prior.")
     y = as_samples(y)
     y = to_complex(y) if prior.is_complex else to_precision(y, y)
+    _check_shape(y, prior.shape)
     weights = check_weights(1.0 if weights is None else weights, y) * ~y.isnan()
+    if prior.standardized is None:
+        return _fill(y, weights, prior, noise_variance, runner or Runner())
+    scales = weights.new_tensor(prior.scales).unsqueeze(1)
+    # A noise that is not given is taken to be the same share of each channel.
+    own = weights if noise_variance is None else weights * scales.square()
+    result = _fill(y / scales, own, prior.standardized, noise_variance, runner or Runner())
+    result.estimate *= scales
+    result.variance *= scales.square()
+    result.weights /= scales.square()
+    return result
+
+
+def _fill(
+    y: Tensor, weights: Tensor, prior: LearnedPrior, noise_variance: float | None, runner: Runner
+) -> Recovery:
+    """:func:`fill` for checked arguments, in the units of this prior."""
     windows = _Windows(y, weights, prior.shape)
-    net = VAMP(None, prior, self_tuning=noise_variance is None).to(y.device)
     operator = Mask(torch.ones(prior.shape)).to(y.device)
-    if noise_variance is None:
-        some = spread_over(windows.places, min(_NOISE_WINDOWS, len(windows.places)))
-        cuts = map(windows.cut, windows.chunks(some))
-        problems = (net.make_problem(v, operator, weights=w) for v, w in cuts)
-        noise_variance = float(torch.cat([net.run(p).state.noise_in(p) for p in problems]).median())
-        net = VAMP(None, prior).to(y.device)
+    operator.has_sensors = False  # A sample's place in its window says nothing of its noise.
     # A prior's start widens the variances in the gaps, and independent entries need none.
     calibration = Calibration() if prior.has_start or prior.takes_entry_variances else None
 
-    def recover(places: Tensor) -> tuple[Tensor, Tensor]:
-        values, w = windows.cut(places)
-        run = net.run(net.make_problem(values, operator, noise_variance, weights=w))
-        result = assess_run(net, run, calibration)
-        estimate, variance = result.estimate, result.variance
+    def assessed(places: Tensor, noise: float | None) -> Assessment:
+        net = VAMP(None, prior, self_tuning=noise is None).to(y.device)
+
+        def run(values: Tensor, w: Tensor | None) -> Assessment:
+            problem = net.make_problem(values, operator, noise, weights=w)
+            return assess_run(net, net.run(problem), calibration)
+
+        # If the samples are independent, nothing tells an outlier from signal.
+        search = None if prior.takes_entry_variances else network_estimator(net, operator)
+        return with_weights(run, operator, *windows.cut(places), search, noise)
+
+    if noise_variance is None:
+        some = spread_over(windows.places, min(_NOISE_WINDOWS, len(windows.places)))
+        found = [assessed(places, None).noise_variance for places in windows.chunks(some)]
+        noise_variance = float(torch.cat(found).median())
+
+    def recover(places: Tensor) -> tuple[Tensor, ...]:
+        result = assessed(places, noise_variance)
+        estimate, variance, w = result.estimate, result.variance, result.weights
         if prior.takes_entry_variances and (moments := prior.moments()):
             # Independent entries say nothing of each other, so a gap keeps the prior's moments.
             mean, spread = (to_precision(moment, variance) for moment in moments)
             estimate = estimate.where(w > 0, mean.expand(prior.length).reshape(prior.shape))
             variance = variance.where(w > 0, spread)
-        return estimate, variance
+        return estimate, variance, windows.cut(places)[1] - w
 
     parts = windows.chunks(windows.places)
-    for places, fields in zip(parts, (runner or Runner()).map(recover, parts), strict=True):
+    for places, fields in zip(parts, runner.map(recover, parts), strict=True):
         windows.add(places, *(field.to(y.device) for field in fields))
     if len(windows.empty):  # In a gap that holds whole windows, only the prior is left.
         draws = prior.sample(_NOISE_WINDOWS, generator=0).to(y)
         level = draws.mean((0, -1), keepdim=True)
-        windows.add(windows.empty, level, abs2(draws - level).mean((0, -1), keepdim=True))
-    estimate, variance = windows.averages()
+        spread = abs2(draws - level).mean((0, -1), keepdim=True)
+        windows.add(windows.empty, level, spread, 0 * spread)
+    estimate, variance, lowered = windows.averages()
+    # Of two windows that disagree on an outlier, the one with the greater taper decides.
+    kept = weights.where(lowered <= weights / 2, 0)
     # Whatever a denoiser claims, a measured sample is known to within its noise. A gap gives NaN.
-    variance = variance.fmin(noise_variance / weights + abs2(estimate - y))
-    return _recovery(estimate, variance, weights, len(prior.shape), noise_variance, net.depth)
+    variance = variance.fmin(noise_variance / kept + abs2(estimate - y))
+    return _recovery(estimate, variance, weights, kept, prior, noise_variance)
+
+
+def _check_shape(y: Tensor, shape: tuple[int, ...]) -> None:
+    if y.ndim < len(shape) or y.shape[-len(shape) : -1] != shape[:-1]:
+        raise InputError(
+            f"The recording has shape {tuple(y.shape)}, but this prior takes "
+            f"({', '.join(map(str, [*shape[:-1], 'samples']))}), with time along the last axis."
+        )
 
 
 class _Windows:
@@ -100,11 +138,6 @@ class _Windows:
 
     def __init__(self, y: Tensor, weights: Tensor, shape: tuple[int, ...]) -> None:
         *others, self.size = shape
-        if y.ndim < len(shape) or [*y.shape[-len(shape) : -1]] != others:
-            raise InputError(
-                f"The recording has shape {tuple(y.shape)}, but this prior takes "
-                f"({', '.join(map(str, [*others, 'samples']))}), with time along the last axis."
-            )
         self.shape, samples = y.shape, y.shape[-1]
         # A recording that is shorter than a window is continued by a gap.
         padding = 0, max(0, self.size - samples)
@@ -123,7 +156,7 @@ class _Windows:
         self.taper = (
             torch.sin((torch.arange(self.size) + 0.5) * math.pi / self.size).to(weights) ** 2
         )
-        self.sums = torch.zeros_like(self.y), torch.zeros_like(self.weights)
+        self.sums = [torch.zeros_like(each) for each in (self.y, self.weights, self.weights)]
         self.total = self.taper.new_zeros(self.y.shape[-1])
         for start in starts.tolist():
             self.total[start : start + self.size] += self.taper
@@ -141,23 +174,29 @@ class _Windows:
         return values.nan_to_num(), weights
 
     def add(self, places: Tensor, *fields: Tensor) -> None:
-        """Add the estimates and variances at these places to the sums."""
+        """Add the estimates, the variances and how far the weights were lowered to the sums."""
         for total, field in zip(self.sums, fields, strict=True):
             tapered = (self.taper * field).expand(len(places), *field.shape[1:-1], self.size)
             for (row, start), window in zip(places.tolist(), tapered, strict=True):
                 total[row, ..., start : start + self.size] += window
 
     def averages(self) -> tuple[Tensor, ...]:
-        """The estimate and its variance, shaped as y."""
+        """The means of those three fields, shaped as y."""
         return tuple(
             s.div_(self.total)[..., : self.shape[-1]].reshape(self.shape) for s in self.sums
         )
 
 
 def _recovery(
-    estimate: Tensor, variance: Tensor, weights: Tensor, axes: int, noise: float, depth: int
+    estimate: Tensor,
+    variance: Tensor,
+    given: Tensor,
+    kept: Tensor,
+    prior: LearnedPrior,
+    noise: float,
 ) -> Recovery:
-    """The result, with one verdict for each whole recording along the last ``axes``."""
+    """The result, with one verdict for each whole recording. ``given`` and ``kept`` are weights."""
+    axes = len(prior.shape)
     error, energy = (field.flatten(-axes).sum(-1) for field in (variance, abs2(estimate)))
     never = torch.zeros_like(error, dtype=torch.bool)
     predicted, verdict = judge(error, energy, ~never, Health(~energy.isfinite(), never, never))
@@ -168,10 +207,10 @@ def _recovery(
         predicted_nmse=predicted,
         verdict=verdict,
         noise_variance=torch.full_like(error, noise),
-        weights=weights,
-        missing=(weights == 0).flatten(-axes).sum(-1),
-        set_aside=torch.zeros_like(verdict),
-        iterations=torch.full_like(verdict, depth),
+        weights=kept,
+        missing=(given == 0).flatten(-axes).sum(-1),
+        set_aside=(kept < given).flatten(-axes).sum(-1),
+        iterations=torch.full_like(verdict, prior.depth),
         undetermined=None,
         inclusion=unknown,
         unbiased=unknown,

@@ -59,6 +59,9 @@ class LearnedPrior(SignalModel):
     beyond them is taken to be c x, with x like the examples, and is denoised as c g(r/c, t/c²).
     Without ``levels`` no signal is rescaled.
 
+    If a recording's channels differ greatly in size, ``standardized`` is a second prior, for the
+    channels divided by their ``scales``. That one fills the recording's gaps.
+
     >>> from unrolled_vamp import VAMP, BernoulliGaussian, IIDGaussian
     >>> prior = LearnedPrior(BernoulliGaussian(0.1), length=200, levels=(0.05, 0.1, 0.2))
     >>> net, x = VAMP(IIDGaussian(100, 200), prior, 0.0), 1e3 * prior.model.sample(200, 0)
@@ -75,8 +78,11 @@ class LearnedPrior(SignalModel):
         levels: Sequence[float] | None = None,
         shape: Shape | None = None,
         channels: bool = False,
+        standardized: "LearnedPrior | None" = None,
+        scales: Sequence[float] | None = None,
     ) -> None:
         super().__init__()
+        self.standardized, self.scales = standardized, scales
         self.model, self.channels = model, channels
         self.length = check_count("length", length or getattr(model, "length", None))
         self.shape = check_shape("shape", shape or self.length)
@@ -148,7 +154,14 @@ class LearnedPrior(SignalModel):
         # user's module may have too many of those.
         entries = math.prod(operator.batch_shape) * operator.rows * self.length
         shapes = isinstance(self.model, NeuralDenoiser) and entries <= _MAX_SHAPED_ENTRIES
-        return ConditionalStart(gaussians, operator, self.is_exact, is_formed, shapes)
+        return ConditionalStart(
+            gaussians,
+            operator,
+            self.is_exact,
+            is_formed,
+            shapes,
+            self.shape[0] if self.channels else 1,
+        )
 
     @property
     def _gaussians(self) -> Any:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from unrolled_vamp.core.checks import check_count
-from unrolled_vamp.core.messages import Message
+from unrolled_vamp.core.messages import WHOLE_VECTOR, Message
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.tensors import matmul, to_complex, to_double, to_precision
 from unrolled_vamp.core.values import FixedArray, Tunable
@@ -85,7 +85,7 @@ class PosteriorStart(Start):
             each.reshape(problem.zeros().shape)
             for each in (x, matmul(score, self.matrix.like(y).conj()))
         )
-        noisy = Message(x + t * pull, t)
+        noisy = Message(x + t * pull, t, WHOLE_VECTOR)
         return State(estimate=x, noisy=noisy, denoised=x, is_exact=self.step is None)
 
     def variance(self, state: State, problem: Problem) -> Tensor:

@@ -71,10 +71,17 @@ class ConditionalStart(Start):
     coloured: Coloured | None
 
     def __init__(
-        self, gaussians: Any, operator: Operator, is_exact: bool, is_formed: bool, shapes: bool
+        self,
+        gaussians: Any,
+        operator: Operator,
+        is_exact: bool,
+        is_formed: bool,
+        shapes: bool,
+        channels: int,
     ) -> None:
         super().__init__()
         self.gaussians, self.is_exact, self.mixes = gaussians, is_exact, operator.isotropic
+        self.channels = channels
         self.matrix = self.gains = self.model = self.coloured = self.mean_mode = None
         if is_formed:
             self._form(operator, shapes)
@@ -226,6 +233,12 @@ class ConditionalStart(Start):
         """
         operator, linear = problem.operator, state.get(LinearEstimate)
         if not self.mixes:
+            # The Gaussian's variances already differ between channels, which must not count twice.
+            each = variance.flatten(-len(operator.input_shape)).unflatten(-1, (self.channels, -1))
+            means = each.mean(-1, keepdim=True)
+            variance = (each * (means.mean(-2, keepdim=True) / means).nan_to_num(1)).view_as(
+                variance
+            )
             variance = variance * self.variance(state, problem) / state.get(_Conditioned).claim
         is_linear = operator.signal_mean(abs2(state.denoised - linear.value)) == 0
         lacking = (linear.error - operator.signal_mean(variance)).relu()

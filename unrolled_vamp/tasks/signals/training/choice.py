@@ -80,6 +80,7 @@ def choose_prior(
     for name, model in _other_models(examples, gaussian) if linear.error > exact_db else ():
         if (other := candidate(name, model)).error < best.error - margin:
             best = other
+    tries_cnn &= examples.has_matrix or examples.uneven_scales() is None
     if tries_cnn and best.error > exact_db and has_local_structure(x, examples.grid):
         untrained = untrained_cnn(gaussian, examples.seed, examples.grid)
         trial = examples.in_precision(copy.deepcopy(untrained))

@@ -7,7 +7,6 @@ import torch
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from unrolled_vamp.core.denoiser import Denoiser
 from unrolled_vamp.core.messages import Message
 from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.denoisers.vector_mixture import VectorMixture
@@ -22,6 +21,12 @@ from unrolled_vamp.training.stages import Stage
 _BATCH_ENTRIES, _STEPS, _LEARNING_RATE = 2**13, 3000, 6e-3
 # However large the signals are, it gets this many steps, and so its trial gets a fifth of them.
 _LEAST_STEPS = 500
+
+
+def _trained(network: Any) -> Any:
+    """The denoiser that a loss trains: a network's, or a prior's part for standardized channels."""
+    denoiser = getattr(network, "denoiser", network)
+    return getattr(denoiser, "standardized", None) or denoiser
 
 
 class PosteriorLoss(Loss):
@@ -57,14 +62,14 @@ class PosteriorLoss(Loss):
             batch.x.real
         )
         x = batch.x * torch.where(chosen < self.rescaled, 20 ** (2 * gain - 1), 1.0)
-        mean, variance = getattr(network, "denoiser", network).posterior(self._noisy(x, position))
+        mean, variance = _trained(network).posterior(self._noisy(x, position))
         errors, unit = abs2(mean - x), variance.mean(-1, keepdim=True).detach()
         variance_loss = errors.detach() / variance + (variance / unit).log()
         return (errors / unit).mean() + 0.1 * variance_loss.mean()
 
     def errors(self, network: Any, batch: Batch, data: Data | None) -> Tensor:
         """The geometric mean of the denoiser's NMSE at six SNRs, spread evenly over the range."""
-        denoiser: Denoiser = getattr(network, "denoiser", network)
+        denoiser = _trained(network)
         x, positions = batch.x, (torch.arange(6) + 0.5).to(batch.x.real) / 6
         errors = [abs2(denoiser.denoise(self._noisy(x, each)) - x).mean() for each in positions]
         return (torch.stack(errors) / abs2(x).mean() + 1e-30).log().mean(0, keepdim=True).exp()
@@ -77,7 +82,7 @@ class ModuleLoss(PosteriorLoss):
 
     def __call__(self, network: Any, batch: Batch, data: Data | None) -> Tensor:
         noisy = self._noisy(batch.x, torch.rand_like(batch.x.real[:, :1]))
-        model = getattr(network, "denoiser", network).model
+        model = _trained(network).model
         mean, variance = model.unguarded(noisy)
         # The second estimate trains only the module's share, beside that of the Wiener estimate.
         blend, _ = model.guarded(noisy, mean.detach(), None, clamps=False)

@@ -33,6 +33,9 @@ Module = TypeVar("Module", bound=nn.Module)
 TIE_DB = 0.1
 # The most eigenvectors that are kept of a covariance, which bounds the cost.
 MAX_RANK = 2048
+# A CNN is trained under noise that is equal in all channels. It never learns a channel that is this
+# many times smaller than another, and under a mask it then ends behind the linear estimator.
+_CHANNEL_RANGE = 10
 # The held-out entries that choose a model, and the fewer that say when its training should stop.
 _CHOOSING_ENTRIES, _STOPPING_ENTRIES = 2**18, 2**15
 
@@ -156,6 +159,12 @@ class Examples:
         if y.is_complex() and not is_complex:
             raise InputError("The measurements are complex, but the matrix and signals are real.")
         return to_complex(y) if is_complex else y
+
+    def uneven_scales(self) -> Tensor | None:
+        """Each channel's deviation, if they are too unlike for one CNN to serve them all."""
+        scales = self.signals.unflatten(1, self.grid).transpose(0, 1).flatten(1).std(1)
+        scales = scales.where(scales > 0, scales.max())
+        return scales if scales.max() > _CHANNEL_RANGE * scales.min() else None
 
     def rescaled(self, noise_variance: float = 0.0, **split: Any) -> RescaledSignals:
         """All the signals as training data, by default with the same ones held out."""

@@ -109,9 +109,10 @@ def _low_rank(centred: Tensor, mean: Tensor) -> VectorMixture:
 
 
 def _targets(examples: Examples, mean: Tensor) -> Iterator[Tensor]:
-    """A white covariance, and a stationary one in each basis."""
+    """A white covariance with each channel's power, and a stationary one in each basis."""
     identity = torch.eye(len(mean), dtype=mean.dtype)
-    yield abs2(examples.signals - mean).mean() * identity
+    powers = abs2(examples.signals - mean).mean(0).view(examples.grid[0], -1)
+    yield powers.mean(1).repeat_interleave(powers.shape[1]) * identity
     for gaussian in _stationary(examples, mean, widths=[1]):
         yield gaussian.covariances_times(identity)[0]
 

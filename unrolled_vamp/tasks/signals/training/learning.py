@@ -10,7 +10,7 @@ from torch import nn
 
 from unrolled_vamp.core.checks import check_count
 from unrolled_vamp.core.errors import InputError
-from unrolled_vamp.core.tensors import TensorLike, full_precision
+from unrolled_vamp.core.tensors import TensorLike, as_tensor, full_precision
 from unrolled_vamp.networks.parts import MAX_DEPTH
 from unrolled_vamp.networks.vamp import VAMP
 from unrolled_vamp.tasks.signals.learned import LearnedPrior
@@ -25,6 +25,7 @@ from unrolled_vamp.tasks.signals.training.denoising import (
     posterior_stage,
 )
 from unrolled_vamp.tasks.signals.training.examples import TIE_DB, Examples
+from unrolled_vamp.tasks.signals.training.gaussians import fit_gaussian
 from unrolled_vamp.tasks.signals.training.tuning import tune
 from unrolled_vamp.training.fitting import FitOptions, Run, fit, preparing
 from unrolled_vamp.training.losses import Reconstruction
@@ -188,6 +189,17 @@ def learning_run(
             signals, reach = training_windows(signals, window)
             channels = signals.ndim == 3
         examples = Examples(operator, signals, noise_variance, measurements, seed, channels, reach)
+        in_own_units = None
+        if (
+            window is not None
+            and operator is None
+            and (scales := examples.uneven_scales()) is not None
+        ):
+            say("The channels differ greatly in size, so each is scaled to one variance.")
+            in_own_units = examples.as_prior(fit_gaussian(examples))
+            in_own_units.scales = scales.tolist()
+            signals = as_tensor(signals) / scales.unsqueeze(1)
+            examples = Examples(None, signals, None, None, seed, channels, reach)
         linear, best = choose_prior(examples, steps, device, say, depth != 1, module)
         prior, model = best.prior, best.prior.model
         stages = []
@@ -200,7 +212,10 @@ def learning_run(
                 examples.for_denoiser(bool(stages)),
                 PosteriorLoss(channels=examples.grid[0]),
             )
-            return fit(examples.in_precision(prior), data, stages, validate_by=loss, **options)
+            prior = examples.in_precision(prior)
+            if in_own_units is not None:
+                in_own_units.standardized, prior = prior, in_own_units
+            return fit(prior, data, stages, validate_by=loss, **options)
         if prior.has_start:
             depth = 1 if prior.is_exact else depth
             net = VAMP(examples.operator, prior, examples.noise_variance, depth, learn="denoiser")
