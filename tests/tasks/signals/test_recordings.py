@@ -85,7 +85,9 @@ def test_channels_in_other_units_give_the_same_result(prior, tmp_path):
         np.square(r.estimate.numpy() / u - x).mean(1) for u, r in [(1, usual), (units, other)]
     ]
     np.testing.assert_allclose(*errors, rtol=0.1)
-    np.testing.assert_allclose(other.variance.mean(1) / units[:, 0] ** 2, errors[1], rtol=0.5)
+    np.testing.assert_allclose(
+        other.variance.numpy().mean(1) / units[:, 0] ** 2, errors[1], rtol=0.5
+    )
     # Under an operator, the prior works in the recording's own units.
     window, mask = (units * x)[:, :WINDOW], uvamp.Mask(~np.isnan(y[:, :WINDOW]))
     estimate = uvamp.VAMP(mask, scaled, 0.0)(mask(window)).numpy()
