@@ -8,6 +8,15 @@ from tests.problems import NOISE, draw
 from unrolled_vamp.evaluation.out_of_distribution import measurement_statistics, unfamiliar
 
 
+def test_a_network_that_learned_its_noise_is_not_simulated_under_its_first_guess():
+    A, prior = uvamp.IIDGaussian(60, 128).sample().float(), uvamp.BernoulliGaussian(0.1)
+    net = uvamp.VAMP(A, prior, noise_variance=1e-1, depth=12, learn="noise")
+    for layer in net.layers:  # This is what training under a variance of 1e-4 finds.
+        layer.lmmse.noise.theta.data.fill_(-3 * 2.3026)
+    y = uvamp.GaussianNoise(1e-4).sample(prior.sample((50, 128), generator=0) @ A.T, 1)
+    assert uvamp.assess(net, y).reliable.sum() >= 45
+
+
 @pytest.mark.parametrize("name", ["lvamp", "lamp"])
 def test_shipped_models_trust_their_own_problem_and_no_failure(name):
     net = uvamp.load(name)

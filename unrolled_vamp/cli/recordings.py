@@ -104,18 +104,22 @@ def fill_recording(given: Mapping[str, Any], runner: Runner) -> None:
             write_array(errors, variance)
     predicted_db = 10 * result.predicted_nmse.flatten().log10()
     noise, missing = float(result.noise_variance.median()), int(result.missing.sum())
+    # Where the channels were scaled, the noise that was found is in those scaled units.
+    scales = prior.scales if prior.scales and given["noise_variance"] is None else [1]
+    noises = [noise * scale**2 for scale in scales]
     outliers = int(result.set_aside.sum())
     print_reconstruction(
         [
             f"Wrote {out}: {describe_shape(estimate.shape)}, with {missing:,} samples filled in."
             + f" {outliers:,} outliers were set aside." * (outliers > 0),
-            f"Noise variance: {noise:.3g}. Predicted NMSE: {predicted_db.median():.1f} dB.",
+            f"Noise variance: {', '.join(f'{each:.3g}' for each in noises)}. "
+            f"Predicted NMSE: {predicted_db.median():.1f} dB.",
         ],
         {
             "out": str(out),
             "filled": missing,
             "set_aside": outliers,
-            "noise_variance": noise,
+            "noise_variance": noises if len(noises) > 1 else noise,
             "predicted_nmse_db": predicted_db.tolist(),
         },
         result.verdict.flatten(),

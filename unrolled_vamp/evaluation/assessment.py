@@ -191,9 +191,14 @@ def simulate_errors(network: Network, run: Solution) -> Calibration:
     if not is_sound.any():
         return Calibration()
     estimate, noise = state.estimate[is_sound], state.noise_in(problem)
-    if not network.solves and state.noise_variance is None:  # Its residual stands in for σ².
+    # AMP is told no σ², and layers that learned factors on σ² may have been told any. In both, the
+    # residual stands in for the true one.
+    has_factors = "noise" in getattr(network, "learn", ()) and likelihood is None
+    true_noise = noise
+    if (has_factors or not network.solves) and state.noise_variance is None:
         misfit = abs2(problem.y - operator.product(state.estimate))
-        noise = operator.sum_measurements(misfit) / operator.measurement_count(misfit)
+        true_noise = operator.sum_measurements(misfit) / operator.measurement_count(misfit)
+        noise = noise if network.solves else true_noise
     operator = simulation.with_fewer_gains(operator)
     x, count = None, simulation.draw_count(operator)
     if state.tuned is None or state.tuned.prior is None:
@@ -204,9 +209,12 @@ def simulate_errors(network: Network, run: Solution) -> Calibration:
     elif x is None:
         x = simulation.shuffled_draws(estimate, count, denoiser.separable, likelihood)
     batch = (-1, *operator.batch_shape)
-    noise = simulation.spread_over(noise[is_sound], len(x)).reshape(*batch, 1)
+    noise, true_noise = (
+        simulation.spread_over(each[is_sound], len(x)).reshape(*batch, 1)
+        for each in (noise, true_noise)
+    )
     z = operator.product(x.reshape(*batch, *operator.input_shape))
-    y = simulation.measure(z, operator.per_measurement(noise), likelihood)
+    y = simulation.measure(z, operator.per_measurement(true_noise), likelihood)
 
     def simulate() -> Calibration:
         told = noise if problem.noise_is_known else None

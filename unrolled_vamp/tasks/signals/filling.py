@@ -1,5 +1,6 @@
 """A recording of any length, with gaps and noise, recovered window by window."""
 
+import functools
 import math
 
 import torch
@@ -11,9 +12,10 @@ from unrolled_vamp.core.runner import Runner
 from unrolled_vamp.core.tensors import TensorLike, abs2, to_complex, to_precision
 from unrolled_vamp.evaluation.assessment import assess_run
 from unrolled_vamp.evaluation.calibration import Calibration
+from unrolled_vamp.evaluation.outliers import is_suspect
 from unrolled_vamp.evaluation.result import Assessment, Recovery
 from unrolled_vamp.evaluation.simulation import spread_over
-from unrolled_vamp.evaluation.verdict import judge
+from unrolled_vamp.evaluation.verdict import RELIABLE_NMSE, Verdict, judge
 from unrolled_vamp.evaluation.weighting import network_estimator, with_weights
 from unrolled_vamp.networks.health import Health
 from unrolled_vamp.networks.vamp import VAMP
@@ -64,6 +66,8 @@ def fill(
     result.estimate *= scales
     result.variance *= scales.square()
     result.weights /= scales.square()
+    error, energy = result.variance.sum((-2, -1)), abs2(result.estimate).sum((-2, -1))
+    result.predicted_nmse = error / (error + energy)
     return result
 
 
@@ -77,25 +81,41 @@ def _fill(
     # A prior's start widens the variances in the gaps, and independent entries need none.
     calibration = Calibration() if prior.has_start or prior.takes_entry_variances else None
 
-    def assessed(places: Tensor, noise: float | None) -> Assessment:
-        net = VAMP(None, prior, self_tuning=noise is None).to(y.device)
+    def assessed(
+        model: LearnedPrior, noise: float | None, y: Tensor, w: Tensor | None
+    ) -> Assessment:
+        net = VAMP(None, model, self_tuning=noise is None).to(y.device)
+        return assess_run(
+            net, net.run(net.make_problem(y, operator, noise, weights=w)), calibration
+        )
 
-        def run(values: Tensor, w: Tensor | None) -> Assessment:
-            problem = net.make_problem(values, operator, noise, weights=w)
-            return assess_run(net, net.run(problem), calibration)
+    def screened(places: Tensor) -> tuple[Tensor, Tensor]:
+        """The windows at these places, and their weights with 0 at outliers.
 
-        # If the samples are independent, nothing tells an outlier from signal.
-        search = None if prior.takes_entry_variances else network_estimator(net, operator)
-        return with_weights(run, operator, *windows.cut(places), search, noise)
+        A fit that is told little noise passes through a spike, so here each window's noise is
+        found. The cheap linear estimate picks the windows that the prior then searches.
+        """
+        values, w = windows.cut(places)
+        if prior.takes_entry_variances:  # Among independent samples, no outlier stands out.
+            return values, w
+        first = assessed(prior.linear(), None, values, w)
+        found = first.noise_variance.unsqueeze(-1)
+        rows = is_suspect(operator, values, w, first.estimate, None, found)
+        if (rows := rows | (first.verdict == Verdict.OUTLIERS)).any():
+            search = network_estimator(VAMP(None, prior).to(y.device), operator)
+            tuned = functools.partial(assessed, prior, None)
+            w[rows] = with_weights(tuned, operator, values[rows], w[rows], search).weights
+        return values, w
 
     if noise_variance is None:
         some = spread_over(windows.places, min(_NOISE_WINDOWS, len(windows.places)))
-        found = [assessed(places, None).noise_variance for places in windows.chunks(some)]
-        noise_variance = float(torch.cat(found).median())
+        results = (assessed(prior, None, *screened(places)) for places in windows.chunks(some))
+        noise_variance = float(torch.cat([each.noise_variance for each in results]).median())
 
     def recover(places: Tensor) -> tuple[Tensor, ...]:
-        result = assessed(places, noise_variance)
-        estimate, variance, w = result.estimate, result.variance, result.weights
+        values, w = screened(places)
+        result = assessed(prior, noise_variance, values, w)
+        estimate, variance = result.estimate, result.variance
         if prior.takes_entry_variances and (moments := prior.moments()):
             # Independent entries say nothing of each other, so a gap keeps the prior's moments.
             mean, spread = (to_precision(moment, variance) for moment in moments)
@@ -197,9 +217,12 @@ def _recovery(
 ) -> Recovery:
     """The result, with one verdict for each whole recording. ``given`` and ``kept`` are weights."""
     axes = len(prior.shape)
-    error, energy = (field.flatten(-axes).sum(-1) for field in (variance, abs2(estimate)))
+    fields = variance, abs2(estimate), abs2(estimate - estimate.mean(-1, keepdim=True))
+    error, energy, variation = (field.flatten(-axes).sum(-1) for field in fields)
     never = torch.zeros_like(error, dtype=torch.bool)
-    predicted, verdict = judge(error, energy, ~never, Health(~energy.isfinite(), never, never))
+    # A sensor's offset, such as that of an air pressure, must not make any error look small.
+    health, allowed = Health(~energy.isfinite(), never, never), RELIABLE_NMSE * variation
+    predicted, verdict = judge(error, energy, ~never, health, allowed=allowed)
     unknown = variance.new_full((), torch.nan).expand(variance.shape)
     return Recovery(
         estimate=estimate,

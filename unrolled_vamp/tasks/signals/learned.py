@@ -163,6 +163,12 @@ class LearnedPrior(SignalModel):
             self.shape[0] if self.channels else 1,
         )
 
+    def linear(self) -> "LearnedPrior":
+        """The prior of its Gaussian alone, if it starts from one, and otherwise itself."""
+        if self.is_exact or not self.has_start:
+            return self
+        return LearnedPrior(self._gaussians, self.length, self.levels, self.shape, self.channels)
+
     @property
     def _gaussians(self) -> Any:
         return self.model if self.is_exact else self.model.gaussian
