@@ -59,6 +59,7 @@ def prior_draws(prior: Denoiser, count: int, estimate: Tensor) -> Tensor | None:
         x = prior.sample((count, *estimate.shape[1:]), generator, estimate.dtype).to(estimate)
     elif (sample := getattr(prior, "sample", None)) is not None:
         x = remembered(prior, count, lambda: sample(count, generator)).to(estimate)
+        x = x.reshape(count, *estimate.shape[1:])  # A matrix takes the prior's signals flat.
     else:
         return None
     # The scale is a power of ten, so that like batches get the same draws.

@@ -49,6 +49,18 @@ def test_a_useless_module_stays_near_the_linear_estimator():
     assert nmse_db(net(y), x[:20]) < nmse_db(wiener, x[:20]) + 0.2
 
 
+def test_a_module_for_channels_gets_error_bars_under_a_flat_matrix():
+    generator = torch.Generator().manual_seed(0)
+    x, A = (
+        torch.randn(205, 2, 16, generator=generator).cumsum(-1),
+        torch.randn(24, 32, generator=generator),
+    )
+    module = nn.Conv1d(2, 2, 3, padding=1)
+    prior = uvamp.learn_prior(x[5:], model=module, channels=True, steps=1, progress=False)
+    result = uvamp.reconstruct(A, x[:5].flatten(1) @ A.T, prior=prior)
+    assert 0.3 < result.variance.sum() / (result.estimate - x[:5].flatten(1)).square().sum() < 5
+
+
 def test_a_model_must_be_a_module():
     with pytest.raises(uvamp.InputError, match="model must be a plain"):
         uvamp.learn_prior(torch.randn(50, 8), model=torch.relu, progress=False)

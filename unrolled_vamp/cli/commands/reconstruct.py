@@ -66,7 +66,9 @@ def reconstruct(
     ] = None,
     details: Annotated[
         Path | None,
-        typer.Option(help="Also write each signal's verdict (.csv), or every result (.npz, .mat)."),
+        typer.Option(
+            help="For signals: also write each verdict (.csv), or every result (.npz, .mat)."
+        ),
     ] = None,
     operator: Annotated[
         Instrument | None,

@@ -97,7 +97,10 @@ def _piece(index: tuple[int, ...], y: Tensor, maps: Tensor, weights: np.ndarray 
 
     def finish(x: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
         if len(maps) > 1:  # The root sum of squares, with the phase of the first set's picture.
-            x, variance = x[0].sgn() * torch.linalg.vector_norm(x, dim=0), variance.sum(0)
+            # An error in a set counts by that set's share of the expected sum of squares.
+            energies = abs2(x) + variance
+            variance = (variance * energies / energies.sum(0)).nan_to_num().sum(0)
+            x = x[0].sgn() * torch.linalg.vector_norm(x, dim=0)
         return phase * x, variance
 
     operator = MultiCoil(mixed.squeeze(0), y.any(0), sets=len(maps))
