@@ -56,6 +56,7 @@ def test_activation_checkpointing_gives_the_same_gradient(stack):
 
 
 @pytest.mark.parametrize("stack", OPERATORS)
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="Nothing is compiled there.")
 def test_the_stack_that_runs_is_the_compiled_one(stack, monkeypatch):
     calls = []
 

@@ -1,12 +1,10 @@
 """A recording of any length, with gaps and noise, recovered window by window."""
 
 import functools
-import math
 
 import torch
 from torch import Tensor
 
-from unrolled_vamp.core.chunks import chunks
 from unrolled_vamp.core.errors import InputError
 from unrolled_vamp.core.runner import Runner
 from unrolled_vamp.core.tensors import TensorLike, abs2, to_complex, to_precision
@@ -23,11 +21,10 @@ from unrolled_vamp.networks.weights import check_weights
 from unrolled_vamp.operators.transforms.mask import Mask
 from unrolled_vamp.tasks.signals.learned import LearnedPrior
 from unrolled_vamp.tasks.signals.recordings import as_samples
+from unrolled_vamp.tasks.signals.windows import Windows
 
 # An unknown noise variance is the median of those that are found in up to this many windows.
 _NOISE_WINDOWS = 24
-# A window's temporary arrays count as this many copies of it, when windows are put into chunks.
-_COPIES = 32
 
 
 @torch.no_grad()
@@ -47,7 +44,7 @@ def fill(
 
     >>> from unrolled_vamp import VectorMixture
     >>> constant = VectorMixture.from_covariances([1.0], torch.zeros(1, 4), torch.ones(1, 4, 4))
-    >>> y = torch.tensor([2.0, 2, math.nan, 2, 2, math.nan, 2])
+    >>> y = torch.tensor([2.0, 2, torch.nan, 2, 2, torch.nan, 2])
     >>> fill(y, LearnedPrior(constant), 1e-6).estimate.round()
     tensor([2., 2., 2., 2., 2., 2., 2.])
     """
@@ -75,7 +72,7 @@ def _fill(
     y: Tensor, weights: Tensor, prior: LearnedPrior, noise_variance: float | None, runner: Runner
 ) -> Recovery:
     """:func:`fill` for checked arguments, in the units of this prior."""
-    windows = _Windows(y, weights, prior.shape)
+    windows = Windows(y, weights, prior.shape)
     operator = Mask(torch.ones(prior.shape)).to(y.device)
     operator.has_sensors = False  # A sample's place in its window says nothing of its noise.
     # A prior's start widens the variances in the gaps, and independent entries need none.
@@ -85,9 +82,8 @@ def _fill(
         model: LearnedPrior, noise: float | None, y: Tensor, w: Tensor | None
     ) -> Assessment:
         net = VAMP(None, model, self_tuning=noise is None).to(y.device)
-        return assess_run(
-            net, net.run(net.make_problem(y, operator, noise, weights=w)), calibration
-        )
+        problem = net.make_problem(y, operator, noise, weights=w)
+        return assess_run(net, net.run(problem), calibration)
 
     def screened(places: Tensor) -> tuple[Tensor, Tensor]:
         """The windows at these places, and their weights with 0 at outliers.
@@ -144,66 +140,6 @@ def _check_shape(y: Tensor, shape: tuple[int, ...]) -> None:
         raise InputError(
             f"The recording has shape {tuple(y.shape)}, but this prior takes "
             f"({', '.join(map(str, [*shape[:-1], 'samples']))}), with time along the last axis."
-        )
-
-
-class _Windows:
-    """The half-overlapping windows of recordings y (*batch, ..., samples), and their averages.
-
-    A window's place is the number of its recording, and its first sample.
-
-    Attributes:
-        places, empty: the places of the windows that hold a measurement, and of the others.
-    """
-
-    def __init__(self, y: Tensor, weights: Tensor, shape: tuple[int, ...]) -> None:
-        *others, self.size = shape
-        self.shape, samples = y.shape, y.shape[-1]
-        # A recording that is shorter than a window is continued by a gap.
-        padding = 0, max(0, self.size - samples)
-        self.y, self.weights = (
-            torch.nn.functional.pad(each.reshape(-1, *others, samples), padding)
-            for each in (y, weights)
-        )
-        last = self.y.shape[-1] - self.size
-        starts = torch.tensor([*range(0, last, max(1, self.size // 2)), last])
-        places = torch.cartesian_prod(torch.arange(len(self.y)), starts)
-        holds_any = torch.cat([self.cut(p)[1].flatten(1).any(1).cpu() for p in self.chunks(places)])
-        if not holds_any.any():
-            raise InputError("Every sample of the recording is missing.")
-        self.places, self.empty = places[holds_any], places[~holds_any]
-        # Hann's window, moved by half a sample so that it is nowhere zero.
-        self.taper = (
-            torch.sin((torch.arange(self.size) + 0.5) * math.pi / self.size).to(weights) ** 2
-        )
-        self.sums = [torch.zeros_like(each) for each in (self.y, self.weights, self.weights)]
-        self.total = self.taper.new_zeros(self.y.shape[-1])
-        for start in starts.tolist():
-            self.total[start : start + self.size] += self.taper
-
-    def chunks(self, places: Tensor) -> tuple[Tensor, ...]:
-        """These places, in chunks that are small enough to recover at once."""
-        return chunks(places, _COPIES * self.y[0, ..., : self.size].numel())
-
-    def cut(self, places: Tensor) -> tuple[Tensor, Tensor]:
-        """The windows of y and of its weights at these places."""
-        values, weights = (
-            each.unfold(-1, self.size, 1)[places[:, 0], ..., places[:, 1], :]
-            for each in (self.y, self.weights)
-        )
-        return values.nan_to_num(), weights
-
-    def add(self, places: Tensor, *fields: Tensor) -> None:
-        """Add the estimates, the variances and how far the weights were lowered to the sums."""
-        for total, field in zip(self.sums, fields, strict=True):
-            tapered = (self.taper * field).expand(len(places), *field.shape[1:-1], self.size)
-            for (row, start), window in zip(places.tolist(), tapered, strict=True):
-                total[row, ..., start : start + self.size] += window
-
-    def averages(self) -> tuple[Tensor, ...]:
-        """The means of those three fields, shaped as y."""
-        return tuple(
-            s.div_(self.total)[..., : self.shape[-1]].reshape(self.shape) for s in self.sums
         )
 
 
