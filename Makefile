@@ -6,6 +6,9 @@ BIN := .venv/bin
 run: .venv/installed
 	$(BIN)/unrolled-vamp train
 
+# Otherwise glibc hands every large tensor back to the system, and the tests wait for page faults.
+test: export MALLOC_MMAP_THRESHOLD_ = 1000000000
+test: export MALLOC_TRIM_THRESHOLD_ = 1000000000
 test: .venv/installed
 	$(BIN)/python -m pytest -n 2 --dist worksteal
 

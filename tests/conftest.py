@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -13,6 +14,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # The workers fill the cores, and spinn
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    """Spare each garbage collection a walk through all that has been imported."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -25,6 +25,8 @@ from unrolled_vamp.evaluation.verdict import (
     judge,
 )
 from unrolled_vamp.evaluation.weighting import with_weights
+from unrolled_vamp.layers.base import has_moved
+from unrolled_vamp.layers.lmmse import LMMSEStage
 from unrolled_vamp.layers.solver import Blend, Solution
 from unrolled_vamp.likelihoods.scale import scale_test
 from unrolled_vamp.networks.base import Network
@@ -193,7 +195,8 @@ def simulate_errors(network: Network, run: Solution) -> Calibration:
     estimate, noise = state.estimate[is_sound], state.noise_in(problem)
     # AMP is told no σ², and layers that learned factors on σ² may have been told any. In both, the
     # residual stands in for the true one.
-    has_factors = "noise" in getattr(network, "learn", ()) and likelihood is None
+    factors = (part.noise for part in network.modules() if isinstance(part, LMMSEStage))
+    has_factors = likelihood is None and any(map(has_moved, factors))
     true_noise = noise
     if (has_factors or not network.solves) and state.noise_variance is None:
         misfit = abs2(problem.y - operator.product(state.estimate))
