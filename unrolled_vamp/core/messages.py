@@ -50,6 +50,13 @@ class Weighted(Groups):
         return super().mean(field * self.weights)
 
 
+class EachEntry(Groups):
+    """Each entry is a group of its own, so no variance and no derivative is averaged."""
+
+    def mean(self, field: Tensor) -> Tensor:
+        return field
+
+
 WHOLE_VECTOR = Groups()
 
 

@@ -175,6 +175,7 @@ def with_later_weights(state: Weights, built: Weights) -> Weights:
     A user's module that was saved without a learned share keeps the whole of it.
     """
     stored = {key: tensor for key, tensor in state.items() if not key.startswith(DERIVED)}
+    # The first entry is the share in all modes, and the module multiplies it by 10.
     whole = {
         key: torch.eye(len(own))[0] / 10
         for key, own in built.items()

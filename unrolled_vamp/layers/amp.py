@@ -6,12 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from unrolled_vamp.core.denoiser import Denoiser
-from unrolled_vamp.core.messages import WHOLE_VECTOR, Bounds, Groups, Message
+from unrolled_vamp.core.messages import WHOLE_VECTOR, Bounds, EachEntry, Groups, Message
 from unrolled_vamp.core.tensors import abs2, matmul
 from unrolled_vamp.core.values import Offset, Tunable
 from unrolled_vamp.layers.base import Layer, State, Tuned, has_moved
 from unrolled_vamp.layers.entry_variances import (
-    EachEntry,
     EntryVariances,
     entry_steps,
     scored_noise,
@@ -94,12 +93,8 @@ class AMPLayer(Layer):
         self.denoiser, self.noise, self.damping, self.matrices = denoiser, noise, damping, matrices
         # A longer step helps most. Training finds that faster through one factor than through B.
         self.gain = None if matrices is None else Tunable(1.0)
-        self.corrected, self.momentum, self.tuning, self.robust = (
-            corrected,
-            momentum,
-            tuning,
-            robust,
-        )
+        self.corrected, self.momentum = corrected, momentum
+        self.tuning, self.robust = tuning, robust
 
     @staticmethod
     def start(problem: Problem, step: Tensor, first: Tensor) -> State:

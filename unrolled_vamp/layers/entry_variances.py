@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from unrolled_vamp.core.messages import Bounds, Groups, Message, resolution
+from unrolled_vamp.core.messages import Bounds, Message, resolution
 from unrolled_vamp.core.tensors import abs2
 from unrolled_vamp.layers.base import State
 from unrolled_vamp.operators.base import Operator, Problem
@@ -15,13 +15,6 @@ from unrolled_vamp.operators.base import Operator, Problem
 _FASTEST_FALL = 0.25
 # The running mean spans about twenty layers, which is several of the turns that it averages.
 _MEMORY = 0.95
-
-
-class EachEntry(Groups):
-    """Each entry is a group of its own, so a denoiser returns the derivative of each."""
-
-    def mean(self, field: Tensor) -> Tensor:
-        return field
 
 
 class EntryVariances(NamedTuple):

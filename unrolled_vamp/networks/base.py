@@ -28,8 +28,8 @@ from unrolled_vamp.networks.health import has_settled, warn_of_failures
 from unrolled_vamp.networks.problems import cache_sized_pieces, linear_problem
 from unrolled_vamp.networks.trace import Trace, record
 from unrolled_vamp.networks.weights import (
+    capped_weights,
     check_weights,
-    flattened,
     warn_if_per_measurement,
     whitened,
 )
@@ -258,7 +258,7 @@ class Network(nn.Module):
         if weights is None:
             return self.problem_for(y, operator, noise_variance)
         weights, is_learned = check_weights(weights, y).expand(y.shape), self.has_learned_matrices
-        weights = flattened(weights, operator) if is_learned and not self.solves else weights
+        weights = capped_weights(weights, operator) if is_learned and not self.solves else weights
         y, operator = whitened(y, operator, weights, self.likelihood, keeps_rows=is_learned)
         return self.problem_for(y, self.adapt(operator), noise_variance)._replace(weights=weights)
 

@@ -63,7 +63,7 @@ def is_unmeasured(weights: Tensor, operator: Operator) -> Tensor:
     return operator.sum_measurements(operator.check_measurements(weights)) == 0
 
 
-def flattened(weights: Tensor, operator: Operator) -> Tensor:
+def capped_weights(weights: Tensor, operator: Operator) -> Tensor:
     """The weights under which LAMP and LISTA run: 1, unless far below the signal's median.
 
     Their matrices were trained for rows of one length, and diverge if a few rows outweigh the rest.

@@ -77,6 +77,7 @@ def _fill(
     operator.has_sensors = False  # A sample's place in its window says nothing of its noise.
     # A prior's start widens the variances in the gaps, and independent entries need none.
     calibration = Calibration() if prior.has_start or prior.takes_entry_variances else None
+    linear = prior.linear()
 
     def assessed(
         model: LearnedPrior, noise: float | None, y: Tensor, w: Tensor | None
@@ -94,7 +95,7 @@ def _fill(
         values, w = windows.cut(places)
         if prior.takes_entry_variances:  # Among independent samples, no outlier stands out.
             return values, w
-        first = assessed(prior.linear(), None, values, w)
+        first = assessed(linear, None, values, w)
         found = first.noise_variance.unsqueeze(-1)
         rows = is_suspect(operator, values, w, first.estimate, None, found)
         if (rows := rows | (first.verdict == Verdict.OUTLIERS)).any():

@@ -36,7 +36,7 @@ MAX_LENGTH, _MAX_SHAPED = 8192, 2048
 # For one Gaussian, an operator that changes from call to call is formed only up to this size.
 _MAX_FORMED_EACH_CALL = 1024
 # Shaped messages keep a factorization of each signal's matrix, with at most so many entries in all.
-_MAX_SHAPED_ENTRIES = 2**26
+_MAX_FACTORIZED_ENTRIES = 2**26
 _CENTRED = 0.01  # A mean is negligible below this share of the variance.
 _TYPICAL_SIGNALS = 16  # So many draws show how loud an operator makes the examples.
 
@@ -153,13 +153,15 @@ class LearnedPrior(SignalModel):
         # Shaped messages carry a denoiser's corrections far into a gap, and its biases with them. A
         # user's module may have too many of those.
         entries = math.prod(operator.batch_shape) * operator.rows * self.length
-        shapes = isinstance(self.model, NeuralDenoiser) and entries <= _MAX_SHAPED_ENTRIES
+        shapes_messages = (
+            isinstance(self.model, NeuralDenoiser) and entries <= _MAX_FACTORIZED_ENTRIES
+        )
         return ConditionalStart(
             gaussians,
             operator,
             self.is_exact,
             is_formed,
-            shapes,
+            shapes_messages,
             self.shape[0] if self.channels else 1,
         )
 

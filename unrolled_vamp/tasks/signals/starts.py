@@ -61,8 +61,8 @@ class ConditionalStart(Start):
         matrix, gains: the operator is Diagonal(gains) @ matrix, with gains only if each signal has
             its own. Either is None where there is none.
         model: the factorization, if all signals share the matrix.
-        coloured: the operator for shaped messages, if the start ``shapes`` them. It does so only
-            under an operator that is formed and does not mix.
+        coloured: the operator for :class:`Shaped`, if the start ``shapes_messages``. It does so
+            only under an operator that is formed and does not mix.
     """
 
     matrix: FixedArray | None
@@ -76,7 +76,7 @@ class ConditionalStart(Start):
         operator: Operator,
         is_exact: bool,
         is_formed: bool,
-        shapes: bool,
+        shapes_messages: bool,
         channels: int,
     ) -> None:
         super().__init__()
@@ -84,13 +84,13 @@ class ConditionalStart(Start):
         self.channels = channels
         self.matrix = self.gains = self.model = self.coloured = self.mean_mode = None
         if is_formed:
-            self._form(operator, shapes)
+            self._form(operator, shapes_messages)
         if not is_exact:
             ones = torch.ones(operator.batch_shape + operator.input_shape, device=operator.device)
             mean_mode = MeanMode(operator, _as_signals(ones, operator))
             self.mean_mode = mean_mode if mean_mode.is_strong(self.mixes) else None
 
-    def _form(self, operator: Any, shapes: bool) -> None:
+    def _form(self, operator: Any, shapes_messages: bool) -> None:
         """Form the matrix, and do the work on it that does not depend on y."""
         base = operator.unweighted if operator.batch_shape else operator
         matrix = entries = equations_matrix(base).to(self.gaussians.means.value.device)
@@ -105,7 +105,7 @@ class ConditionalStart(Start):
             return
         if not (self.mixes or operator.batch_shape):
             self.mixes = looks_haar(*factorize(matrix)[1:])
-        if shapes and not (self.mixes or operator.has_gradient):
+        if shapes_messages and not (self.mixes or operator.has_gradient):
             if self.gains is not None:
                 entries = self.gains.value.unsqueeze(-1) * matrix
             self.coloured = Coloured(operator, entries, self.gaussians)
@@ -236,9 +236,8 @@ class ConditionalStart(Start):
             # The Gaussian's variances already differ between channels, which must not count twice.
             each = variance.flatten(-len(operator.input_shape)).unflatten(-1, (self.channels, -1))
             means = each.mean(-1, keepdim=True)
-            variance = (each * (means.mean(-2, keepdim=True) / means).nan_to_num(1)).view_as(
-                variance
-            )
+            factors = (means.mean(-2, keepdim=True) / means).nan_to_num(1)
+            variance = (each * factors).view_as(variance)
             variance = variance * self.variance(state, problem) / state.get(_Conditioned).claim
         is_linear = operator.signal_mean(abs2(state.denoised - linear.value)) == 0
         lacking = (linear.error - operator.signal_mean(variance)).relu()

@@ -5,17 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from unrolled_vamp.core.messages import Correction, Groups, Message, resolution
+from unrolled_vamp.core.messages import Correction, EachEntry, Message, resolution
 from unrolled_vamp.core.registry import register
 from unrolled_vamp.core.tensors import TensorLike, matmul, to_precision
 from unrolled_vamp.operators.matrices.matrix import Matrix, adjoint_times, times
-
-
-class EachEntry(Groups):
-    """Groups of one entry each, so that no variance is averaged."""
-
-    def mean(self, field: Tensor) -> Tensor:
-        return field
 
 
 class NormalEquations(NamedTuple):

@@ -42,8 +42,8 @@ class _Inputs(NamedTuple):
         """Each entry's E f(x̂, x, (r − x)/τ), interpolated between the two ends of its block."""
         (x, normal, weights), (t, order) = samples, self.assumed.sort()
         is_last = (t.detach().log() / _BLOCK_WIDTH).round().diff() > 0
-        true = is_last.new_ones(1)
-        ends = order[torch.cat([is_last, true]) | torch.cat([true, is_last])]
+        edge = is_last.new_ones(1)
+        ends = order[torch.cat([is_last, edge]) | torch.cat([edge, is_last])]
         knots, deviations = self.assumed[ends], self.true[ends, None].sqrt()
         estimate = self.denoiser.denoise(Message(x + deviations * normal, knots[:, None]))
         above = torch.searchsorted(knots.detach(), self.assumed.detach())

@@ -135,9 +135,8 @@ class RandomProblems:
         else:
             side = min(int(self._uniform(3, 14)), reach - 2)
             kernel = random_mask((side, side), min(1, self._uniform(0.1, 1.5)), self.generator)
-            kernel = pad(
-                kernel, (1, 1, 1, 1)
-            )  # Weight in the corners would be taken for FFT order.
+            # Weight in the corners would be taken for FFT order.
+            kernel = pad(kernel, (1, 1, 1, 1))
         kernel, step = (
             kernel / kernel.sum(),
             1 if self._uniform() < 0.5 else int(self._uniform(2, 5)),
